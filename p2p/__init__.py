@@ -1,0 +1,1 @@
+"""The protocol: keys, slots and peers."""

@@ -1,0 +1,54 @@
+"""Settings, under the same names for `Tier`, vLLM's `PeerTier` and the command."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Annotated, Literal
+
+import msgspec
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/settings.md explains each of these."""
+
+    listen: str = "127.0.0.1:0"
+    advertise: str | None = None
+    peers: str | tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+    secret_file: str | None = None
+
+    stall_timeout_s: Seconds = 0.75
+    load_timeout_s: Seconds = 10.0
+    handoff_timeout_s: Seconds = 30.0
+    hold_timeout_s: Seconds = 60.0
+    drain_timeout_s: Seconds = 5.0
+    peer_timeout_s: Seconds = 10.0
+    idle_timeout_s: Seconds = 300.0
+
+    verify: bool = True
+    allow_cma: bool = True
+    backends: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] = ("UCX",)
+    num_threads: Annotated[int, msgspec.Meta(ge=1, le=64)] = 2
+
+    max_peers: Count = 128
+    max_load_blocks: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1 << 20
+    max_queued_bytes: Count = 64 << 30
+
+    prefill_tokens_per_s: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    failure_policy: Literal["recompute", "fail"] = "recompute"
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object], also_known: Iterable[str] = ()) -> "Settings":
+        """Check names and values. `also_known` are names that the caller handles itself."""
+        for name in values:
+            if name not in cls.__struct_fields__:
+                known = [*cls.__struct_fields__, *also_known]
+                nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
+                raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
+        try:
+            return msgspec.convert(values, cls, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, name = str(error).partition(" - at `$.")
+            raise ValueError(f"bad setting {name.rstrip('`')!r}: {problem}") from None

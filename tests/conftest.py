@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+# Every process that a test starts inherits these, so no test leaves loopback.
+os.environ.update(
+    UCX_NET_DEVICES="lo",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, a test that skips for a missing part fails. Only GPU tests may skip."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr}"
+    return report

@@ -1,0 +1,1 @@
+"""The `kvpeer` command, with its fault harness and benchmarks."""

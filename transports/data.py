@@ -1,0 +1,78 @@
+"""The data plane's contract: write blocks from this node's pool into a peer's.
+
+A pool is one buffer of equal slots. A write cannot be cancelled, so the contract is about
+evidence: a completion says whether bytes may still be moving, and the two fences make sure that
+they are not.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """What a writer needs to reach one window. Slot `i` is at `base_addr + i * block_len`."""
+
+    metadata: bytes
+    base_addr: int
+    num_blocks: int
+    block_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """Copy local slot `sources[i]` to the target's slot `destinations[i]`, for every `i`."""
+
+    id: int
+    target: Endpoint
+    sources: Sequence[int]
+    destinations: Sequence[int]
+
+
+class Outcome(Enum):
+    DONE = auto()  # Every byte is visible at the target.
+    REFUSED = auto()  # Nothing was posted, so nothing will land.
+    BROKEN = auto()  # The sources are no longer read, but bytes already sent may still land.
+    UNKNOWN = auto()  # Not an ending: the write is in trouble and may still be running.
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    write_id: int
+    outcome: Outcome
+    detail: str = ""
+
+
+class DataTransport(Protocol):
+    """Called from one thread, except for `fence_window`. Only that and `close` may wait."""
+
+    def start(self, wake: Callable[[], None]) -> Endpoint:
+        """Open the first window. `wake` is called, from any thread, when `poll` has news."""
+
+    def submit(self, write: Write) -> None:
+        """Start a write, attaching its target if need be.
+
+        Every write gets exactly one ending (DONE, REFUSED or BROKEN), after at most one UNKNOWN.
+        A submission that fails releases what it created and ends at once. Slots that are out of
+        range, repeated destinations and lists of unequal length are REFUSED.
+        """
+
+    def poll(self) -> list[Completion]:
+        """Take the completions so far."""
+
+    def detach(self, target: Endpoint) -> None:
+        """Forget a target once its writes have ended. A later write attaches it again."""
+
+    def fence_writes(self, write_ids: Collection[int]) -> None:
+        """Make these writes end soon, whatever their targets do. Other writes carry on."""
+
+    def fence_window(self) -> Endpoint:
+        """Open a new window. On return, no write to an earlier one can change the pool.
+
+        It runs on another thread, while the other methods go on being called.
+        """
+
+    def close(self) -> None:
+        """Fence both ways, in bounded time. Afterwards the pool is neither read nor written."""
