@@ -1,0 +1,194 @@
+"""A thin wrapper of one NIXL agent. Every call into NIXL is made here.
+
+It uses the raw bindings because NIXL's own wrapper makes the progress thread spin a whole core,
+and logs to stdout.
+"""
+
+import contextlib
+import os
+import uuid
+from dataclasses import dataclass
+from typing import Any, NewType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from transports.data import Endpoint
+from transports.nixl.bindings import load_bindings
+
+Slots = NDArray[np.int32]
+Handle = NewType("Handle", int)
+
+# The progress thread wakes on network events, so this only sets how often it looks unprompted.
+_PROGRESS_SLEEP_US = 100_000
+_METADATA_HEADER = b"nixlSerDes|Agent"
+
+
+class NixlError(RuntimeError):
+    """A NIXL call failed. If it was about a posted write, that write may still be running."""
+
+
+class Disconnected(NixlError):
+    """The connection has failed, which is the one error known to end a write."""
+
+
+@dataclass(frozen=True, slots=True)
+class AgentOptions:
+    backends: tuple[str, ...] = ("UCX",)
+    allow_cma: bool = True
+    loopback: bool = False
+
+    def ucx_config(self) -> str:
+        """NIXL splits this at every comma, and skips a key that the environment sets as UCX_KEY."""
+        settings = [
+            "TLS=^rc_gda",  # These GPU lanes fail to reconnect after a peer is replaced.
+            "TCP_CONN_NB=y",  # Otherwise dialling a silent host blocks the calling thread.
+        ]
+        if self.loopback:
+            settings.append("NET_DEVICES=lo")
+        if not self.allow_cma:
+            settings.append("SHM_DEVICES=")  # Unlike TLS=^cma, this holds under any UCX_TLS.
+        return ",".join(settings)
+
+
+def environment_excludes_cma() -> bool:
+    transports = os.environ.get("UCX_TLS", "all")
+    names_cma = not {"all", "sm", "shm", "cma"}.isdisjoint(
+        name.lstrip("\\").partition(":")[0] for name in transports.lstrip("^").split(",")
+    )
+    return names_cma if transports.startswith("^") else not names_cma
+
+
+def can_refuse_cma() -> bool:
+    return environment_excludes_cma() or not os.environ.get("UCX_SHM_DEVICES")
+
+
+def agent_name(metadata: bytes) -> bytes:
+    """Read the name without loading the metadata, since loading can harm what has that name."""
+    name_at = len(_METADATA_HEADER) + 8
+    name_len = int.from_bytes(metadata[len(_METADATA_HEADER) : name_at], "little")
+    if not metadata.startswith(_METADATA_HEADER) or not 0 < name_len < len(metadata) - name_at:
+        raise NixlError("the target's metadata is not a NIXL agent's")
+    return metadata[name_at : name_at + name_len]
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    """An attached target."""
+
+    name: bytes
+    slot_list: int
+
+
+class Agent:
+    """One agent with one registered run of slots. One thread at a time may use it."""
+
+    def __init__(
+        self, base_addr: int, num_blocks: int, block_len: int, options: AgentOptions
+    ) -> None:
+        self._api = api = load_bindings()
+        self._handles: set[Handle] = set()
+        self._slot_lists: set[int] = set()
+        self._region = api.nixlRegDList(api.DRAM_SEG, [(base_addr, num_blocks * block_len, 0, "")])
+
+        config = api.nixlAgentConfig()
+        config.useProgThread = True
+        config.useListenThread = False
+        config.syncMode = api.NIXL_THREAD_SYNC_NONE
+        config.pthrDelay = _PROGRESS_SLEEP_US
+        # NIXL destroys an agent when its last reference goes, so this must stay the only one.
+        # The name is new each time, because peers refuse a known name with a new address.
+        self._nixl = api.nixlAgent(f"kvpeer-{uuid.uuid4().hex}", config)
+        try:
+            self._create_backends(options)
+            self._call("registerMem", self._region, [])
+            self.endpoint = Endpoint(self._call("getLocalMD"), base_addr, num_blocks, block_len)
+            self._own_slots = self._describe(api.NIXL_INIT_AGENT, self.endpoint)
+        except BaseException:
+            self._nixl = None
+            raise
+
+    @property
+    def open_handles(self) -> int:
+        return len(self._handles)
+
+    def attach(self, target: Endpoint) -> Remote:
+        """After a failure, this agent may refuse the target's name for good."""
+        name = self._call("loadRemoteMD", target.metadata)
+        try:
+            return Remote(name, self._describe(name, target))
+        except NixlError:
+            self._call("invalidateRemoteMD", name)
+            raise
+
+    def detach(self, remote: Remote) -> None:
+        """Its writes must have ended: they would go on, with no way left to poll them."""
+        self._call("releasedDlistH", remote.slot_list)
+        self._slot_lists.remove(remote.slot_list)
+        self._call("invalidateRemoteMD", remote.name)
+
+    def prepare(self, remote: Remote, sources: Slots, destinations: Slots) -> Handle:
+        sides = (self._own_slots, sources, remote.slot_list, destinations)
+        handle = Handle(self._call("makeXferReq", self._api.NIXL_WRITE, *sides))
+        self._handles.add(handle)
+        return handle
+
+    def post(self, handle: Handle) -> bool:
+        """Start a write, and say whether it is done. On CMA this call does the copying."""
+        return self._is_success(self._call("postXferReq", handle))
+
+    def is_done(self, handle: Handle) -> bool:
+        return self._is_success(self._call("getXferStatus", handle))
+
+    def release(self, handle: Handle) -> None:
+        """This does not stop a running write."""
+        self._call("releaseXferReq", handle)
+        self._handles.remove(handle)
+
+    def close(self) -> None:
+        """Destroy the agent. Only this stops its writes, and TCP or RDMA writes to it."""
+        if self._nixl is None:
+            return
+        clean_up: list[tuple[str, object]] = [
+            *(("releaseXferReq", handle) for handle in self._handles),
+            *(("releasedDlistH", slot_list) for slot_list in self._slot_lists),
+            ("deregisterMem", self._region),
+        ]
+        for method, argument in clean_up:
+            with contextlib.suppress(NixlError):
+                self._call(method, argument)
+        self._nixl = None
+        self._handles.clear()
+        self._slot_lists.clear()
+
+    def _create_backends(self, options: AgentOptions) -> None:
+        available = self._call("getAvailPlugins")
+        for backend in options.backends:
+            if backend not in available:
+                raise NixlError(f"NIXL has no back end {backend!r}, only {', '.join(available)}")
+            settings = {"engine_config": options.ucx_config()} if backend == "UCX" else {}
+            self._call("createBackend", backend, settings)
+
+    def _describe(self, owner: str | bytes, slots: Endpoint) -> int:
+        # One strided row (address, length, device, stride, count) describes any number of slots.
+        row = [slots.base_addr, slots.block_len, 0, slots.block_len, slots.num_blocks]
+        rows = np.array([row], dtype=np.uint64)
+        slot_list: int = self._call("prepXferDlist", owner, self._api.DRAM_SEG, rows, [])
+        self._slot_lists.add(slot_list)
+        return slot_list
+
+    def _is_success(self, status: object) -> bool:
+        if status == self._api.NIXL_SUCCESS:
+            return True
+        if status == self._api.NIXL_IN_PROG:
+            return False
+        raise NixlError(f"the write's status is {status}")
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._nixl, method)(*arguments)
+        except Exception as error:  # NIXL's exceptions have no base class of their own.
+            disconnected = isinstance(error, self._api.nixlRemoteDisconnectError)
+            failure = (Disconnected if disconnected else NixlError)(f"{method}: {error}")
+        # Raised out here, it drops the first traceback, which could keep the agent alive.
+        raise failure

@@ -1,0 +1,44 @@
+"""Finds NIXL's raw bindings.
+
+NIXL ships one variant per GPU stack, and two variants cannot share a process. The `nixl` package
+chooses between them, so it is asked whenever that is cheap.
+"""
+
+import functools
+import importlib
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+# In the order that `nixl` tries them when it finds no CUDA.
+_VARIANTS = ("nixl_cu13", "nixl_cu12", "nixl_rocm")
+_REVEAL_CUDA_VERSION = ("torch", "cuda.bindings", "cupy")
+
+
+@functools.cache
+def load_bindings() -> Any:
+    return importlib.import_module(f"{_choose_package()}._bindings")
+
+
+def _choose_package() -> str:
+    for variant in _VARIANTS:
+        if variant in sys.modules:
+            return variant
+    if _nixl_would_import_torch():
+        for variant in _VARIANTS:
+            if importlib.util.find_spec(variant):
+                return variant
+    return "nixl"
+
+
+def _nixl_would_import_torch() -> bool:
+    """It spends over a second on that, only to confirm that this torch has no CUDA."""
+    if any(name in sys.modules for name in _REVEAL_CUDA_VERSION):
+        return False
+    torch = importlib.util.find_spec("torch")
+    if torch is None or torch.origin is None:
+        return False
+    version_file = Path(torch.origin).with_name("version.py")
+    return version_file.exists() and not runpy.run_path(str(version_file)).get("cuda")

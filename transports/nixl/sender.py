@@ -1,0 +1,198 @@
+"""One sending agent and the writes posted on it. It belongs to one writer thread.
+
+NIXL cannot cancel a write, so a write that must end takes its agent with it. The sender is first
+*retired*: it gets no new writes, and the others on it have a moment to finish. Then it is closed.
+An agent that a failure may have left in a bad state is retired in the same way.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from transports.data import Completion, Endpoint, Outcome
+from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, Remote
+from transports.nixl.job import Job
+
+logger = logging.getLogger(__name__)
+
+FENCE_GRACE_S = 1.0
+
+# NIXL has no completion event. Polling after an eighth of the time that a target has been quiet
+# notices a quick write quickly, and spends little on a stuck one.
+_POLL_FRACTION = 1 / 8
+_MIN_POLL_S = 50e-6
+_MAX_POLL_S = 0.025
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    write_id: int
+    handle: Handle
+    troubled: bool = False  # UNKNOWN has been reported.
+    fenced: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Target:
+    endpoint: Endpoint
+    remote: Remote
+    flights: list[_Flight] = field(default_factory=list)  # Oldest first.
+    active_at: float = 0.0
+    poll_at: float = 0.0
+    leaving: bool = False
+    disconnected: bool = False
+
+
+class Sender:
+    def __init__(self, agent: Agent, report: Callable[[Completion], None]) -> None:
+        self._agent = agent
+        self._report = report
+        self._targets: dict[bytes, _Target] = {}
+        self._busy: set[_Target] = set()  # Those with flights.
+        self._half_posted: dict[int, str] = {}  # Why each failed. They end when the agent does.
+        self._retired = False
+        self._close_at = math.inf
+
+    @property
+    def open_handles(self) -> int:
+        return self._agent.open_handles
+
+    @property
+    def target_names(self) -> list[bytes]:
+        return list(self._targets)
+
+    @property
+    def next_poll_at(self) -> float:
+        return min((target.poll_at for target in self._busy), default=math.inf)
+
+    def accepts(self, job: Job) -> bool:
+        """An agent knows one connection per name, and cannot drop one that has writes on it."""
+        target = self._targets.get(job.target_name)
+        return not self._retired and (
+            target is None or (target.endpoint == job.target and not target.disconnected)
+        )
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def is_finished(self, now: float) -> bool:
+        """Whether it is time to close this sender."""
+        return self._retired and (now >= self._close_at or not self._has_unfenced_flights())
+
+    def send(self, job: Job) -> None:
+        try:
+            target = self._targets.get(job.target_name) or self._attach(job)
+            handle = self._agent.prepare(target.remote, job.sources, job.destinations)
+        except NixlError as error:
+            self.retire()  # It might go on refusing this target, even with sound metadata.
+            self._report(Completion(job.id, Outcome.REFUSED, str(error)))
+            return
+        flight = _Flight(job.id, handle)
+        target.flights.append(flight)
+        target.leaving = False
+        self._busy.add(target)
+        try:
+            if self._agent.post(handle):
+                self._end(target, flight, Outcome.DONE)
+        except Disconnected as error:
+            self._disconnect(target, flight, error)
+        except NixlError as error:
+            self._abandon_post(target, flight, error)
+        target.active_at = time.monotonic()
+        self._schedule(target)
+
+    def poll(self, now: float) -> None:
+        for target in [target for target in self._busy if target.poll_at <= now]:
+            self._poll_flights(target)
+            self._schedule(target)
+
+    def detach(self, endpoint: Endpoint) -> None:
+        for target in list(self._targets.values()):
+            if target.endpoint == endpoint:
+                target.leaving = True
+                self._schedule(target)
+
+    def fence(self, write_ids: Collection[int]) -> None:
+        for target in self._busy:
+            for flight in target.flights:
+                if flight.write_id in write_ids:
+                    flight.fenced = True
+                    self._close_soon()
+
+    def close(self, reason: str) -> None:
+        """Destroy the agent, and only then say that its sources are no longer read."""
+        self._agent.close()
+        unended = {flight.write_id: reason for target in self._busy for flight in target.flights}
+        self._targets.clear()
+        self._busy.clear()
+        for write_id, detail in (unended | self._half_posted).items():
+            self._report(Completion(write_id, Outcome.BROKEN, detail))
+
+    def _attach(self, job: Job) -> _Target:
+        target = _Target(job.target, self._agent.attach(job.target))
+        self._targets[job.target_name] = target
+        return target
+
+    def _poll_flights(self, target: _Target) -> None:
+        for flight in list(target.flights):
+            try:
+                if self._agent.is_done(flight.handle):
+                    self._end(target, flight, Outcome.DONE)
+                    target.active_at = time.monotonic()
+                elif not flight.troubled:
+                    return  # Later writes queue behind it, and every poll releases the GIL.
+            except Disconnected as error:
+                self._disconnect(target, flight, error)
+            except NixlError as error:
+                if target.disconnected:
+                    self.fence([flight.write_id])  # No better answer will come.
+                if not flight.troubled:
+                    flight.troubled = True
+                    self._report(Completion(flight.write_id, Outcome.UNKNOWN, str(error)))
+
+    def _schedule(self, target: _Target) -> None:
+        """Set the target's next poll, or let go of it if that is due."""
+        if target.flights:
+            now = time.monotonic()
+            pause_s = (now - target.active_at) * _POLL_FRACTION
+            target.poll_at = now + min(max(pause_s, _MIN_POLL_S), _MAX_POLL_S)
+            return
+        self._busy.discard(target)
+        # A retired agent may hold handles that point into the target's metadata.
+        if (target.leaving or target.disconnected) and not self._retired:
+            del self._targets[target.remote.name]
+            try:
+                self._agent.detach(target.remote)
+            except NixlError as error:
+                logger.debug("replacing a NIXL agent that could not detach: %s", error)
+                self.retire()
+
+    def _end(self, target: _Target, flight: _Flight, outcome: Outcome, detail: str = "") -> None:
+        try:
+            self._agent.release(flight.handle)
+        except NixlError as error:
+            logger.warning("replacing a NIXL agent that could not release a handle: %s", error)
+            self.retire()
+        target.flights.remove(flight)
+        self._report(Completion(flight.write_id, outcome, detail))
+
+    def _disconnect(self, target: _Target, flight: _Flight, error: Disconnected) -> None:
+        target.disconnected = True
+        self._end(target, flight, Outcome.BROKEN, str(error))
+
+    def _abandon_post(self, target: _Target, flight: _Flight, error: NixlError) -> None:
+        """Part of the write may be running, and its handle's status no longer tells."""
+        target.flights.remove(flight)
+        self._half_posted[flight.write_id] = str(error)
+        self._close_soon()
+        if self._has_unfenced_flights():  # The ending waits for them, but the news need not.
+            self._report(Completion(flight.write_id, Outcome.UNKNOWN, str(error)))
+
+    def _close_soon(self) -> None:
+        self.retire()
+        self._close_at = min(self._close_at, time.monotonic() + FENCE_GRACE_S)
+
+    def _has_unfenced_flights(self) -> bool:
+        return any(not flight.fenced for target in self._busy for flight in target.flights)

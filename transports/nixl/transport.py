@@ -1,0 +1,132 @@
+"""`DataTransport` on NIXL: a receiver, and writer threads behind a queue."""
+
+import atexit
+import functools
+import logging
+import threading
+from collections.abc import Callable, Collection, Sequence
+
+from transports.data import Completion, Endpoint, Outcome, Write
+from transports.nixl.agent import Agent, AgentOptions
+from transports.nixl.job import MAX_BLOCKS, Job
+from transports.nixl.receiver import Receiver
+from transports.nixl.window import address_of
+from transports.nixl.writers import CLOSED, WorkQueue, Writer
+
+logger = logging.getLogger(__name__)
+
+
+class NixlTransport:
+    """Writes blocks of `pool` to peers, and lets peers write into it.
+
+    Peers on the same host copy straight into the pool (CMA) if it is a shared mapping and
+    `allow_cma` is on. `loopback` keeps UCX on the loopback interface. Where the environment sets
+    `UCX_TLS` or `UCX_NET_DEVICES`, that setting wins, except that it cannot turn CMA back on.
+    """
+
+    def __init__(
+        self,
+        pool: memoryview,
+        block_len: int,
+        *,
+        backends: Sequence[str] = ("UCX",),
+        num_threads: int = 2,
+        allow_cma: bool = True,
+        loopback: bool = False,
+    ) -> None:
+        if pool.readonly or not pool.c_contiguous:
+            raise ValueError("the pool must be writable and contiguous")
+        if block_len < 1 or not 0 < pool.nbytes // block_len <= MAX_BLOCKS:
+            raise ValueError(
+                f"a pool of {pool.nbytes} bytes must hold 1 to {MAX_BLOCKS} blocks of {block_len}"
+            )
+        if num_threads < 1 or not backends:
+            raise ValueError("NIXL needs at least one writer thread and one back end")
+        self._pool = memoryview(pool)  # A view of our own keeps the memory mapped until `close`.
+        self._num_blocks = pool.nbytes // block_len
+        self._block_len = block_len
+        self._wake: Callable[[], None] = lambda: None
+        self._completions: list[Completion] = []
+        self._completions_lock = threading.Lock()
+
+        slots = (address_of(pool), self._num_blocks, block_len)
+        options = AgentOptions(tuple(backends), allow_cma, loopback)
+        self._receiver = Receiver(*slots, options)
+        self._queue = WorkQueue(num_threads)
+        open_agent = functools.partial(Agent, *slots, options)
+        self._writers = [
+            Writer(index, self._queue, open_agent, self._report) for index in range(num_threads)
+        ]
+
+    @property
+    def open_handles(self) -> int:
+        return sum(sender.open_handles for writer in self._writers for sender in writer.senders)
+
+    @property
+    def attached_targets(self) -> int:
+        senders = (sender for writer in self._writers for sender in writer.senders)
+        return len({name for sender in senders for name in sender.target_names})
+
+    @property
+    def cma_refusal(self) -> str | None:
+        """Why peers cannot write here over CMA, or None if they can. Complete after `start`."""
+        return self._receiver.cma_refusal
+
+    def start(self, wake: Callable[[], None]) -> Endpoint:
+        self._wake = wake
+        try:
+            endpoint = self._receiver.reopen()
+        except BaseException:
+            self.close()
+            raise
+        for writer in self._writers:
+            writer.start()
+        # Python aborts if it exits while a thread is inside NIXL, or frees the pool under a write.
+        atexit.register(self.close)
+        return endpoint
+
+    def submit(self, write: Write) -> None:
+        try:
+            job = Job.check(write, self._num_blocks, self._block_len)
+            if len(job.sources):
+                self._queue.put(job)
+            else:
+                self._report(Completion(write.id, Outcome.DONE))
+        except (ValueError, TypeError, RuntimeError) as error:
+            self._report(Completion(write.id, Outcome.REFUSED, str(error)))
+
+    def poll(self) -> list[Completion]:
+        with self._completions_lock:
+            completions, self._completions = self._completions, []
+        return completions
+
+    def detach(self, target: Endpoint) -> None:
+        self._queue.detach(target)
+
+    def fence_writes(self, write_ids: Collection[int]) -> None:
+        for job in self._queue.fence(write_ids):
+            self._report(Completion(job.id, Outcome.REFUSED, "fenced before it was posted"))
+
+    def fence_window(self) -> Endpoint:
+        return self._receiver.reopen()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        for job in self._queue.close():
+            self._report(Completion(job.id, Outcome.REFUSED, CLOSED))
+        for writer in self._writers:
+            if writer.is_alive():
+                writer.join()
+        self._receiver.close()
+        self._pool.release()
+
+    def _report(self, completion: Completion) -> None:
+        with self._completions_lock:
+            self._completions.append(completion)
+            already_woken = len(self._completions) > 1
+        if already_woken:
+            return  # Waking is a system call, and so a release of the GIL.
+        try:
+            self._wake()
+        except Exception:
+            logger.exception("could not announce a completed write")

@@ -1,0 +1,151 @@
+"""The writer threads, and the queue that feeds them.
+
+A CMA write is copied inside the call that posts it, so writes are posted on threads. Each thread
+has an agent of its own, which is faster than sharing one and needs no lock around NIXL.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from transports.data import Completion, Endpoint, Outcome
+from transports.nixl.agent import Agent
+from transports.nixl.job import Job
+from transports.nixl.sender import Sender
+
+logger = logging.getLogger(__name__)
+
+CLOSED = "the transport is closed"
+
+
+@dataclass(slots=True)
+class Orders:
+    """What one writer is to do next."""
+
+    fence: set[int] = field(default_factory=set)
+    detach: set[Endpoint] = field(default_factory=set)
+    job: Job | None = None
+
+
+class WorkQueue:
+    """A job goes to the first writer that is free. Fences and detaches go to all of them."""
+
+    def __init__(self, num_writers: int) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._jobs: deque[Job] = deque()
+        self._orders = [Orders() for _ in range(num_writers)]
+        self._closed = False
+
+    def put(self, job: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise RuntimeError(CLOSED)
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def detach(self, target: Endpoint) -> None:
+        with self._changed:
+            for orders in self._orders:
+                orders.detach.add(target)
+            self._changed.notify_all()
+
+    def fence(self, write_ids: Collection[int]) -> list[Job]:
+        """Returns the jobs that no writer had taken yet."""
+        fenced = set(write_ids)
+        with self._changed:
+            withdrawn = [job for job in self._jobs if job.id in fenced]
+            self._jobs = deque(job for job in self._jobs if job.id not in fenced)
+            for orders in self._orders:
+                orders.fence |= fenced
+            self._changed.notify_all()
+        return withdrawn
+
+    def close(self) -> list[Job]:
+        """Returns the jobs that no writer had taken yet."""
+        with self._changed:
+            self._closed = True
+            withdrawn, self._jobs = list(self._jobs), deque()
+            self._changed.notify_all()
+        return withdrawn
+
+    def take(self, writer: int, wait_until: float) -> Orders | None:
+        """Wait for orders, which are empty if the time comes first. None means stop."""
+        with self._changed:
+            orders = self._orders[writer]
+            if not (self._jobs or orders.fence or orders.detach or self._closed):
+                timeout_s = wait_until - time.monotonic()
+                self._changed.wait(None if timeout_s == math.inf else timeout_s)
+            if self._closed:
+                return None
+            # A queued job would attach its target again, so that target's detach waits.
+            later = orders.detach and orders.detach & {job.target for job in self._jobs}
+            self._orders[writer] = Orders(detach=set(later))
+            orders.detach -= later
+            if self._jobs:
+                orders.job = self._jobs.popleft()
+            return orders
+
+
+class Writer(threading.Thread):
+    def __init__(
+        self,
+        index: int,
+        queue: WorkQueue,
+        open_agent: Callable[[], Agent],
+        report: Callable[[Completion], None],
+    ) -> None:
+        super().__init__(name=f"kvpeer-writer-{index}", daemon=True)
+        self._index = index
+        self._queue = queue
+        self._open_agent = open_agent
+        self._report = report
+        # All but the last are retired. A node that never writes never opens one.
+        self.senders: tuple[Sender, ...] = ()
+
+    def run(self) -> None:
+        while (orders := self._queue.take(self._index, self._next_poll_at())) is not None:
+            try:
+                self._follow(orders)
+            except Exception as error:
+                logger.exception("a NIXL writer failed, and starts again with a new agent")
+                self._close(self.senders, f"the writer failed: {error!r}")
+        self._close(self.senders, CLOSED)
+
+    def _next_poll_at(self) -> float:
+        return min((sender.next_poll_at for sender in self.senders), default=math.inf)
+
+    def _follow(self, orders: Orders) -> None:
+        try:
+            for sender in self.senders:
+                if orders.fence:
+                    sender.fence(orders.fence)
+                for target in orders.detach:
+                    sender.detach(target)
+        finally:
+            if orders.job is not None:
+                self._send(orders.job)  # Whatever else fails, a job must get its ending.
+        now = time.monotonic()
+        for sender in self.senders:
+            sender.poll(now)
+        if finished := [sender for sender in self.senders if sender.is_finished(now)]:
+            self._close(finished, "its agent was destroyed to end a write")
+
+    def _send(self, job: Job) -> None:
+        if not (self.senders and self.senders[-1].accepts(job)):
+            for sender in self.senders:
+                sender.retire()
+            try:
+                self.senders += (Sender(self._open_agent(), self._report),)
+            except Exception as error:
+                self._report(Completion(job.id, Outcome.REFUSED, f"no sending agent: {error}"))
+                return
+        self.senders[-1].send(job)
+
+    def _close(self, senders: Collection[Sender], reason: str) -> None:
+        for sender in senders:
+            sender.close(reason)
+        self.senders = tuple(sender for sender in self.senders if sender not in senders)
