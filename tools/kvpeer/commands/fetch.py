@@ -1,0 +1,67 @@
+"""`kvpeer fetch`: copy the leading run of some keys from peers into a snapshot."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvpeer.console import BadInput, Failure, Status, say
+from kvpeer.flags import (
+    GivenSettings,
+    Json,
+    KeyFile,
+    PromptFile,
+    PromptModel,
+    Salt,
+    Timeout,
+    with_settings,
+)
+
+
+@with_settings
+def fetch(
+    out: Annotated[Path, typer.Option(metavar="SNAPSHOT", help="Where to save the blocks.")],
+    peer: Annotated[
+        str | None,
+        typer.Argument(metavar="PEER", help="HOST:PORT,... or dns://NAME:PORT or redis://..."),
+    ] = None,
+    keys: KeyFile = None,
+    model: PromptModel = None,
+    prompt_file: PromptFile = None,
+    salt: Salt = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
+    *,
+    settings: GivenSettings,
+) -> None:
+    """Fetch blocks from peers into a snapshot.
+
+    Exits with 0 for every block, 3 for a partial hit or a miss, 1 for a failure, and 2 for bad
+    input.
+    """
+    from kvpeer.download import check_output, download
+    from kvpeer.peers import parse_peers, status_of
+    from kvpeer.wanted import read_wanted
+    from tiering.sizes import format_size
+
+    fleet = settings.pop("peers", None)
+    if (peer is None) == (fleet is None):
+        raise BadInput("name the peers once: as PEER, or with --peers")
+    peers = fleet or parse_peers(peer or "")
+    check_output(out, inputs=[keys, prompt_file])
+    report = download(peers, read_wanted(keys, model, prompt_file, salt), out, settings, timeout)
+
+    summary = f"fetched {report.fetched} of {report.requested} blocks"
+    if report.out:
+        summary += f" ({format_size(report.bytes)}) in {report.seconds:.2f} s, into {report.out}"
+    else:
+        summary += ", so nothing was saved"
+    status = status_of(report.reason)
+    if as_json:
+        print(json.dumps(vars(report)), flush=True)
+    elif status != Status.FAILED:
+        say(summary)
+    if status == Status.FAILED:
+        raise Failure(f"{report.reason}: {report.detail}" + (f"; {summary}" if report.out else ""))
+    raise typer.Exit(status)

@@ -1,0 +1,97 @@
+"""`kvpeer lookup`: ask a peer which keys it holds. Nothing is moved, and nothing stays pinned."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvpeer.console import BadInput, Failure, Status, say
+from kvpeer.flags import (
+    GivenSettings,
+    Json,
+    KeyFile,
+    PromptFile,
+    PromptModel,
+    Salt,
+    Timeout,
+    with_settings,
+)
+from p2p.core.reasons import Reason
+from p2p.core.settings import Settings
+
+if TYPE_CHECKING:
+    from kvpeer.peers import Deadline
+    from p2p import PeerInfo
+
+PIECE_KEYS = 16_384
+
+
+@with_settings
+def lookup(
+    peer: Annotated[str, typer.Argument(metavar="PEER", help="The peer, as HOST:PORT.")],
+    keys: KeyFile = None,
+    model: PromptModel = None,
+    prompt_file: PromptFile = None,
+    salt: Salt = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
+    *,
+    settings: GivenSettings,
+) -> None:
+    """Say which blocks a peer holds.
+
+    Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
+    """
+    from kvpeer.peers import Deadline, meet, parse_peers, status_of
+    from kvpeer.wanted import keys_for, read_wanted
+    from p2p import PeerError
+
+    peers = parse_peers(peer)
+    if isinstance(peers, str) or len(peers) > 1 or "peers" in settings:
+        raise BadInput("lookup asks one peer; name it as HOST:PORT")
+    wanted = read_wanted(keys, model, prompt_file, salt)
+
+    asked = wanted if isinstance(wanted, list) else []
+    hits: list[bool] = []
+    deadline = Deadline(timeout)
+    try:
+        info, _ = meet(peers, settings, deadline)
+        asked = keys_for(wanted, info)
+        hits = _ask(info, asked, settings, deadline)
+        reason, detail = (Reason.COMPLETE if all(hits) else Reason.MISS), ""
+    except PeerError as error:
+        reason, detail = error.reason, str(error)
+
+    status, held, leading = status_of(reason), sum(hits), [*hits, False].index(False)
+    if as_json:
+        counts = {"requested": len(asked), "held": held, "leading": leading}
+        print(json.dumps({**counts, "reason": reason, "detail": detail, "hits": hits}), flush=True)
+    elif status != Status.FAILED:
+        say(f"{peers[0]} holds {held} of {len(asked)} blocks, with a leading run of {leading}")
+    if status == Status.FAILED:
+        raise Failure(f"{reason}: {detail}")
+    raise typer.Exit(status)
+
+
+def _ask(
+    peer: "PeerInfo", keys: list[bytes], settings: GivenSettings, deadline: "Deadline"
+) -> list[bool]:
+    from kvpeer.peers import open_tier
+    from p2p import PeerError
+
+    limits = Settings.parse(settings)
+    distinct = list(dict.fromkeys(keys))
+    step = min(PIECE_KEYS, limits.max_load_blocks)
+    holds: dict[bytes, bool] = {}
+    with open_tier(peer, 1, settings) as tier:
+        for start in range(0, len(distinct), step):
+            piece = distinct[start : start + step]
+            try:
+                answer = tier.lookup(piece, peer.address)
+                result = answer.result(deadline.left_s(limits.load_timeout_s))
+            except TimeoutError:
+                raise PeerError(Reason.TIMEOUT, f"no answer in time from {peer.address}") from None
+            if result.reason != Reason.COMPLETE:
+                raise PeerError(result.reason, result.detail or peer.address)
+            holds.update(zip(piece, result.hits, strict=True))
+    return [holds[key] for key in keys]

@@ -1,0 +1,127 @@
+"""Moves a fetch to disk in pieces, through a pool that holds one piece."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, takewhile
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from kvpeer.console import BadInput, Failure, cause, progress_bar
+from kvpeer.flags import GivenSettings
+from kvpeer.peers import Deadline, meet, open_tier
+from kvpeer.snapshot import SnapshotWriter
+from kvpeer.wanted import Wanted, keys_for
+from p2p import PeerError
+from p2p.core.settings import Settings
+from tiering import Load, Reason, Tier
+
+PIECE_BYTES = 64 << 20
+PIECE_BLOCKS = 16_384
+
+
+@dataclass
+class Report:
+    """What `fetch --json` prints."""
+
+    requested: int = 0
+    fetched: int = 0
+    bytes: int = 0
+    seconds: float = 0
+    reason: Reason = Reason.COMPLETE
+    detail: str = ""
+    out: str | None = None
+
+
+def check_output(out: Path, inputs: Iterable[Path | None]) -> None:
+    try:
+        if out.exists() and not out.is_file():
+            raise BadInput(f"{out}: --out must be a regular file")
+        if out.exists() and not os.access(out, os.W_OK):
+            raise BadInput(f"{out}: the file is read-only")
+        if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
+            raise BadInput(f"{out}: --out would replace the input")
+        TemporaryFile(dir=out.resolve().parent).close()
+    except (OSError, RuntimeError) as error:  # A loop of symbolic links is a RuntimeError.
+        raise BadInput(f"{out}: cannot write there: {cause(error)}") from None
+
+
+def download(
+    peers: str | tuple[str, ...],
+    wanted: Wanted,
+    out: Path,
+    settings: GivenSettings,
+    timeout_s: float | None,
+) -> Report:
+    report = Report(requested=len(wanted) if isinstance(wanted, list) else 0)
+    deadline = Deadline(timeout_s)
+    limits = Settings.parse(settings)
+    try:
+        first, sources = meet(peers, settings, deadline)
+        keys = keys_for(wanted, first)
+        report.requested = len(keys)
+        num_slots = max(1, PIECE_BYTES // first.layout.block_bytes)
+        num_slots = min(num_slots, PIECE_BLOCKS, limits.max_load_blocks, len(keys))
+        with (
+            open_tier(first, num_slots, settings) as tier,
+            SnapshotWriter(out.resolve(), first.layout, keys) as writer,
+        ):
+            # With --timeout, a slow link may spend all of it on one piece.
+            piece_timeout_s = settings.get("load_timeout_s", timeout_s or limits.load_timeout_s)
+            reason, detail = _copy(tier, keys, sources, writer, deadline, piece_timeout_s)
+            report.reason, report.detail = reason, detail
+            report.seconds = deadline.elapsed_s()
+            report.fetched = writer.num_blocks
+            report.bytes = writer.num_blocks * first.layout.block_bytes
+            if writer.num_blocks:
+                path = out if reason in (Reason.COMPLETE, Reason.MISS) else _free_name(out)
+                writer.save(path.resolve())
+                report.out = str(path)
+    except PeerError as error:
+        report.reason, report.detail = error.reason, str(error)
+        report.seconds = deadline.elapsed_s()
+    except OSError as error:
+        raise Failure(f"{out}: {cause(error)}") from None
+    return report
+
+
+def _copy(
+    tier: Tier,
+    keys: list[bytes],
+    sources: list[str],
+    writer: SnapshotWriter,
+    deadline: Deadline,
+    piece_timeout_s: float,
+) -> tuple[Reason, str]:
+    """Append the leading run of `keys` to `writer`, and say why it ended."""
+    with progress_bar("fetching blocks", len(keys)) as show:
+        for start in range(0, len(keys), tier.num_slots):
+            if not (timeout_s := deadline.left_s(piece_timeout_s)):
+                return Reason.TIMEOUT, f"ran out of time with {', '.join(sources)}"
+            piece = keys[start : start + tier.num_slots]
+            distinct = list(dict.fromkeys(piece))  # Prompts that share a prefix repeat keys.
+            with tier.load(distinct, peer=sources, timeout_s=timeout_s) as load:
+                while not _ends_within(load, 0.1):
+                    show(start + load.progress)
+                result = load.result()
+                with tier.get(distinct[: result.usable]) as blocks:
+                    index_of = {key: index for index, key in enumerate(distinct[: len(blocks)])}
+                    for key in takewhile(index_of.__contains__, piece):
+                        writer.append(blocks[index_of[key]])
+            show(writer.num_blocks)
+            if result.reason != Reason.COMPLETE:
+                return result.reason, result.detail or ", ".join(sources)
+    return Reason.COMPLETE, ""
+
+
+def _ends_within(load: Load, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        load.result(seconds)
+    return load.done()
+
+
+def _free_name(out: Path) -> Path:
+    """A failed fetch keeps what arrived, but never at the cost of an existing file."""
+    numbered = (Path(f"{out}.partial{number or ''}") for number in count())
+    return next(path for path in numbered if not path.exists()) if out.exists() else out

@@ -1,0 +1,132 @@
+"""Flags that subcommands share, including one for every field of `Settings`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvpeer.console import BadInput
+from p2p.core.settings import Settings
+
+GivenSettings = dict[str, Any]  # Only the settings that the user gave, ready for `Tier(**...)`.
+
+
+def _check_timeout(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds <= 86_400:
+        raise BadInput(f"--timeout must be more than 0 and at most 86400 seconds, not {seconds:g}")
+    return seconds
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+Salt = Annotated[str, typer.Option(metavar="TEXT", help="The tenant's salt for a prompt's keys.")]
+KeyFile = Annotated[
+    Path | None,
+    typer.Option("--keys", metavar="FILE", help="A snapshot, or text with one hex key a line."),
+]
+PromptModel = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="The model that reads --prompt-file.")
+]
+PromptFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="With --model, a prompt in place of --keys.")
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS", callback=_check_timeout, help="A limit on all the waiting for peers."
+    ),
+]
+
+# Each setting's placeholder and help. A setting that is missing here still gets its flag.
+_HELP = {
+    "listen": ("HOST:PORT", "Where to listen. Port 0 picks a free one."),
+    "advertise": ("HOST:PORT", "The address that peers dial, if not the one listened on."),
+    "peers": ("PEERS", "The fleet: HOST:PORT,... or dns://NAME:PORT or redis://..."),
+    "allow": ("LIST", "The only peers to talk to, separated by commas."),
+    "secret_file": ("FILE", "A file with the secret that peers must share."),
+    "stall_timeout_s": ("SECONDS", "How long a peer may be silent during a load."),
+    "load_timeout_s": ("SECONDS", "The limit on one load."),
+    "handoff_timeout_s": ("SECONDS", "How long a hand-off waits for its other side."),
+    "hold_timeout_s": ("SECONDS", "How long blocks stay pinned for a client."),
+    "drain_timeout_s": ("SECONDS", "How long abandoned writes are awaited before a fence."),
+    "peer_timeout_s": ("SECONDS", "How long a peer may be silent before it is dropped."),
+    "idle_timeout_s": ("SECONDS", "How long an unused session is kept."),
+    "verify": (None, "Check blocks against their checksums."),
+    "allow_cma": (None, "Allow direct copies between processes on one host."),
+    "backends": ("LIST", "NIXL back ends, separated by commas."),
+    "num_threads": ("N", "Threads that post writes."),
+    "max_peers": ("N", "The most sessions at once."),
+    "max_load_blocks": ("N", "The most blocks in one load."),
+    "max_queued_bytes": ("SIZE", "The most bytes queued for clients."),
+    "prefill_tokens_per_s": ("RATE", "How fast the engine recomputes."),
+    "failure_policy": ("recompute|fail", "What a failed hand-off tells the engine to do."),
+}
+_DEFAULTS = {name: getattr(Settings(), name) for name in Settings.__struct_fields__}
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` a flag for every setting. It receives them as `settings: GivenSettings`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        flags = {name: arguments.pop(name) for name in _DEFAULTS}
+        command(**arguments, settings=_parse_settings(flags))
+
+    # Typer reads the flags from the signature.
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+    parameters = [*own, *map(_parameter, _DEFAULTS)]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def size_of(flag: str, text: str) -> int:
+    """The bytes in a flag's value, such as 4GiB."""
+    from tiering.sizes import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise BadInput(f"{flag}: {error}") from None
+
+
+def split_commas(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    default = _DEFAULTS[name]
+    metavar, text = _HELP.get(name, (None, "See docs/settings.md."))
+    kind: Any = str | None
+    if isinstance(default, bool):
+        kind, text = bool | None, f"{text}  [default: {'on' if default else 'off'}]"
+    elif default and name != "listen":  # Subcommands differ in where they listen by default.
+        text += f"  [default: {','.join(default) if isinstance(default, tuple) else default}]"
+    if isinstance(default, tuple):
+        kind = list[str] | None  # A repeated flag adds to the list.
+    option = typer.Option(metavar=metavar, help=text, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+    )
+
+
+def _parse_settings(flags: dict[str, Any]) -> GivenSettings:
+    given = {name: _value(name, flag) for name, flag in flags.items() if flag not in (None, [])}
+    try:
+        settings = Settings.parse(given)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    return {name: getattr(settings, name) for name in given}
+
+
+def _value(name: str, flag: Any) -> object:
+    if isinstance(flag, list):
+        text = ",".join(flag)
+        if not split_commas(text):  # Most likely an unset variable, and an empty list allows all.
+            raise BadInput(f"--{name} is empty")
+        return text if "://" in text else split_commas(text)
+    if name.endswith("_bytes"):
+        return size_of(f"--{name.replace('_', '-')}", flag)
+    return flag

@@ -1,0 +1,85 @@
+"""Models and tokenizers by name: from the Hugging Face hub, from a folder, or built in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from kvpeer.console import BadInput, Failure, cause
+
+BUILTIN = "builtin"
+
+
+def tokenize(model_name: str, text: str) -> list[int]:
+    if model_name == BUILTIN:
+        return list(text.encode())
+    with _loading(model_name):
+        from transformers import AutoTokenizer
+
+        tokenizer: Any = AutoTokenizer.from_pretrained(model_name, trust_remote_code=False)
+        return list(tokenizer.encode(text))
+
+
+def load_model(name: str, dtype: str) -> Any:
+    """The model, on a GPU if there is one."""
+    with _loading(name):
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        if name == BUILTIN:
+            model = _build_small_model("float32" if dtype == "auto" else dtype)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+def check_length(model: Any, source: object, num_tokens: int) -> None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit and num_tokens > limit:
+        raise BadInput(f"{source}: needs {num_tokens} tokens, but the model's limit is {limit}")
+
+
+def _build_small_model(dtype: str) -> Any:
+    """A Llama that reads bytes. It is untrained, but its output depends on all of its KV."""
+    import numpy as np
+    import torch
+    import transformers
+
+    auto: Any = transformers
+    config = auto.LlamaConfig(
+        name_or_path=BUILTIN,
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=512,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    model = auto.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    # Unlike torch's generators, this one gives the same weights on every machine and version.
+    random = np.random.RandomState(0)
+    for weights in model.parameters():
+        if weights.ndim == 2:
+            weights.data.copy_(torch.from_numpy(random.uniform(-0.25, 0.25, weights.shape)))
+    return model
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    if not (find_spec("transformers") and find_spec("torch")):
+        raise Failure("running a model needs an extra: pip install 'kvpeer[transformers]'")
+    from transformers.utils import logging
+
+    quiet: Any = logging
+    quiet.set_verbosity_error()
+    quiet.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # The hub, its HTTP client and each file format raise their own.
+        raise Failure(
+            f"cannot download or load the model {name!r} ({cause(error)}); "
+            f"--model {BUILTIN} runs a small built-in model"
+        ) from None
