@@ -1,0 +1,63 @@
+"""The receiving half: one ROUTER that every peer dials, and that never sends."""
+
+import functools
+import os
+
+import zmq
+
+from transports.address import IP, Address
+from transports.control import MAX_FRAME_BYTES, Received
+from transports.zmq.curve import Curve
+from transports.zmq.frames import Socket, try_receive
+from transports.zmq.names import tcp_endpoint
+
+_BATCH_FRAMES = 256
+_BATCH_BYTES = 4 << 20
+_CURVE_OVERHEAD_BYTES = 64
+
+
+class Inbox:
+    def __init__(self, socket: Socket, listen: Address, ip: IP, curve: Curve | None) -> None:
+        self.socket = socket
+        # Otherwise a restarted peer is ignored for as long as its old connection seems alive.
+        socket.set(zmq.ROUTER_HANDOVER, 1)
+        socket.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES + _CURVE_OVERHEAD_BYTES)
+        socket.set(zmq.BACKLOG, 1024)
+        socket.set(zmq.IPV6, ip.version == 6)
+        # Judging a peer is the dialler's job. This only clears away connections of vanished hosts.
+        socket.set(zmq.TCP_KEEPALIVE, 1)
+        socket.set(zmq.TCP_KEEPALIVE_IDLE, 60)
+        socket.set(zmq.TCP_KEEPALIVE_INTVL, 10)
+        if curve is not None:
+            curve.protect_listener(socket)
+        try:
+            socket.bind(tcp_endpoint(ip, listen.port))
+        except zmq.ZMQError as error:
+            code = error.errno or 0
+            raise OSError(code, f"cannot listen on {listen}: {os.strerror(code)}") from None
+        self.port = int(socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def take(self) -> list[Received]:
+        """A bounded batch. The ROUTER takes from its peers in turn, so none can crowd it."""
+        batch = []
+        size = 0
+        for _ in range(_BATCH_FRAMES):
+            parts = try_receive(self.socket)
+            if len(parts) == 2 and len(parts[1]) <= MAX_FRAME_BYTES:
+                sender = _sender(parts[0])
+                if sender is not None:
+                    batch.append(Received(sender, parts[1]))
+            size += sum(map(len, parts))
+            if not parts or size >= _BATCH_BYTES:
+                break
+        return batch
+
+
+@functools.lru_cache(maxsize=4096)
+def _sender(identity: bytes) -> str | None:
+    """The identity as text, if it is an address that can be dialled back."""
+    try:
+        name = identity.decode("ascii")
+        return name if Address.parse(name).port else None
+    except ValueError:
+        return None

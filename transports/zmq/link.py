@@ -1,0 +1,159 @@
+"""`ZmqLink`: an inbox, an outbox, and one place to sleep on both."""
+
+import math
+import os
+import select
+import time
+import weakref
+from collections.abc import Sequence
+
+import zmq
+
+from transports.address import Address
+from transports.allow import AllowList
+from transports.control import Lost, Received
+from transports.zmq.curve import Curve
+from transports.zmq.dealers import Dealers
+from transports.zmq.frames import Socket, has_message
+from transports.zmq.inbox import Inbox
+from transports.zmq.names import Resolve, Resolver, find_ips, resolve_with_system
+from transports.zmq.outbox import Outbox
+
+_MAX_SOCKETS = 16384  # A peer takes two: its DEALER, and the one inside that DEALER's monitor.
+_MAX_BATCHES_BEFORE_LOSSES = 64
+_MAX_SLEEP_S = 3600.0
+_MAX_PEER_TIMEOUT_S = 86400.0
+
+
+class _Bell:
+    """An eventfd that closes with its last reference, so no ring can hit a reused descriptor."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def ring(self) -> None:
+        os.eventfd_write(self.fd, 1)
+
+
+class ZmqLink:
+    """A `ControlLink` that listens on `listen`, and calls itself `advertise` if that differs.
+
+    `allow` lists the addresses and ranges that it may dial. A `secret` encrypts the link, and shuts
+    out nodes without it. A peer is lost after `peer_timeout_s` of silence. `resolve` gives a host
+    name's IPs.
+    """
+
+    def __init__(
+        self,
+        listen: str,
+        *,
+        advertise: str | None = None,
+        allow: Sequence[str] = (),
+        secret: bytes | None = None,
+        peer_timeout_s: float = 10.0,
+        resolve: Resolve = resolve_with_system,
+    ) -> None:
+        if not 0 < peer_timeout_s <= _MAX_PEER_TIMEOUT_S:
+            raise ValueError(f"peer_timeout_s must be above 0 and within a day: {peer_timeout_s}")
+        local = Address.parse(listen)
+        public = _public_address(local, advertise)
+        allow_list = AllowList(allow)
+        curve = None if secret is None else Curve(secret)
+        ip = find_ips(local, resolve)[0]
+
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        self._context.setsockopt(zmq.LINGER, 0)
+        try:
+            self._inbox = Inbox(self._context.socket(zmq.ROUTER), local, ip, curve)
+        except OSError:
+            self._context.destroy()
+            raise
+        self._address = str(Address(public.host, public.port or self._inbox.port))
+        dealers = Dealers(self._context, self._address, curve, peer_timeout_s)
+        self._monitor = dealers.monitor
+        self._outbox = Outbox(dealers, Resolver(resolve, self.wake), allow_list, peer_timeout_s)
+        self._batches_before_losses = 0
+
+        self._bell: _Bell | None = _Bell()
+        self._bell_fd = self._bell.fd
+        self._epoll = select.epoll()
+        self._epoll.register(self._inbox.socket.fileno(), select.EPOLLIN)
+        self._epoll.register(self._monitor.fileno(), select.EPOLLIN)
+        # Each ring is a new edge, so the bell is never read, which would release the GIL.
+        self._epoll.register(self._bell_fd, select.EPOLLIN | select.EPOLLET)
+
+    @property
+    def address(self) -> str:
+        return self._address
+
+    def send(self, peer: str, frame: bytes) -> None:
+        if not self._epoll.closed:
+            self._outbox.send(peer, frame)
+
+    def hang_up(self, peer: str) -> None:
+        self._outbox.hang_up(peer)
+
+    def receive(self) -> list[Received | Lost]:
+        if self._epoll.closed:
+            return []
+        self._outbox.advance()
+        return [*self._inbox.take(), *self._take_losses()]
+
+    def wait(self, timeout_s: float | None) -> None:
+        until = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        while not self._epoll.closed and not self._has_news():
+            sleep_s = min(until, self._outbox.next_deadline()) - time.monotonic()
+            ready = self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 3)
+            if any(fd == self._bell_fd for fd, _ in ready) or time.monotonic() >= until:
+                return
+
+    def wake(self) -> None:
+        bell = self._bell
+        if bell is not None:
+            bell.ring()
+
+    def close(self) -> None:
+        if self._epoll.closed:
+            return
+        self._epoll.close()
+        self._bell = None
+        self._outbox.close()
+        self._monitor.close()
+        self._inbox.socket.close()
+        self._context.term()
+
+    def _has_news(self) -> bool:
+        while True:
+            self._outbox.advance()
+            if self._outbox.losses or has_message(self._inbox.socket):
+                return True
+            if not has_message(self._monitor):
+                return False
+
+    def _take_losses(self) -> list[Lost]:
+        """A peer's last words go ahead of its loss, but a flood cannot hold losses for ever."""
+        if self._outbox.losses and has_message(self._inbox.socket):
+            self._batches_before_losses += 1
+            if self._batches_before_losses < _MAX_BATCHES_BEFORE_LOSSES:
+                return []
+        self._batches_before_losses = 0
+        losses = list(self._outbox.losses.values())
+        self._outbox.losses.clear()
+        return losses
+
+
+def _public_address(local: Address, advertise: str | None) -> Address:
+    """What peers should dial. Port 0 stands for the port that gets bound."""
+    if advertise is None:
+        if local.is_wildcard:
+            raise ValueError(
+                f"peers cannot dial the wildcard address {local}: "
+                "set `advertise` to the host name or IP that reaches this node"
+            )
+        return local
+    public = Address.parse(advertise, default_port=0)
+    if public.is_wildcard:
+        raise ValueError(f"`advertise` must be an address that peers can dial, not {advertise}")
+    return public

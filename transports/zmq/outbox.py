@@ -1,0 +1,156 @@
+"""The sending half: a *way* to each peer, from the first send until it is lost or hung up.
+
+    resolving → connecting → open
+        any of them → lost       sockets freed; frames are dropped until the caller has been told
+        any of them → hung up    kept for a moment, to send what is queued
+
+A send takes a hung-up way back into use. A second connection under the same identity would make
+the peer discard what it had not yet read from the first.
+"""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import zmq
+
+from transports.address import IP, Address
+from transports.allow import AllowList
+from transports.control import MAX_FRAME_BYTES, Loss, Lost
+from transports.zmq.dealers import MAX_QUEUED_FRAMES, Dealers
+from transports.zmq.frames import Socket, try_send
+from transports.zmq.names import Resolver
+
+LINGER_S = 0.5
+
+
+@dataclass(slots=True)
+class _Way:
+    peer: str
+    address: Address
+    ticket: bytes  # Tells this way's news from that of an earlier way to the same peer.
+    dealer: "Socket | None" = None
+    backlog: list[bytes] = field(default_factory=list)  # Frames that wait for the name.
+
+
+class Outbox:
+    def __init__(
+        self, dealers: Dealers, resolver: Resolver, allow: AllowList, dial_timeout_s: float
+    ) -> None:
+        self._dealers = dealers
+        self._resolver = resolver
+        self._allow = allow
+        self._dial_timeout_s = dial_timeout_s
+        self._tickets = itertools.count()
+        self._ways: dict[str, _Way] = {}
+        self._by_ticket: dict[bytes, _Way] = {}
+        # Each kind of deadline has one duration, so insertion order is also expiry order.
+        self._connect_by: dict[str, float] = {}
+        self._free_at: dict[str, float] = {}
+        self.losses: dict[str, Lost] = {}  # Not yet told to the caller.
+
+    def send(self, peer: str, frame: bytes) -> None:
+        self._free_at.pop(peer, None)
+        if peer not in self._ways and peer not in self.losses:
+            self._dial(peer)
+        way = self._ways.get(peer)
+        if way is None:
+            return
+        if len(frame) > MAX_FRAME_BYTES:
+            self._lose(way, Loss.DROPPED, f"a frame of {len(frame)} bytes is over the limit")
+        elif way.dealer is None and len(way.backlog) < MAX_QUEUED_FRAMES:
+            way.backlog.append(frame)
+        elif way.dealer is None or not try_send(way.dealer, frame):
+            self._read_reports()  # A connection that has just failed looks like a full queue.
+            if peer in self._ways:
+                self._lose(way, Loss.DROPPED, "the peer is not reading, and its queue is full")
+
+    def hang_up(self, peer: str) -> None:
+        self.losses.pop(peer, None)
+        if peer in self._ways:
+            self._free_at.setdefault(peer, time.monotonic() + LINGER_S)
+
+    def advance(self) -> None:
+        """Act on resolved names, on news of connections, and then on deadlines."""
+        while self._resolver.answers:
+            answer = self._resolver.answers.popleft()
+            way = self._by_ticket.get(answer.ticket)
+            if way is not None and answer.ips:
+                self._connect(way, answer.ips)
+            elif way is not None:
+                self._lose(way, Loss.REFUSED, answer.failure)
+        self._read_reports()
+        for peer in _expired(self._free_at):
+            self._free(self._ways[peer])
+        for peer in _expired(self._connect_by):
+            way = self._ways[peer]
+            problem = "its name did not resolve" if way.dealer is None else "it did not answer"
+            self._lose(way, Loss.REFUSED, f"{problem} within {self._dial_timeout_s:g} s")
+
+    def next_deadline(self) -> float:
+        never = float("inf")
+        return min(next(iter(due.values()), never) for due in (self._connect_by, self._free_at))
+
+    def close(self) -> None:
+        for way in list(self._ways.values()):
+            self._free(way, linger_ms=round(1000 * LINGER_S))
+        self.losses.clear()
+
+    def _dial(self, peer: str) -> None:
+        try:
+            address = Address.parse(peer)
+        except ValueError as error:
+            self.losses[peer] = Lost(peer, Loss.REFUSED, str(error))
+            return
+        way = _Way(peer, address, ticket=b"%d" % next(self._tickets))
+        self._ways[peer] = self._by_ticket[way.ticket] = way
+        self._connect_by[peer] = time.monotonic() + self._dial_timeout_s
+        if address.port == 0:
+            self._lose(way, Loss.REFUSED, "port 0 cannot be dialled")
+        elif address.ip is None:
+            self._resolver.ask(way.ticket, address)
+        else:
+            self._connect(way, [address.ip])
+
+    def _connect(self, way: _Way, ips: Sequence[IP]) -> None:
+        """Dial the very IP that was checked, so that a name cannot change its meaning between."""
+        allowed = [ip for ip in ips if self._allow.objection(ip) is None]
+        if not allowed:
+            self._lose(way, Loss.DENIED, str(self._allow.objection(ips[0])))
+            return
+        try:
+            way.dealer = self._dealers.open(way.ticket, allowed[0], way.address.port)
+        except zmq.ZMQError as error:
+            self._lose(way, Loss.REFUSED, f"cannot open a socket: {error}")
+            return
+        # The backlog fits the queue, so a send fails only with the connection, which is reported.
+        for frame in way.backlog:
+            if not try_send(way.dealer, frame):
+                break
+        way.backlog.clear()
+
+    def _read_reports(self) -> None:
+        for report in self._dealers.reports():
+            way = self._by_ticket.get(report.ticket)
+            if way is not None and report.loss is None:
+                self._connect_by.pop(way.peer, None)
+            elif way is not None and report.loss is not None:
+                self._lose(way, report.loss, report.detail)
+
+    def _lose(self, way: _Way, loss: Loss, detail: str) -> None:
+        if way.peer not in self._free_at:
+            self.losses[way.peer] = Lost(way.peer, loss, detail)
+        self._free(way)
+
+    def _free(self, way: _Way, linger_ms: int = 0) -> None:
+        del self._ways[way.peer], self._by_ticket[way.ticket]
+        self._connect_by.pop(way.peer, None)
+        self._free_at.pop(way.peer, None)
+        if way.dealer is not None:
+            self._dealers.close(way.dealer, linger_ms)
+
+
+def _expired(deadlines: dict[str, float]) -> list[str]:
+    now = time.monotonic()
+    return list(itertools.takewhile(lambda peer: deadlines[peer] <= now, deadlines))
