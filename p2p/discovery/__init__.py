@@ -1,12 +1,16 @@
 """Finds the peers that may hold a prompt, from the one `peers` setting."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 from p2p.discovery.contract import Discovery
+from p2p.discovery.dns import DnsDiscovery
 from p2p.discovery.static import StaticDiscovery
 from transports.address import Address
 
 __all__ = ["Discovery", "open_discovery"]
+
+_REDIS_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 
 
 def open_discovery(
@@ -16,9 +20,51 @@ def open_discovery(
     namespace: Callable[[], str],
     held_keys: Callable[[], Sequence[bytes]] | None,
 ) -> Discovery:
-    entries = peers.split(",") if isinstance(peers, str) else peers
+    """Start finding peers for the node that advertises `address`.
+
+    `peers` is empty, a list or comma-separated string of `host:port`, `dns://name:port` or a Redis
+    URL. `namespace` gives the model's identity, and `held_keys` what the pool holds now, if the
+    pool can be listed. Both are called later, from another thread.
+    """
+    entries = [entry.strip() for entry in ([peers] if isinstance(peers, str) else peers)]
+    url = entries[0] if len(entries) == 1 else ""
     try:
-        members = [str(Address.parse(entry.strip())) for entry in entries if entry.strip()]
+        if url.lower().startswith(_REDIS_SCHEMES):
+            return _open_redis(url, address, namespace, held_keys)
+        if url.lower().startswith("dns://"):
+            service = url.removesuffix("/")[len("dns://") :]
+            _refuse_urls([service])
+            return DnsDiscovery(_parse_peer(service), Address.parse(address))
+        names = [name.strip() for entry in entries for name in entry.split(",")]
+        # Check the whole list before quoting any of it: a password may contain a comma.
+        _refuse_urls(names)
+        members = dict.fromkeys(str(_parse_peer(name)) for name in names if name)
+        return StaticDiscovery([member for member in members if member != address])
     except ValueError as error:
         raise ValueError(f"bad setting 'peers': {error}") from None
-    return StaticDiscovery([member for member in dict.fromkeys(members) if member != address])
+
+
+def _parse_peer(text: str) -> Address:
+    peer = Address.parse(text)
+    if peer.port == 0 or peer.is_wildcard:
+        raise ValueError(f"{text!r} is an address to listen on, not one that can be dialled")
+    return peer
+
+
+def _refuse_urls(names: Sequence[str]) -> None:
+    if any("/" in name or "@" in name for name in names):
+        raise ValueError("expected a list of host:port, one dns://name:port or one redis:// URL")
+
+
+def _open_redis(
+    url: str,
+    address: str,
+    namespace: Callable[[], str],
+    held_keys: Callable[[], Sequence[bytes]] | None,
+) -> Discovery:
+    if find_spec("redis") is None:
+        raise ValueError("a Redis URL needs the redis package: pip install 'kvpeer[redis]'")
+    from p2p.discovery.redis_discovery import RedisDiscovery
+    from p2p.discovery.redis_store import RedisStore
+
+    return RedisDiscovery(RedisStore(url, namespace), address, held_keys)

@@ -1,0 +1,54 @@
+"""One node's use of the fleet directory. It has no clock, thread or socket, so it simulates."""
+
+from collections.abc import Sequence
+
+from p2p.discovery.membership import Membership
+from p2p.discovery.publisher import HeldKeys, Publisher
+from p2p.discovery.search import Search
+from p2p.discovery.store import Store
+
+MAX_CANDIDATES = 8
+HEARTBEAT_S = 1.0
+BATCH_EVERY_S = 0.05
+
+
+class Directory:
+    """`tick` and `candidates` raise the store's errors; `known` is the answer to fall back on.
+
+    One thread may call `candidates` while another calls the rest. All that they share is the
+    tuple of known peers, where a lost update is made good by the next heartbeat.
+    """
+
+    def __init__(self, store: Store, address: str, held_keys: HeldKeys | None) -> None:
+        self._membership = Membership(store, address)
+        self._publisher = Publisher(store, address, held_keys)
+        self._search = Search(store, address)
+        self._heartbeat_at = float("-inf")
+
+    def known(self) -> list[str]:
+        return list(self._membership.known)
+
+    def candidates(self, keys: Sequence[bytes], now: float) -> list[str]:
+        self._membership.meet_newcomers()
+        peers = self._search.holders(keys, now)
+        # Asking the known peers too covers for entries that are late or lost. In a large fleet
+        # with a sound directory they are too small a share to be worth the messages.
+        if self._membership.knows_everyone or self._membership.doubts_store(now):
+            peers += [peer for peer in self.known() if peer not in peers]
+        return peers[:MAX_CANDIDATES]
+
+    def note(self, keys: Sequence[bytes], held: bool, now: float) -> None:
+        """This node has stored these keys, or evicted them."""
+        self._publisher.note(keys, held, now)
+
+    def tick(self, now: float) -> float:
+        """Do the upkeep that is due, and say when more will be. A `note` makes it due sooner."""
+        if now >= self._heartbeat_at:
+            if self._membership.heartbeat(now):
+                self._publisher.refill(now)
+            self._heartbeat_at = now + HEARTBEAT_S
+        self._publisher.send_batch(now)
+        return now + BATCH_EVERY_S if self._publisher.backlog else self._heartbeat_at
+
+    def leave(self) -> None:
+        self._membership.leave()

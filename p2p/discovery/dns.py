@@ -1,0 +1,69 @@
+"""Peers behind one DNS name, such as a Kubernetes headless service. All of them are asked."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from p2p.discovery.static import StaticDiscovery
+from transports.address import Address
+
+log = logging.getLogger(__name__)
+
+Resolver = Callable[[str], list[str]]
+
+RESOLVE_EVERY_S = 2.0
+STARTUP_WAIT_S = 2.0
+
+
+def resolve_host(host: str) -> list[str]:
+    return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+
+
+class DnsDiscovery(StaticDiscovery):
+    """A list of members that a thread replaces with each new answer."""
+
+    def __init__(self, service: Address, own: Address, resolve: Resolver = resolve_host) -> None:
+        super().__init__([])
+        self._service = service
+        self._own = own
+        self._own_ips = [] if own.ip is None else [str(own.ip)]
+        self._resolve = resolve
+        self._tried = threading.Event()
+        self._closed = threading.Event()
+        threading.Thread(target=self._follow, name="kvpeer-dns", daemon=True).start()
+        self._tried.wait(STARTUP_WAIT_S)
+
+    def close(self) -> None:
+        """Does not wait for the thread, since a resolver cannot be interrupted."""
+        self._closed.set()
+
+    def _follow(self) -> None:
+        failing = False
+        while not self._closed.is_set():
+            try:
+                self._members = self._resolve_members()
+                failing = False
+            except (OSError, ValueError) as error:
+                if not failing:
+                    log.warning(
+                        "cannot resolve %s, so the peers stay as they were: %s",
+                        self._service.host,
+                        error,
+                    )
+                failing = True
+            self._tried.set()
+            self._closed.wait(RESOLVE_EVERY_S)
+
+    def _resolve_members(self) -> list[str]:
+        ips = sorted(set(self._resolve(self._service.host)))
+        if self._own.ip is None:
+            with suppress(OSError):
+                self._own_ips = self._resolve(self._own.host)
+        # A dual-stack node has a record in each family, and must not count as two peers.
+        on_ipv6 = bool(self._own_ips) and all(":" in ip for ip in self._own_ips)
+        ips = [ip for ip in ips if (":" in ip) == on_ipv6] or ips
+        if self._service.port == self._own.port:
+            ips = [ip for ip in ips if ip not in self._own_ips]
+        return [str(Address(ip, self._service.port)) for ip in ips]

@@ -1,0 +1,90 @@
+"""Tells the store what this node holds, a bounded batch at a time.
+
+Changes go first. Behind them a *sweep* lists every held key again, which renews entries before
+they expire and repairs whatever was lost on the way.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from p2p.discovery.store import ENTRY_TTL_S, Store
+
+HeldKeys = Callable[[], Sequence[bytes]]
+
+SWEEP_EVERY_S = ENTRY_TTL_S / 3
+CHANGES_PER_BATCH = 512
+SWEPT_PER_BATCH = 128
+MAX_CHANGES = 1 << 16
+MAX_RECENT_KEYS = 1 << 18
+
+
+class RecentKeys:
+    """Stands in for a pool that cannot be listed: what was stored lately is probably still held."""
+
+    def __init__(self) -> None:
+        self._stored_at: OrderedDict[bytes, float] = OrderedDict()
+
+    def note(self, keys: Sequence[bytes], held: bool, now: float) -> None:
+        for key in keys:
+            self._stored_at.pop(key, None)
+            if held:
+                self._stored_at[key] = now
+            if len(self._stored_at) > MAX_RECENT_KEYS:
+                self._stored_at.popitem(last=False)
+
+    def probably_held(self, now: float) -> list[bytes]:
+        while self._stored_at and next(iter(self._stored_at.values())) < now - ENTRY_TTL_S:
+            self._stored_at.popitem(last=False)
+        return list(reversed(self._stored_at))
+
+
+class Publisher:
+    def __init__(self, store: Store, address: str, held_keys: HeldKeys | None) -> None:
+        self._store = store
+        self._address = address
+        self._held_keys = held_keys
+        self._recent = RecentKeys()
+        self._changes: OrderedDict[bytes, bool] = OrderedDict()  # True for held.
+        self._unswept: OrderedDict[bytes, None] = OrderedDict()
+        self._sweep_at = float("-inf")
+
+    @property
+    def backlog(self) -> int:
+        return len(self._changes) + len(self._unswept)
+
+    def note(self, keys: Sequence[bytes], held: bool, now: float) -> None:
+        if self._held_keys is None:
+            self._recent.note(keys, held, now)
+        for key in keys:
+            self._unswept.pop(key, None)
+            if key in self._changes or len(self._changes) < MAX_CHANGES:
+                self._changes[key] = held
+            elif held:
+                self._sweep_at = now  # No room, so leave it to a sweep.
+
+    def refill(self, now: float) -> None:
+        """The store has lost everything, even the part of a sweep that was done."""
+        self._unswept.clear()
+        self._sweep_at = now
+
+    def send_batch(self, now: float) -> None:
+        """On a `StoreError` nothing is crossed off, so the next call sends the batch again."""
+        if now >= self._sweep_at and not self._unswept:
+            self._start_sweep(now)
+        changes = dict(islice(self._changes.items(), CHANGES_PER_BATCH))
+        swept = list(islice(self._unswept, SWEPT_PER_BATCH))
+        if not changes and not swept:
+            return
+        stored = [key for key, held in changes.items() if held]
+        evicted = [key for key, held in changes.items() if not held]
+        self._store.publish(self._address, stored + swept, evicted)
+        for key in changes:
+            del self._changes[key]
+        for key in swept:
+            del self._unswept[key]
+
+    def _start_sweep(self, now: float) -> None:
+        held = self._held_keys() if self._held_keys else self._recent.probably_held(now)
+        self._unswept = OrderedDict.fromkeys(key for key in held if key not in self._changes)
+        self._sweep_at = now + SWEEP_EVERY_S
