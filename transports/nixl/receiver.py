@@ -2,7 +2,7 @@
 
 import threading
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from transports.data import Endpoint
 from transports.nixl.agent import (
@@ -12,12 +12,28 @@ from transports.nixl.agent import (
     can_refuse_cma,
     environment_excludes_cma,
 )
-from transports.nixl.window import NoWindow, Window
+from transports.nixl.window import NoWindow, Sweeper, Window
 
 # A CMA write pins up to 4 MiB of our pages and then copies into them, and covering the window
 # does not stop that copy. Linux has no call that waits for it. It takes about a millisecond, plus
 # however long the writer is kept off its core.
 CMA_SETTLE_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class _Opening:
+    """What stands behind one endpoint."""
+
+    agent: Agent
+    window: Window | None
+    takes_cma: bool
+
+    def fence(self) -> None:
+        self.agent.close()  # On RDMA this is the fence: the NIC holds the pages, not the addresses.
+        if self.window is not None:
+            self.window.cover()
+        if self.takes_cma:
+            time.sleep(CMA_SETTLE_S)
 
 
 class Receiver:
@@ -29,9 +45,8 @@ class Receiver:
         self._block_len = block_len
         self._options = options
         self._lock = threading.Lock()  # A fence and `close` may come from different threads.
-        self._agent: Agent | None = None
-        self._window: Window | None = None
-        self._settled_at = 0.0
+        self._opening: _Opening | None = None
+        self._sweeper: Sweeper | None = None
         self._closed = False
         self.cma_refusal: str | None = None
         if not options.allow_cma:
@@ -44,42 +59,45 @@ class Receiver:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the transport is closed")
-            self._shut()
+            old, self._opening = self._opening, None
             try:
-                self._agent = self._open()
+                # While the old agent lives, the new one cannot be given its TCP port. That
+                # matters when there is no window to keep a stale writer out of the pool.
+                self._opening = self._open()
             finally:
-                self._settle()
-            return self._agent.endpoint
+                if old is not None:
+                    old.fence()
+                    self._start_sweeping()
+            return self._opening.agent.endpoint
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._shut()
-            self._settle()
+            if self._opening is not None:
+                self._opening.fence()
+                self._opening = None
+            if self._sweeper is not None:
+                self._sweeper.stop()
 
-    def _open(self) -> Agent:
-        if self.cma_refusal is None:
-            try:
-                self._window = Window(self._pool_addr, self._num_blocks * self._block_len)
-            except NoWindow as reason:
-                self.cma_refusal = str(reason)
-            else:
-                base_addr = self._window.base_addr
-                return Agent(base_addr, self._num_blocks, self._block_len, self._options)
-        if not can_refuse_cma():
-            raise NixlError(f"unset UCX_SHM_DEVICES: it forces CMA on, but {self.cma_refusal}")
-        # Without CMA, destroying the agent is the whole fence, so no window is needed.
-        options = replace(self._options, allow_cma=False)
-        return Agent(self._pool_addr, self._num_blocks, self._block_len, options)
+    def _open(self) -> _Opening:
+        try:
+            window = Window(self._pool_addr, self._num_blocks * self._block_len)
+        except NoWindow as reason:
+            window = None
+            self.cma_refusal = self.cma_refusal or str(reason)
+        options = replace(self._options, allow_cma=self.cma_refusal is None)
+        try:
+            if not (options.allow_cma or can_refuse_cma()):
+                raise NixlError(f"UCX_SHM_DEVICES forces CMA on, but {self.cma_refusal}: unset it")
+            base_addr = window.base_addr if window else self._pool_addr
+            agent = Agent(base_addr, self._num_blocks, self._block_len, options)
+        except BaseException:
+            if window is not None:
+                window.cover()  # Or it would keep the pool's memory for good.
+            raise
+        return _Opening(agent, window, options.allow_cma)
 
-    def _shut(self) -> None:
-        if self._agent is not None:
-            self._agent.close()
-            self._agent = None
-        if self._window is not None:
-            self._window.cover()
-            self._window = None
-            self._settled_at = time.monotonic() + CMA_SETTLE_S
-
-    def _settle(self) -> None:
-        time.sleep(max(0.0, self._settled_at - time.monotonic()))
+    def _start_sweeping(self) -> None:
+        if self._sweeper is None:
+            self._sweeper = Sweeper()
+            self._sweeper.start()

@@ -19,11 +19,19 @@ logger = logging.getLogger(__name__)
 
 FENCE_GRACE_S = 1.0
 
+# A failed attach can make an agent refuse that name for good, so the name's next write needs a new
+# agent. Writes that follow at once do not get one each, or a dead target would delay the others.
+_SAME_AGENT_RETRY_S = 0.5
+_MAX_FAILED_ATTACHES = 16  # Each can leak a socket until the agent is destroyed.
+
 # NIXL has no completion event. Polling after an eighth of the time that a target has been quiet
 # notices a quick write quickly, and spends little on a stuck one.
 _POLL_FRACTION = 1 / 8
 _MIN_POLL_S = 50e-6
 _MAX_POLL_S = 0.025
+# A small write ends sooner than a thread can sleep and wake, so it is first polled without pause.
+_SMALL_WRITE_BYTES = 256 << 10
+_EAGER_POLL_S = 200e-6
 
 
 @dataclass(slots=True, eq=False)
@@ -40,9 +48,10 @@ class _Target:
     remote: Remote
     flights: list[_Flight] = field(default_factory=list)  # Oldest first.
     active_at: float = 0.0
+    eager_until: float = 0.0
     poll_at: float = 0.0
     leaving: bool = False
-    disconnected: bool = False
+    failed: bool = False  # Its next write must attach it again.
 
 
 class Sender:
@@ -52,6 +61,8 @@ class Sender:
         self._targets: dict[bytes, _Target] = {}
         self._busy: set[_Target] = set()  # Those with flights.
         self._half_posted: dict[int, str] = {}  # Why each failed. They end when the agent does.
+        self._failed_attaches: dict[bytes, tuple[Endpoint, float]] = {}  # By name: what, and when.
+        self._attach_failures = 0
         self._retired = False
         self._close_at = math.inf
 
@@ -69,10 +80,14 @@ class Sender:
 
     def accepts(self, job: Job) -> bool:
         """An agent knows one connection per name, and cannot drop one that has writes on it."""
-        target = self._targets.get(job.target_name)
-        return not self._retired and (
-            target is None or (target.endpoint == job.target and not target.disconnected)
-        )
+        if self._retired:
+            return False
+        if target := self._targets.get(job.target_name):
+            return target.endpoint == job.target and not target.failed
+        if failure := self._failed_attaches.get(job.target_name):
+            endpoint, failed_at = failure
+            return endpoint == job.target and time.monotonic() < failed_at + _SAME_AGENT_RETRY_S
+        return True
 
     def retire(self) -> None:
         self._retired = True
@@ -84,23 +99,21 @@ class Sender:
     def send(self, job: Job) -> None:
         try:
             target = self._targets.get(job.target_name) or self._attach(job)
-            handle = self._agent.prepare(target.remote, job.sources, job.destinations)
-        except NixlError as error:
-            self.retire()  # It might go on refusing this target, even with sound metadata.
+        except Exception as error:
+            self._note_failed_attach(job)
             self._report(Completion(job.id, Outcome.REFUSED, str(error)))
             return
-        flight = _Flight(job.id, handle)
-        target.flights.append(flight)
         target.leaving = False
-        self._busy.add(target)
         try:
-            if self._agent.post(handle):
-                self._end(target, flight, Outcome.DONE)
-        except Disconnected as error:
-            self._disconnect(target, flight, error)
-        except NixlError as error:
-            self._abandon_post(target, flight, error)
+            handle = self._agent.prepare(target.remote, job.sources, job.destinations)
+        except Exception as error:
+            target.failed = True
+            self._report(Completion(job.id, Outcome.REFUSED, str(error)))
+        else:
+            self._post(target, _Flight(job.id, handle))
         target.active_at = time.monotonic()
+        if len(job.sources) * job.target.block_len <= _SMALL_WRITE_BYTES:
+            target.eager_until = target.active_at + _EAGER_POLL_S
         self._schedule(target)
 
     def poll(self, now: float) -> None:
@@ -133,7 +146,25 @@ class Sender:
     def _attach(self, job: Job) -> _Target:
         target = _Target(job.target, self._agent.attach(job.target))
         self._targets[job.target_name] = target
+        self._failed_attaches.pop(job.target_name, None)
         return target
+
+    def _note_failed_attach(self, job: Job) -> None:
+        self._failed_attaches.setdefault(job.target_name, (job.target, time.monotonic()))
+        self._attach_failures += 1
+        if self._attach_failures >= _MAX_FAILED_ATTACHES:
+            self.retire()
+
+    def _post(self, target: _Target, flight: _Flight) -> None:
+        target.flights.append(flight)
+        self._busy.add(target)
+        try:
+            if self._agent.post(flight.handle):
+                self._end(target, flight, Outcome.DONE)
+        except Disconnected as error:
+            self._disconnect(target, flight, error)
+        except NixlError as error:
+            self._abandon_post(target, flight, error)
 
     def _poll_flights(self, target: _Target) -> None:
         for flight in list(target.flights):
@@ -146,7 +177,7 @@ class Sender:
             except Disconnected as error:
                 self._disconnect(target, flight, error)
             except NixlError as error:
-                if target.disconnected:
+                if target.failed:
                     self.fence([flight.write_id])  # No better answer will come.
                 if not flight.troubled:
                     flight.troubled = True
@@ -156,12 +187,12 @@ class Sender:
         """Set the target's next poll, or let go of it if that is due."""
         if target.flights:
             now = time.monotonic()
-            pause_s = (now - target.active_at) * _POLL_FRACTION
-            target.poll_at = now + min(max(pause_s, _MIN_POLL_S), _MAX_POLL_S)
+            pause_s = min(max((now - target.active_at) * _POLL_FRACTION, _MIN_POLL_S), _MAX_POLL_S)
+            target.poll_at = now if now < target.eager_until else now + pause_s
             return
         self._busy.discard(target)
         # A retired agent may hold handles that point into the target's metadata.
-        if (target.leaving or target.disconnected) and not self._retired:
+        if (target.leaving or target.failed) and not self._retired:
             del self._targets[target.remote.name]
             try:
                 self._agent.detach(target.remote)
@@ -179,7 +210,7 @@ class Sender:
         self._report(Completion(flight.write_id, outcome, detail))
 
     def _disconnect(self, target: _Target, flight: _Flight, error: Disconnected) -> None:
-        target.disconnected = True
+        target.failed = True
         self._end(target, flight, Outcome.BROKEN, str(error))
 
     def _abandon_post(self, target: _Target, flight: _Flight, error: NixlError) -> None:
