@@ -5,7 +5,7 @@ import time
 from concurrent.futures import Future, as_completed
 from threading import Thread
 
-from kvpeer.console import BadInput, Status, starting_node
+from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings, split_commas
 from p2p import PeerError, PeerInfo, inquire
 from p2p.core.settings import Settings
@@ -81,9 +81,9 @@ def _facing(peer: str, settings: GivenSettings) -> GivenSettings:
     if "listen" in settings:
         return settings
     try:
-        host = local_address_towards(Address.parse(peer))
+        host = local_address_towards(peer)
     except OSError as error:
-        raise PeerError(Reason.UNREACHABLE, f"cannot reach {peer}: {error.strerror}") from None
+        raise PeerError(Reason.UNREACHABLE, f"cannot reach {peer}: {cause(error)}") from None
     return {**settings, "listen": str(Address(host, 0))}
 
 
