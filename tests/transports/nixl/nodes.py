@@ -1,11 +1,15 @@
 """A NIXL transport with its pool, in this process or in a child that a test can freeze or kill."""
 
+import contextlib
 import itertools
+import math
 import mmap
 import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -13,9 +17,19 @@ import numpy as np
 
 from tests.support.waiting import wait_until
 from transports import Outcome, Write
-from transports.nixl import NixlTransport
+from transports.nixl import Agent, AgentOptions, NixlError, NixlTransport
 
 BLOCK_LEN = 256 << 10
+
+
+def process_usage():
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return {
+        "private_mib": int(status["RssAnon"].split()[0]) / 1024,
+        "threads": int(status["Threads"]),
+        "descriptors": len(list(Path("/proc/self/fd").iterdir())),
+        "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
+    }
 
 
 class Node:
@@ -30,6 +44,9 @@ class Node:
     def get_endpoint(self):
         return self.endpoint
 
+    def cma_refusal(self):
+        return self.transport.cma_refusal
+
     def fill(self, value):
         self.blocks[:] = value
 
@@ -39,11 +56,20 @@ class Node:
     def read(self, slots):
         return self.blocks[slots]
 
+    def is_blank(self):
+        return not self.blocks.any()
+
+    def cores_used_idling(self, seconds):
+        started = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - started) / seconds
+
     def submit(self, target, sources=None, destinations=None):
         """Write every slot to its namesake, unless told which."""
         sources = range(len(self.blocks)) if sources is None else sources
+        destinations = sources if destinations is None else destinations
         write_id = next(self._ids)
-        self.transport.submit(Write(write_id, target, sources, destinations or sources))
+        self.transport.submit(Write(write_id, target, sources, destinations))
         return write_id
 
     def completions(self, write_id):
@@ -61,9 +87,36 @@ class Node:
     def write(self, target, sources=None, destinations=None):
         return self.ending(self.submit(target, sources, destinations))
 
+    def detach(self, target):
+        self.transport.detach(target)
+
     def fence_window(self):
         self.endpoint = self.transport.fence_window()
         return self.endpoint
+
+    def start_flood(self, target):
+        """Write every slot over and over, so that a freeze always falls inside a write."""
+        self._passes_left = math.inf
+        self._flooder = threading.Thread(target=self._flood, args=[target], daemon=True)
+        self._flooder.start()
+
+    def finish_flood(self):
+        """Return once a write has failed, or a whole new one has been made."""
+        self._passes_left = 2
+        self._flooder.join()
+
+    def _flood(self, target):
+        slots = np.arange(len(self.blocks), dtype=np.int32)
+        agent = Agent(self.blocks.ctypes.data, *self.blocks.shape, AgentOptions())
+        with contextlib.closing(agent), contextlib.suppress(NixlError):
+            remote = agent.attach(target)
+            while self._passes_left > 0:
+                handle = agent.prepare(remote, slots, slots)
+                done = agent.post(handle)
+                while not done:
+                    done = agent.is_done(handle)
+                agent.release(handle)
+                self._passes_left -= 1
 
 
 class Child:
@@ -74,7 +127,7 @@ class Child:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],
-                cwd=Path(__file__).parents[2],
+                cwd=Path(__file__).parents[3],
                 env=os.environ | dict(env),
                 pass_fds=[theirs.fileno()],
             )

@@ -1,0 +1,176 @@
+"""The receiver's fence, checked from outside by looking at the pool."""
+
+import ctypes
+import mmap
+import socket
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.waiting import wait_until
+from tests.transports.nixl.nodes import BLOCK_LEN, process_usage
+from transports import Outcome
+from transports.nixl import NixlError, window
+
+MAP_NORESERVE = 0x4000
+
+
+def mapped_kib(address):
+    """How much memory is mapped in at the mapping that holds this address."""
+    with Path("/proc/self/smaps").open() as smaps:
+        for line in smaps:
+            first_word = line.split()[0]
+            if not first_word.endswith(":"):
+                start, end = (int(bound, 16) for bound in first_word.split("-"))
+            elif first_word == "Rss:" and start <= address < end:
+                return int(line.split()[1])
+    raise LookupError(f"nothing is mapped at {address:#x}")
+
+
+def bytes_land_late(receiver, writer, act, freeze=True):
+    """Catch the writer in the middle of a write, act, reuse the pool, and let the writer finish."""
+    writer.fill(1)
+    receiver.fill(0)
+    writer.start_flood(receiver.endpoint)
+    wait_until(lambda: receiver.blocks[-1, -1])
+    if freeze:
+        writer.freeze()
+    act()
+    receiver.fill(0)
+    writer.resume()
+    writer.finish_flood()
+    return not receiver.is_blank()
+
+
+def test_a_frozen_writer_changes_nothing_after_a_fence(node, peer, cma):
+    receiver = node(allow_cma=cma)
+
+    for _ in range(5):
+        assert not bytes_land_late(receiver, peer, receiver.fence_window)
+
+    assert peer.write(receiver.endpoint) is Outcome.DONE
+    assert receiver.blocks.all()
+
+
+def test_without_the_fence_its_bytes_do_land_late(node, peer, cma):
+    assert bytes_land_late(node(allow_cma=cma), peer, lambda: None)
+
+
+def test_closing_fences_too(node, peer, cma):
+    receiver = node(allow_cma=cma)
+
+    assert not bytes_land_late(receiver, peer, receiver.transport.close)
+    with pytest.raises(RuntimeError, match="closed"):
+        receiver.fence_window()
+
+
+def test_a_fence_outlasts_copies_that_are_already_in_the_kernel(node, child):
+    shape = {"num_blocks": 2, "block_len": 8 << 20}
+    receiver, writer = node(**shape), child(env={"UCX_CMA_SEG_SIZE": "8M"}, **shape)
+
+    for _ in range(12):
+        assert not bytes_land_late(receiver, writer, receiver.fence_window, freeze=False)
+
+
+def test_a_stale_writer_that_dials_a_reused_port_misses_the_pool(node, child):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    receiver = child(env={"UCX_TCP_PORT_RANGE": f"{port}-{port + 20}"}, allow_cma=False)
+    writer = node(allow_cma=False)
+    writer.fill(1)
+
+    for _ in range(4):
+        receiver.fence_window()
+        writer.write(receiver.endpoint)
+        assert receiver.is_blank()
+
+
+def test_a_private_pool_refuses_cma_and_is_still_fenced(node, peer):
+    receiver = node(buffer=bytearray(16 * BLOCK_LEN))
+
+    assert "not a shared mapping" in receiver.cma_refusal()
+    for _ in range(3):
+        assert not bytes_land_late(receiver, peer, receiver.fence_window)
+
+
+def test_a_private_pool_will_not_start_if_cma_is_forced_on(node, monkeypatch):
+    monkeypatch.setenv("UCX_SHM_DEVICES", "all")
+
+    with pytest.raises(NixlError, match="UCX_SHM_DEVICES"):
+        node(buffer=bytearray(BLOCK_LEN))
+
+
+def test_a_pool_may_start_inside_a_page_of_a_file(node, peer):
+    offset, size = mmap.PAGESIZE + 100, 16 * BLOCK_LEN
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        file.truncate(size + 2 * offset)
+        whole = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+    receiver = node(buffer=whole[offset : offset + size])
+    assert receiver.cma_refusal() is None
+
+    assert not bytes_land_late(receiver, peer, receiver.fence_window)
+    peer.randomize()
+    assert peer.write(receiver.endpoint) is Outcome.DONE
+    assert np.array_equal(receiver.blocks, peer.read(slice(None)))
+    assert not whole[:offset].any() and not whole[-offset:].any()
+
+
+@pytest.mark.parametrize("bound", ["MAX_WINDOWS", "MAX_RESERVED_BYTES"])
+def test_past_its_bound_a_node_refuses_cma_and_is_still_fenced(node, peer, monkeypatch, bound):
+    receiver = node()
+    monkeypatch.setattr(window, bound, 1)
+
+    for _ in range(2):
+        assert not bytes_land_late(receiver, peer, receiver.fence_window)
+        assert "address space" in receiver.cma_refusal()
+
+
+def test_a_window_maps_only_the_pages_that_a_large_pool_already_has(node):
+    num_blocks, block_len = 1 << 20, 4096
+    pool = mmap.mmap(-1, num_blocks * block_len, flags=mmap.MAP_SHARED | MAP_NORESERVE)
+    pool[-BLOCK_LEN:] = b"\1" * BLOCK_LEN
+    receiver = node(block_len=block_len, buffer=pool)
+
+    wait_until(lambda: mapped_kib(receiver.endpoint.base_addr))
+    wait_until(lambda: all(thread.name != "kvpeer-prefault" for thread in threading.enumerate()))
+    assert BLOCK_LEN >> 10 <= mapped_kib(receiver.endpoint.base_addr) <= 2048  # One huge page.
+    assert receiver.write(receiver.endpoint, [num_blocks - 1], [0]) is Outcome.DONE
+    assert receiver.blocks[0].all()
+
+
+def test_pages_that_collect_in_an_old_window_are_given_back(node, monkeypatch):
+    monkeypatch.setattr(window, "SWEEP_INTERVAL_S", 0.01)
+    receiver = node()
+    old = receiver.endpoint
+    receiver.fence_window()
+    scratch = np.asarray((ctypes.c_uint8 * BLOCK_LEN).from_address(old.base_addr))
+
+    scratch[:] = 1  # As a stale writer would.
+
+    assert receiver.is_blank()
+    wait_until(lambda: not scratch.any())
+
+
+@pytest.mark.usefixtures("no_settling")
+def test_a_hundred_fences_leave_the_process_bounded(node, peer):
+    receiver = node()
+
+    def write_and_fence():
+        assert peer.write(receiver.endpoint) is Outcome.DONE
+        peer.detach(receiver.endpoint)
+        receiver.fence_window()
+
+    for _ in range(5):
+        write_and_fence()
+    before = process_usage()
+    for _ in range(100):
+        write_and_fence()
+
+    growth = {name: used - before[name] for name, used in process_usage().items()}
+    assert growth["threads"] <= 1  # A new window's pages may still be being mapped.
+    assert growth["descriptors"] <= 0
+    assert growth["mappings"] <= 120  # One for each old window, and a few for the allocator.
+    assert growth["private_mib"] < 32
