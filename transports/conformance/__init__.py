@@ -1,0 +1,15 @@
+"""Checks that a `DataTransport` keeps its contract. They need no test framework.
+
+    def factory(pools, block_len):
+        return [MyTransport(pool, block_len) for pool in pools]
+
+    assert run(factory) == {}
+
+The factory gives one transport for each pool, not yet started, and all able to reach each other.
+For the restart check they must also reach those from an earlier call. All run in this process.
+"""
+
+from transports.conformance.bench import ConformanceError, Factory
+from transports.conformance.runner import Check, checks, run, run_check
+
+__all__ = ["Check", "ConformanceError", "Factory", "checks", "run", "run_check"]
