@@ -22,6 +22,9 @@ class NixlTransport:
     Peers on the same host copy straight into the pool (CMA) if it is a shared mapping and
     `allow_cma` is on. `loopback` keeps UCX on the loopback interface. Where the environment sets
     `UCX_TLS` or `UCX_NET_DEVICES`, that setting wins, except that it cannot turn CMA back on.
+
+    UCX reports failed connections on stdout. A program that needs its stdout should set
+    `UCX_LOG_FILE=stderr` before it starts a transport.
     """
 
     def __init__(

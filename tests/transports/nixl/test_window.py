@@ -39,10 +39,20 @@ def bytes_land_late(receiver, writer, act, freeze=True):
     if freeze:
         writer.freeze()
     act()
-    receiver.fill(0)
+    # One byte a page is cleared so quickly that the clearing does not hide a copy still running.
+    marks = receiver.blocks[:, :: mmap.PAGESIZE]
+    marks[:] = 0
     writer.resume()
     writer.finish_flood()
-    return not receiver.is_blank()
+    return marks.any()
+
+
+@pytest.fixture
+def cma_only_pair(node, child, monkeypatch):
+    """A receiver, and a writer with large segments and no TCP to tell it of the agent's end."""
+    monkeypatch.setenv("UCX_MM_ERROR_HANDLING", "y")
+    shape = {"num_blocks": 2, "block_len": 8 << 20}
+    return node(**shape), child(env={"UCX_TLS": "sm", "UCX_CMA_SEG_SIZE": "8M"}, **shape)
 
 
 def test_a_frozen_writer_changes_nothing_after_a_fence(node, peer, cma):
@@ -67,11 +77,20 @@ def test_closing_fences_too(node, peer, cma):
         receiver.fence_window()
 
 
-def test_a_fence_outlasts_copies_that_are_already_in_the_kernel(node, child):
-    shape = {"num_blocks": 2, "block_len": 8 << 20}
-    receiver, writer = node(**shape), child(env={"UCX_CMA_SEG_SIZE": "8M"}, **shape)
+def test_on_cma_it_is_the_cover_that_stops_a_frozen_writer(cma_only_pair, monkeypatch):
+    receiver, writer = cma_only_pair
+    for _ in range(3):
+        assert not bytes_land_late(receiver, writer, receiver.fence_window)
 
-    for _ in range(12):
+    with monkeypatch.context() as patch:
+        patch.setattr(window.Window, "cover", lambda _: None)
+        assert bytes_land_late(receiver, writer, receiver.fence_window)
+
+
+def test_a_fence_outlasts_copies_that_are_already_in_the_kernel(cma_only_pair):
+    receiver, writer = cma_only_pair
+
+    for _ in range(15):
         assert not bytes_land_late(receiver, writer, receiver.fence_window, freeze=False)
 
 

@@ -213,6 +213,7 @@ from transports import Write
 from transports.nixl import NixlTransport
 
 del os.environ["UCX_NET_DEVICES"]
+os.environ["UCX_LOG_FILE"] = "stderr"  # UCX reports each connection that is cut short.
 transport = NixlTransport(memoryview(mmap.mmap(-1, 1 << 20)), 1 << 19, loopback=True)
 endpoint = transport.start(lambda: None)
 assert "torch" not in sys.modules and "UCX_NET_DEVICES" not in os.environ
