@@ -1,0 +1,112 @@
+"""What the core asks of the driver, and the context that every part of the core shares."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ParamSpec
+
+from p2p.core.clock import Clock
+from p2p.core.log import RateLimitedLog
+from p2p.core.messages import Message
+from p2p.core.settings import Settings
+from transports import Endpoint, Write
+from transports.ordered import Receive
+
+P = ParamSpec("P")
+
+Unpin = Callable[[], None]
+
+
+@dataclass(slots=True)
+class Send:
+    peer: str
+    message: Message
+
+
+@dataclass(slots=True)
+class HangUp:
+    peer: str
+
+
+@dataclass(slots=True)
+class Find:
+    """Ask the pool's owner for blocks. It replies once, on the driver's thread, now or later.
+
+    The reply has a slot or None for each key and, if anything was pinned, the way to unpin it.
+    """
+
+    keys: Sequence[bytes]
+    pin: bool
+    reply: Callable[[Sequence[int | None], Unpin | None], None]
+
+
+@dataclass(slots=True)
+class Checksum:
+    keys: Sequence[bytes]
+    slots: Sequence[int]
+    reply: Callable[[bytes], None]
+
+
+@dataclass(slots=True)
+class Detach:
+    target: Endpoint
+
+
+@dataclass(slots=True)
+class FenceWrites:
+    write_ids: list[int]
+
+
+@dataclass(slots=True)
+class FenceWindow:
+    """The reply is the new window, or None if the fence failed."""
+
+    reply: Callable[[Endpoint | None], None]
+
+
+@dataclass(slots=True)
+class Call:
+    """A callback into the pool's owner, put off so that it may call the core in its turn."""
+
+    action: Callable[[], object]
+
+
+Effect = (
+    Send | HangUp | Find | Checksum | Write | Receive | Detach | FenceWrites | FenceWindow | Call
+)
+
+
+@dataclass
+class Context:
+    address: str
+    incarnation: int
+    settings: Settings
+    endpoint: Endpoint  # The window that peers write through now.
+    ordered: bool = False  # Every write needs a matching receive.
+    clock: Clock = field(default_factory=Clock)
+    effects: deque[Effect] = field(default_factory=deque)
+    counts: Counter[str] = field(default_factory=Counter)
+    _log: RateLimitedLog = field(default_factory=RateLimitedLog)
+    _serial: int = 0
+
+    @property
+    def now(self) -> float:
+        return self.clock.now
+
+    def serial(self) -> int:
+        """A number that this node has not used before, larger than all that it has."""
+        self._serial += 1
+        return self._serial
+
+    def new_id(self) -> str:
+        return f"{self.incarnation:x}-{self.serial()}"
+
+    def emit(self, effect: Effect) -> None:
+        self.effects.append(effect)
+
+    def call(self, action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self.effects.append(Call(partial(action, *args, **kwargs)))
+
+    def warn(self, topic: str, text: str) -> None:
+        self._log.warn(self.now, topic, text)

@@ -1,0 +1,212 @@
+"""The wire: vLLM's P2P messages, and the extensions that two kvpeer nodes add to them.
+
+A message is one msgpack map. Fields with a default are extensions, left out when unused.
+docs/wire.md is the reference.
+"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from p2p.core.layout import Layout
+from transports import Endpoint
+
+VERSION = 1
+MAX_KEYS = 1 << 20
+MAX_KEY_BYTES = 256
+MAX_ID_CHARS = 512
+MAX_READERS = 1024
+
+Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Size = Annotated[int, Meta(ge=1, le=(1 << 63) - 1)]
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
+Text = Annotated[str, Meta(max_length=4096)]
+Keys = Annotated[list[Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]], Meta(max_length=MAX_KEYS)]
+Metadata = Annotated[bytes, Meta(max_length=1 << 20)]
+
+
+class Message(Struct, tag_field="type", omit_defaults=True, kw_only=True):
+    # Between kvpeer nodes: the sender's session token, the receiver's, and a running count.
+    stamp: tuple[Number, Number, Number] | None = None
+
+
+class Hello(Struct, omit_defaults=True):
+    """The extensions' offer. They are used only when both sides' `connect` carries one."""
+
+    version: Size
+    incarnation: Number  # Random for each run of a node.
+    token: Number  # Names one session, and grows within an incarnation.
+    stall_timeout_s: Seconds
+    fields: Annotated[dict[Text, Text], Meta(max_length=64)] = {}
+    answers: Number = 0  # The token of the `connect` that this one replies to.
+    inquiry: bool = False  # The sender wants a description, not a session.
+
+
+class Connect(Message, tag="connect"):
+    peer_id: Id
+    agent_metadata: Metadata
+    base_addr: Number
+    num_blocks: Size
+    block_len: Size
+    hash_seed: Text
+    config_fingerprint: Text = ""
+    kvpeer: Hello | None = None
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.agent_metadata, self.base_addr, self.num_blocks, self.block_len)
+
+    @property
+    def layout(self) -> Layout:
+        fields = self.kvpeer.fields if self.kvpeer else {}
+        return Layout(self.block_len, self.config_fingerprint, self.hash_seed, fields)
+
+
+class ConnectAck(Message, tag="connect_ack"):
+    peer_id: Id
+
+
+class Disconnect(Message, tag="disconnect"):
+    answers: Number = 0  # Set when a `connect` is turned away because the node is full.
+
+
+class Described(Message, tag="status"):
+    """Follows the `connect` that answers an inquiry."""
+
+    status: Annotated[bytes, Meta(max_length=4 << 20)]  # A `Status`, as JSON.
+
+
+class RoundMessage(Message):
+    kv_request_id: Id
+
+
+class Lookup(RoundMessage, tag="lookup"):
+    keys: Keys
+    round_seq: Number
+    pin: bool = True
+
+
+class LookupResp(RoundMessage, tag="lookup_resp"):
+    keys: Keys  # Empty when the lookup pinned nothing: the hits are in the order asked.
+    hits: Annotated[list[bool], Meta(max_length=MAX_KEYS)]
+
+
+class Window(Struct):
+    metadata: Metadata
+    base_addr: Number
+
+
+class FetchBlocks(RoundMessage, tag="fetch"):
+    keys: Keys
+    block_indexes: Annotated[list[Number], Meta(max_length=MAX_KEYS)]
+    round_seq: Number
+    timeout_s: Seconds = 0.0
+    verify: bool = False
+    offer: Id | None = None  # Wait for this hand-off's blocks, if they are not there yet.
+    window: Window | None = None  # Replaces the one in `connect`, after a fence.
+
+
+class SliceDone(RoundMessage, tag="slice_done"):
+    start: Number
+    count: Size
+    checksums: bytes = b""
+
+
+class Ending(RoundMessage, kw_only=True):
+    reason: Id = ""
+    detail: Text = ""
+
+
+class Failing(Ending, tag="failing"):
+    """The round is lost, but some of its writes have not ended."""
+
+
+class TransferDone(Ending, tag="transfer_done"):
+    success: bool
+    round_seq: Number
+    settled: bool = True  # False: bytes may still land, so the client must fence.
+
+
+class AbortFetch(RoundMessage, tag="abort_fetch"):
+    round_seq: Number
+
+
+class AbortAck(RoundMessage, tag="abort_ack"):
+    round_seq: Number
+    settled: bool = True
+
+
+class Working(Message, tag="working"):
+    """These rounds are alive, though they may be queued or waiting for the engine."""
+
+    ids: Annotated[list[Id], Meta(max_length=1 << 16)]
+
+
+class Keep(Message, tag="keep"):
+    offer: Id
+    for_s: Seconds
+
+
+class Release(Message, tag="release"):
+    offer: Id
+    reader: Annotated[int, Meta(ge=0, lt=MAX_READERS)] = 0
+    readers: Annotated[int, Meta(ge=1, le=MAX_READERS)] = 1
+
+
+class Push(RoundMessage, tag="push"):
+    """A round that the server starts, on an ordered transport."""
+
+    offer: Id
+    keys: Keys
+    verify: bool = False
+
+
+class Announce(RoundMessage, tag="announce"):
+    """On an ordered transport: the next slice on the link, for which a receive must be posted."""
+
+    number: Number
+    start: Number
+    count: Annotated[int, Meta(ge=1, le=MAX_KEYS)]
+
+
+class BadRequest(RoundMessage, tag=""):
+    """Never sent: a lookup or fetch that broke a bound, with enough left of it to refuse it."""
+
+    round_seq: int
+    problem: str
+
+
+class WireError(ValueError):
+    """The peer's mistake, never ours."""
+
+
+class _Header(Struct):
+    type: str
+    kv_request_id: Id
+    round_seq: Number
+    stamp: tuple[Number, Number, Number] | None = None
+
+
+encode = msgspec.msgpack.encode
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    Connect | ConnectAck | Disconnect | Described
+    | Lookup | LookupResp | FetchBlocks | SliceDone | Failing | TransferDone
+    | AbortFetch | AbortAck | Working | Keep | Release | Push | Announce
+)  # fmt: skip
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
+
+
+def decode(frame: bytes) -> Message:
+    try:
+        return _decoder.decode(frame)
+    except _UNDECODABLE as error:
+        problem = str(error)[:200]
+    try:
+        header = msgspec.msgpack.decode(frame, type=_Header)
+    except _UNDECODABLE:
+        raise WireError(problem) from None
+    if header.type not in ("lookup", "fetch"):
+        raise WireError(problem)
+    return BadRequest(header.kv_request_id, header.round_seq, problem, stamp=header.stamp)

@@ -1,0 +1,44 @@
+"""How much to have in flight to one client, and in what slices."""
+
+# Each release of the GIL can cost a busy host 5 ms, so slices are large where the link allows.
+MAX_IN_FLIGHT_BYTES = 128 << 20
+FIRST_WINDOW_BYTES = 1 << 20
+SLICES_PER_WINDOW = 4
+MAX_WRITES_IN_FLIGHT = 16
+MAX_SLICE_BLOCKS = 2048
+
+# A round is cut into this many slices or more, so that writing and verifying overlap, unless
+# that would make them smaller than is worth a message.
+SLICES_PER_ROUND = 8
+SMALL_SLICE_BYTES = 1 << 20
+
+# A slice should end well inside the client's stall timeout, so that slow is not taken for dead.
+TARGET_SHARE_OF_STALL = 0.2
+
+
+class Pace:
+    def __init__(self, stall_timeout_s: float) -> None:
+        self._target_s = stall_timeout_s * TARGET_SHARE_OF_STALL
+        self._window_bytes: float = FIRST_WINDOW_BYTES
+
+    def budget_bytes(self, clients: int) -> int:
+        """Clients share the node equally. One that is frozen wastes no more than its share."""
+        return int(min(self._window_bytes, MAX_IN_FLIGHT_BYTES / clients)) or 1
+
+    def slice_blocks(self, budget_bytes: int, round_blocks: int, block_bytes: int) -> int:
+        worthwhile = max(round_blocks * block_bytes // SLICES_PER_ROUND, SMALL_SLICE_BYTES)
+        slice_bytes = min(budget_bytes // SLICES_PER_WINDOW, worthwhile)
+        return max(1, min(slice_bytes // block_bytes, MAX_SLICE_BLOCKS))
+
+    def landed(self, queue_bytes: int, took_s: float) -> None:
+        """A slice ended, `took_s` after it joined a queue that was `queue_bytes` long with it."""
+        fits_bytes = queue_bytes * self._target_s / max(took_s, 1e-6)
+        if took_s > self._target_s:
+            self._window_bytes = min(self._window_bytes, fits_bytes)
+        else:
+            # A small slice measures latency, not bandwidth, so a quick one never shrinks it.
+            grown_bytes = min(fits_bytes, 8 * queue_bytes, MAX_IN_FLIGHT_BYTES)
+            self._window_bytes = max(self._window_bytes, grown_bytes)
+
+    def stalled(self) -> None:
+        self._window_bytes = min(self._window_bytes / 4, FIRST_WINDOW_BYTES)

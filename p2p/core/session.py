@@ -1,0 +1,69 @@
+"""One conversation with one peer. `sessions.py` opens and closes them."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from p2p.core.effects import Context, Send
+from p2p.core.messages import Connect, Hello, Message
+from p2p.core.reasons import Reason
+from transports import Endpoint
+
+
+class State(Enum):
+    RESTING = auto()  # After a session with a stock peer: nothing may be sent yet.
+    HANDSHAKE = auto()
+    READY = auto()
+    REFUSED = auto()  # The handshake showed that the two cannot work together.
+    CLOSED = auto()
+
+
+@dataclass(eq=False)
+class Session:
+    context: Context
+    address: str  # Where we dial.
+    token: int
+    names: set[str]  # That, and any other name known to mean the same peer.
+    state: State = State.HANDSHAKE
+    theirs: Connect | None = None
+    window: Endpoint | None = None  # The one that our `connect` named.
+    acknowledged: bool = False
+    failure: tuple[Reason, str] | None = None  # Set when dialling again would not help.
+    predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
+    wanted: bool = False  # Someone asked for this peer while the session was resting.
+    heard_at: float = -math.inf
+    used_at: float = 0.0
+    started_at: float = 0.0
+    greet_at: float = math.inf
+    _sent: int = field(default=0, repr=False)
+    _received: int = field(default=0, repr=False)
+
+    @property
+    def hello(self) -> Hello | None:
+        return self.theirs.kvpeer if self.theirs else None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.theirs is not None and self.theirs.kvpeer is None
+
+    def send(self, message: Message) -> None:
+        """Does nothing once the session is closed, so rounds that outlive it need not check."""
+        if self.state is State.CLOSED:
+            return
+        if self.hello:
+            self._sent += 1
+            message.stamp = (self.token, self.hello.token, self._sent)
+        self.context.emit(Send(self.address, message))
+
+    def accepts(self, message: Message) -> bool:
+        """False for a message that is repeated, overtaken, or from another session.
+
+        A repeated fetch would have the server write into slots that have since been reused.
+        """
+        if not self.hello or not message.stamp:
+            return not self.hello and not message.stamp
+        sender, receiver, count = message.stamp
+        if (sender, receiver) != (self.hello.token, self.token) or count <= self._received:
+            return False
+        self._received = count
+        return True

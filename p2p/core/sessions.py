@@ -1,0 +1,334 @@
+"""The table of sessions, and every transition of one.
+
+    HANDSHAKE → READY → CLOSED        each side sends `connect`, and acknowledges the other's
+    HANDSHAKE → REFUSED → CLOSED      the layouts differ; remembered for a while
+    RESTING → HANDSHAKE               the session that follows one with a stock peer
+
+Each kvpeer node names its half of a session with a token. A `connect` with a new token means that
+the peer has started afresh, so we do too, but we keep our own token: if each side answered a new
+token with a new token, two nodes that dial at once could chase each other for ever.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+from p2p.core import stock
+from p2p.core.effects import Context, HangUp, Send
+from p2p.core.layout import Layout
+from p2p.core.log import printable
+from p2p.core.messages import VERSION, Connect, ConnectAck, Disconnect, Hello, Message
+from p2p.core.reasons import Reason
+from p2p.core.recent import Recent
+from p2p.core.session import Session, State
+from transports import Loss, Lost
+
+FIRST_RETRY_S = 1.0
+
+
+class Roles(Protocol):
+    def session_changed(self, session: Session) -> None: ...
+    def is_busy(self, session: Session) -> bool: ...
+    def is_writing(self, session: Session) -> bool: ...
+
+
+class Sessions:
+    def __init__(self, context: Context, layout: Callable[[], Layout], roles: Roles) -> None:
+        self._context = context
+        self._layout = layout
+        self._roles = roles
+        self._by_name: dict[str, Session] = {}
+        self._by_token: dict[int, Session] = {}
+        keep_s = context.settings.idle_timeout_s
+        self._newest_token: Recent[int, float] = Recent(context.clock, keep_s)  # By incarnation.
+        self._silent: Recent[str, None] = Recent(context.clock, keep_s)
+        self.own_names = {context.address}
+
+    def all(self) -> list[Session]:
+        return list(self._by_token.values())
+
+    def reach(self, name: str) -> Session | None:
+        """The session with `name`, dialling if there is none. None if there is no room."""
+        session = self._by_name.get(name)
+        if session is None:
+            if not self._make_room():
+                return None
+            session = self._open(name, {name})
+            self._greet(session)
+        session.used_at = self._context.now
+        session.wanted = True
+        return session
+
+    def mark_silent(self, session: Session) -> None:
+        """Until this peer is heard from again, nobody waits long for it."""
+        self._silent.put(session.address, None)
+
+    def is_silent(self, name: str) -> bool:
+        session = self._by_name.get(name)
+        return (session.address if session else name) in self._silent
+
+    def greeting(self, token: int = 0, answers: int = 0) -> Connect:
+        context, layout, window = self._context, self._layout(), self._context.endpoint
+        stall_s = context.settings.stall_timeout_s
+        hello = Hello(VERSION, context.incarnation, token, stall_s, dict(layout.fields), answers)
+        return Connect(
+            peer_id=context.address,
+            agent_metadata=window.metadata,
+            base_addr=window.base_addr,
+            num_blocks=window.num_blocks,
+            block_len=window.block_len,
+            hash_seed=layout.hash_seed,
+            config_fingerprint=layout.fingerprint,
+            kvpeer=hello,
+        )
+
+    # What arrives
+
+    def receive(self, sender: str, message: Message) -> Session | None:
+        """Handle the handshake. Returns the session if the message is one for the roles."""
+        session = self._by_name.get(sender)
+        if isinstance(message, Connect):
+            self._on_connect(sender, message)
+        elif isinstance(message, Disconnect) and message.answers in self._by_token:
+            full = f"{sender} has reached its max_peers"
+            self._fail(self._by_token[message.answers], Reason.OVERLOADED, full)
+        elif session is None:
+            if message.stamp and not isinstance(message, Disconnect):
+                self.reach(sender)  # It believes in a session that is gone. Our `connect` tells it.
+        elif session.accepts(message):
+            return self._on_message(session, message)
+        return None
+
+    def lost(self, event: Lost) -> None:
+        session = self._by_name.get(event.peer)
+        if session is None or session.address != event.peer:
+            return
+        if event.loss is not Loss.DROPPED:
+            self._silent.forget(session.address)  # A refusal costs no waiting.
+        reason = Reason.DENIED if event.loss is Loss.DENIED else Reason.UNREACHABLE
+        session.failure = (reason, f"{event.peer}: {event.detail}")
+        if session.predecessor or (session.is_stock and self._roles.is_writing(session)):
+            self.close(session)
+        else:
+            self._remove(session)
+
+    def _on_message(self, session: Session, message: Message) -> Session | None:
+        if isinstance(message, Disconnect):
+            if session.state is State.RESTING:
+                session.theirs = None
+            elif session.hello:
+                self._remove(session)
+            elif session.state is not State.REFUSED:
+                self._rest(session, owes_disconnect=False)
+            return None
+        self._heard(session)
+        # A stamp proves that the peer has our `connect`, even if its acknowledgement was lost.
+        if session.state is State.HANDSHAKE and (message.stamp or isinstance(message, ConnectAck)):
+            session.acknowledged = True
+            self._maybe_ready(session)
+        return session if session.state is State.READY else None
+
+    def _on_connect(self, sender: str, connect: Connect) -> None:
+        hello = connect.kvpeer
+        if hello and hello.incarnation == self._context.incarnation:
+            self._met_ourselves(hello)
+            return
+        if hello and hello.answers in self._by_token:
+            self._learn_name(self._by_token[hello.answers], sender)
+        session = self._by_name.get(sender)
+        if hello and hello.token < (self._newest_token.get(hello.incarnation) or 0):
+            if session and session.window and not hello.answers:
+                # It may have dialled us under two names. The answer tells it that they are one.
+                self._send_greeting(session, answers=hello.token)
+            return
+        if session is None and not self._make_room():
+            self._turn_away(sender, hello)
+            return
+        session = session or self._open(sender, {sender})
+        if session.state is State.RESTING:
+            session.theirs = connect
+            return
+        repeated = session.theirs is not None and _same_session(session.theirs, connect)
+        if session.theirs and not repeated:
+            session = self._start_afresh(session, hello)
+        self._accept(session, connect, repeated)
+
+    def _accept(self, session: Session, connect: Connect, repeated: bool) -> None:
+        session.theirs = connect
+        hello = connect.kvpeer
+        if hello:
+            self._newest_token.put(hello.incarnation, hello.token)
+        # A second `connect` is fatal to a stock peer, and an answer needs no answer.
+        if session.window is None or (hello and not hello.answers):
+            self._greet(session, answers=hello.token if hello else 0)
+        self._heard(session)
+        if not repeated and (differences := self._layout().differences(connect.layout)):
+            self._refuse(session, differences)
+        if session.state is not State.REFUSED:
+            session.send(ConnectAck(self._context.address))
+            self._maybe_ready(session)
+
+    def _start_afresh(self, session: Session, hello: Hello | None) -> Session:
+        old = session.hello
+        if old and (hello is None or hello.incarnation != old.incarnation):
+            self._newest_token.put(old.incarnation, math.inf)
+        fresh = self._open(session.address, session.names, session.token)
+        self._closed(session)
+        return fresh
+
+    def _learn_name(self, dialled: Session, name: str) -> None:
+        """The peer that we dialled calls itself `name`. The newer session speaks for both."""
+        other = self._by_name.get(name, dialled)
+        older, newer = sorted((dialled, other), key=lambda session: session.token)
+        newer.names |= {name, *older.names}
+        self._by_name.update(dict.fromkeys(newer.names, newer))
+        if older is not newer:
+            older.names = set()
+            self._remove(older)
+
+    def _met_ourselves(self, hello: Hello) -> None:
+        if session := self._by_token.get(hello.token):
+            self.own_names.add(session.address)
+            self._fail(session, Reason.MISS, f"{session.address} is this node itself")
+
+    def _refuse(self, session: Session, differences: dict[str, tuple[object, object]]) -> None:
+        said = "; ".join(
+            f"{name} is {ours!r} here and {theirs!r} there"
+            for name, (ours, theirs) in differences.items()
+        )
+        session.state = State.REFUSED
+        session.failure = (Reason.INCOMPATIBLE, printable(f"{session.address}: {said}"))
+        self._context.warn("incompatible peer", session.failure[1])
+        self._roles.session_changed(session)
+
+    def _turn_away(self, sender: str, hello: Hello | None) -> None:
+        self._context.warn("max_peers reached", f"turned {sender} away")
+        self._context.emit(Send(sender, Disconnect(answers=hello.token if hello else 0)))
+        self._context.emit(HangUp(sender))
+
+    def _heard(self, session: Session) -> None:
+        session.heard_at = session.used_at = self._context.now
+        if session.address in self._silent:
+            self._silent.forget(session.address)
+            self._roles.session_changed(session)
+
+    # Opening and closing
+
+    def _open(self, address: str, names: set[str], token: int = 0) -> Session:
+        context = self._context
+        token = token or context.incarnation + context.serial()
+        session = Session(context, address, token, names, used_at=context.now)
+        session.started_at = context.now
+        self._by_token[token] = session
+        self._by_name.update(dict.fromkeys(names, session))
+        return session
+
+    def _greet(self, session: Session, answers: int = 0) -> None:
+        waited_s = self._context.now - session.started_at
+        session.greet_at = self._context.now + max(FIRST_RETRY_S, waited_s)
+        self._send_greeting(session, answers)
+
+    def _send_greeting(self, session: Session, answers: int) -> None:
+        # The peer keeps whichever copy came first, so all copies name the same window.
+        session.window = window = session.window or self._context.endpoint
+        connect = self.greeting(session.token, answers)
+        connect.agent_metadata, connect.base_addr = window.metadata, window.base_addr
+        self._context.emit(Send(session.address, connect))
+
+    def _maybe_ready(self, session: Session) -> None:
+        if session.state is State.HANDSHAKE and session.theirs and session.acknowledged:
+            session.state = State.READY
+            self._roles.session_changed(session)
+
+    def _make_room(self) -> bool:
+        if len(self._by_token) < self._context.settings.max_peers:
+            return True
+        idle = [
+            s for s in self.all() if s.state is not State.RESTING and not self._roles.is_busy(s)
+        ]
+        if idle:
+            session = min(idle, key=lambda session: session.used_at)
+            session.send(Disconnect())
+            self._remove(session)
+        return bool(idle)
+
+    def close(self, session: Session) -> None:
+        """End a session, telling the peer as soon as that is safe."""
+        if session.is_stock and session.state is not State.REFUSED:
+            self._rest(session, owes_disconnect=True)
+        elif session.predecessor:
+            self._rest(session, owes_disconnect=False)
+        else:
+            if session.hello:
+                session.send(Disconnect())
+            self._remove(session)
+
+    def _fail(self, session: Session, reason: Reason, detail: str) -> None:
+        session.failure = (reason, detail)
+        self.close(session)
+
+    def _rest(self, session: Session, owes_disconnect: bool) -> None:
+        del self._by_token[session.token]
+        resting = self._open(session.address, session.names)
+        resting.state = State.RESTING
+        resting.greet_at = self._context.now + stock.REST_S
+        resting.predecessor = session.predecessor or (session if owes_disconnect else None)
+        self._closed(session)
+
+    def _remove(self, session: Session) -> None:
+        del self._by_token[session.token]
+        for name in session.names:
+            del self._by_name[name]
+        self._context.emit(HangUp(session.address))
+        self._closed(session)
+
+    def _closed(self, session: Session) -> None:
+        session.state = State.CLOSED
+        session.predecessor = None
+        self._roles.session_changed(session)
+
+    # Time
+
+    def sweep(self) -> None:
+        self._newest_token.sweep()
+        self._silent.sweep()
+        passed, settings = self._context.clock.passed, self._context.settings
+        for session in self.all():
+            give_up_at = session.started_at + settings.peer_timeout_s
+            match session.state:
+                case State.RESTING:
+                    self._sweep_resting(session)
+                case State.HANDSHAKE if passed(give_up_at):
+                    self._fail(session, Reason.STALLED, f"{session.address} did not shake hands")
+                case State.HANDSHAKE if passed(session.greet_at):
+                    self._greet(session)
+                case State.REFUSED if passed(give_up_at):
+                    self._remove(session)
+                case State.READY if passed(session.used_at + settings.idle_timeout_s):
+                    session.used_at = self._context.now
+                    if not self._roles.is_busy(session):
+                        self.close(session)
+
+    def _sweep_resting(self, session: Session) -> None:
+        if session.predecessor:
+            if self._roles.is_writing(session.predecessor):
+                return
+            session.predecessor = session.theirs = None
+            session.greet_at = self._context.now + stock.REST_S
+            session.send(Disconnect())
+        if not self._context.clock.passed(session.greet_at):
+            return
+        if not session.wanted and not session.theirs:
+            self._remove(session)
+            return
+        session.state, session.started_at = State.HANDSHAKE, self._context.now
+        if session.theirs:
+            self._accept(session, session.theirs, repeated=False)
+        else:
+            self._greet(session)
+
+
+def _same_session(known: Connect, again: Connect) -> bool:
+    if known.kvpeer and again.kvpeer:
+        return known.kvpeer.token == again.kvpeer.token
+    return known.kvpeer is again.kvpeer and known.agent_metadata == again.agent_metadata

@@ -1,0 +1,41 @@
+"""A node's account of itself, for `kvpeer status`, the metrics and `Tier.status`."""
+
+from msgspec import Struct
+
+LOAD_SECONDS_BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+
+
+class PoolStatus(Struct):
+    slots: int
+    block_bytes: int
+    pinned: int
+    quarantined: int
+    stored: int | None = None  # Unknown when the pool is an engine's.
+
+
+class PeerStatus(Struct):
+    address: str
+    state: str  # Its session's state, or "silent", "failing" or "closed".
+    is_stock: bool = False
+    latency_s: float | None = None
+    bytes_per_s: float | None = None
+
+
+class Failure(Struct):
+    seconds_ago: float
+    reason: str
+    detail: str
+
+
+class Status(Struct):
+    address: str
+    pool: PoolStatus
+    peers: list[PeerStatus]
+    tables: dict[str, int]  # Rounds, offers and queues. All are 0 on an idle node.
+    queued_bytes: int
+    counts: dict[str, int]  # Since the node started.
+    loads: dict[str, int]  # By reason.
+    load_seconds_buckets: list[int]  # Loads up to each of LOAD_SECONDS_BOUNDS, then the rest.
+    load_seconds_total: float
+    failures: list[Failure]
+    prefill_tokens_per_s: float | None = None

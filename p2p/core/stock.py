@@ -1,0 +1,33 @@
+"""What is peculiar to a stock peer: vLLM's built-in `p2p` tier, as of 0.35.0.
+
+It offers no extensions, and the roles make up for that with the rules here.
+
+- It confirms nothing before a round's end, so a pull is cut into rounds, each with a fresh id.
+  It serves a pull only from blocks that a lookup has pinned.
+- A hand-off is a fetch with no lookup, under the offer's id, and each id is good for one fetch.
+- It never says that it is busy, so its silence is not taken for death.
+- It frees its slots when a session ends, so it is never disconnected while we write to it.
+- It learns a window only from `connect`, so after a fence its session must be renewed.
+- Its `transfer_done` may report a failure while writes are live. Its `abort_ack` does not.
+"""
+
+from p2p.core.messages import FetchBlocks
+
+ROUND_BYTES = 32 << 20
+ROUNDS_IN_FLIGHT = 4
+
+# It may sit on a reply for 5 s while a slower tier is read.
+PATIENCE_S = 6.0
+
+# After a `disconnect`, any message in flight makes it open a session that nobody asked for.
+# Both sides' queues are given this long to empty before the next handshake.
+REST_S = 0.2
+
+
+def blocks_per_round(block_bytes: int) -> int:
+    return max(1, ROUND_BYTES // block_bytes)
+
+
+def closing_fetch(id: str) -> FetchBlocks:
+    """An empty fetch: it unpins all that is held under `id`, even blocks being written."""
+    return FetchBlocks(id, [], [], round_seq=0)

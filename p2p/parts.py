@@ -1,0 +1,57 @@
+"""The real link and transport, as the settings describe them."""
+
+import os
+from pathlib import Path
+
+from p2p.core.settings import Settings
+from transports import ControlLink, DataTransport
+from transports.address import Address
+
+SECRET_VARIABLE = "KVPEER_SECRET"
+MAX_SECRET_BYTES = 4096
+
+
+def open_link(settings: Settings) -> ControlLink:
+    from transports.zmq import ZmqLink
+
+    return ZmqLink(
+        settings.listen,
+        advertise=settings.advertise,
+        allow=settings.allow,
+        secret=_read_secret(settings),
+        peer_timeout_s=settings.peer_timeout_s,
+    )
+
+
+def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> DataTransport:
+    from transports.nixl import NixlTransport
+
+    return NixlTransport(
+        pool,
+        block_bytes,
+        backends=settings.backends,
+        num_threads=settings.num_threads,
+        allow_cma=settings.allow_cma,
+        loopback=Address.parse(settings.listen).is_loopback,
+    )
+
+
+def _read_secret(settings: Settings) -> bytes | None:
+    if settings.secret_file is not None:
+        source = f"secret_file {settings.secret_file!r}"
+        try:
+            with Path(settings.secret_file).open("rb") as file:
+                secret = file.read(MAX_SECRET_BYTES + 1)
+        except OSError as error:
+            raise ValueError(f"cannot read {source}: {error.strerror}") from None
+    elif SECRET_VARIABLE in os.environ:
+        source, secret = SECRET_VARIABLE, os.fsencode(os.environ[SECRET_VARIABLE])
+    else:
+        return None
+    if len(secret) > MAX_SECRET_BYTES:
+        raise ValueError(f"{source} is longer than {MAX_SECRET_BYTES} bytes")
+    # An editor's byte-order mark or final newline must not make two copies of a secret differ.
+    secret = secret.removeprefix(b"\xef\xbb\xbf").strip()
+    if not secret:
+        raise ValueError(f"{source} is empty")
+    return secret

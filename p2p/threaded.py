@@ -1,0 +1,95 @@
+"""The driver on threads of its own, against the real clock."""
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+from p2p.core.layout import Layout
+from p2p.core.log import logger
+from p2p.core.node import Owner
+from p2p.core.settings import Settings
+from p2p.driver import Driver
+from transports import ControlLink, DataTransport
+
+T = TypeVar("T")
+
+CHECKSUM_THREADS = 2
+MOST_BUGS_LOGGED = 20
+
+
+class ThreadedDriver(Driver):
+    def __init__(
+        self,
+        link: ControlLink,
+        transport: DataTransport,
+        pool: memoryview,
+        layout: Callable[[], Layout],
+        settings: Settings,
+    ) -> None:
+        super().__init__(link, transport, pool, layout, settings, secrets.randbits(62))
+        self._is_running = True
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._loop = _thread("driver", self._run)
+        self._workers = [_thread("checksums", self._work) for _ in range(CHECKSUM_THREADS)]
+        self._long_job: threading.Thread | None = None
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def in_background(self, job: Callable[[], None], urgent: bool) -> None:
+        if urgent:
+            self._jobs.put(job)
+        else:
+            self._long_job = _thread("fence", job)
+            self._long_job.start()
+
+    def start(self, owner: Owner) -> None:
+        super().start(owner)
+        for thread in (self._loop, *self._workers):
+            thread.start()
+
+    def close(self) -> None:
+        self._is_running = False
+        self.link.wake()
+        for _ in self._workers:
+            self._jobs.put(None)
+        for thread in (self._loop, *self._workers):
+            if thread.is_alive():
+                thread.join()
+        if self._long_job:
+            self._long_job.join()
+        super().close()
+
+    def _run(self) -> None:
+        while self._is_running:
+            try:
+                step_at = self.step()
+            except Exception:
+                # A bug of ours. Carrying on lets every other load end by its deadline.
+                counts = self.node.context.counts
+                counts["internal_errors"] += 1
+                if counts["internal_errors"] <= MOST_BUGS_LOGGED:
+                    logger.exception("internal error")
+                self.node.context.clock.sweep_soon()
+                step_at = self.now() + 0.001
+            self.link.wait(None if step_at == math.inf else max(0.0, step_at - self.now()))
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+
+def ask(driver: Driver, question: Callable[[], T]) -> Future[T]:
+    """Read the core's state from another thread."""
+    answer: Future[T] = Future()
+    driver.call(lambda: answer.set_result(question()))
+    return answer
+
+
+def _thread(name: str, run: Callable[[], None]) -> threading.Thread:
+    return threading.Thread(target=run, name=f"kvpeer-{name}", daemon=True)
