@@ -1,0 +1,112 @@
+"""Blocks as an engine reads and writes them: in place, in the pool."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p.core.messages import MAX_KEY_BYTES
+from tiering.pool import Pool
+
+Buffer = bytes | bytearray | memoryview | NDArray[Any]
+
+
+class Blocks:
+    """A leading run of blocks, which cannot be evicted until it is released, or dropped."""
+
+    def __init__(
+        self, pool: Pool, keys: Sequence[bytes], later: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self._pool = pool
+        self.slots = pool.pin_leading(keys)
+        # A finalizer can run inside the pool's lock, so it hands the unpinning to another thread.
+        self._finalizer = weakref.finalize(self, later, partial(pool.unpin, tuple(self.slots)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]:
+        """A read-only view, good until the release. Copy it to keep it longer."""
+        if not self._finalizer.alive:
+            raise ValueError("these blocks have been released")
+        block: NDArray[np.uint8] = self._pool.memory[self.slots[index]]
+        block.flags.writeable = False
+        return block
+
+    def __iter__(self) -> Iterator[NDArray[np.uint8]]:
+        return (self[index] for index in range(len(self)))
+
+    def release(self) -> None:
+        if self._finalizer.detach():
+            self._pool.unpin(self.slots)
+
+
+class Reservation:
+    """Slots to fill in place. They are stored if the `with` ends normally, and freed if not.
+
+    Block `keys[indexes[i]]` goes in `slots[i]`. Blocks that are already here get no slot, nor do
+    the last ones when the pool is full.
+    """
+
+    def __init__(self, pool: Pool, keys: list[bytes], start: int) -> None:
+        if not 0 <= start <= len(keys):
+            raise ValueError(f"start is {start}, but there are {len(keys)} keys")
+        self._pool, self._keys = pool, keys
+        self._pins = pool.pin(keys)
+        absent = [i for i in range(start, len(keys)) if self._pins[i] is None]
+        self.slots = pool.take(len(absent))
+        self.indexes = absent[: len(self.slots)]
+        # How many of `keys[start:]`, from the first, are in the pool once this is stored.
+        self.stored = [*absent, len(keys)][len(self.slots)] - start
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if error_type is None:
+            self.commit()
+        self._pool.give_back(self.slots)
+        self._pool.unpin(self._pins)
+        self.slots, self._pins = [], []
+
+    def commit(self) -> None:
+        """Store the blocks now. They stay pinned until the `with` ends."""
+        keys = [self._keys[i] for i in self.indexes]
+        parents = [self._keys[i - 1] if i else None for i in self.indexes]
+        homes = self._pool.commit(keys, parents, self.slots)
+        for index, home in zip(self.indexes, homes, strict=True):
+            self._pins[index] = home
+        self.slots, self.indexes = [], []
+
+    def fill(self, blocks: Iterable[Buffer], start: int) -> None:
+        slot_for = dict(zip(self.indexes, self.slots, strict=True))
+        count = 0
+        for count, block in enumerate(blocks, 1):
+            data = np.frombuffer(block, np.uint8)
+            if len(data) != self._pool.block_bytes:
+                raise ValueError(
+                    f"block {count - 1} has {len(data)} bytes, not {self._pool.block_bytes}"
+                )
+            if (slot := slot_for.get(start + count - 1)) is not None:
+                self._pool.memory[slot] = data
+        if count != len(self._keys) - start:
+            raise ValueError(f"got {count} blocks for {len(self._keys) - start} keys")
+
+
+def checked_keys(keys: Iterable[bytes]) -> list[bytes]:
+    keys = list(keys)
+    if set(map(type, keys)) - {bytes}:
+        wrong = next(key for key in keys if type(key) is not bytes)
+        raise TypeError(f"a key must be bytes, not {type(wrong).__name__}")
+    if max(map(len, keys), default=0) > MAX_KEY_BYTES:
+        raise ValueError(f"a key may have at most {MAX_KEY_BYTES} bytes")
+    return keys

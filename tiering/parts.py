@@ -1,0 +1,54 @@
+"""What a tier is built from. Replace a part to use another transport, or to inject faults."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from p2p.core.layout import Layout
+from p2p.core.settings import Settings
+from p2p.discovery import Discovery, open_discovery
+from p2p.driver import Driver
+from p2p.parts import open_link, open_transport
+from p2p.threaded import ThreadedDriver
+from tiering.fleet import Fleet
+from transports import ControlLink, DataTransport
+
+GetLayout = Callable[[], Layout]
+OpenDriver = Callable[[ControlLink, DataTransport, memoryview, GetLayout, Settings], Driver]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    link: Callable[[Settings], ControlLink] = open_link
+    transport: Callable[[memoryview, int, Settings], DataTransport] = open_transport
+    # The simulator replaces these two.
+    driver: OpenDriver = ThreadedDriver
+    discovery: Callable[..., Discovery] = open_discovery
+
+
+def assemble(
+    parts: Parts,
+    settings: Settings,
+    pool: memoryview,
+    block_bytes: int,
+    layout: GetLayout,
+    tokens_per_block: float | None,
+    held_keys: Callable[[], list[bytes]] | None,
+) -> Fleet:
+    """Open the parts, closing them again if one fails. The owner then starts the driver."""
+
+    def namespace() -> str:
+        return f"{layout().fingerprint}-{block_bytes}"
+
+    with ExitStack() as on_error:
+        link = parts.link(settings)
+        on_error.callback(link.close)
+        discovery = parts.discovery(
+            settings.peers, address=link.address, namespace=namespace, held_keys=held_keys
+        )
+        on_error.callback(discovery.close)
+        transport = parts.transport(pool, block_bytes, settings)
+        on_error.callback(transport.close)
+        driver = parts.driver(link, transport, pool, layout, settings)
+        on_error.pop_all()
+    return Fleet(driver, discovery, tokens_per_block)
