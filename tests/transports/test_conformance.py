@@ -77,6 +77,16 @@ def test_delays_injected_over_gloo_keep_the_order():
     assert conformance.run(factory, ordered=True, fence=False) == {}
 
 
+def test_a_gloo_peer_hears_that_the_pairing_broke_without_waiting_for_its_timeout():
+    def check(bench):
+        a, b = bench.start(2)
+        waiting = b.receive(a.endpoint, 1, [0])
+        a.expect(a.write(b.endpoint, [-1], []), Outcome.REFUSED)
+        assert "the peer gave it up" in b.ending(waiting).detail
+
+    conformance.run_check(check, on_gloo)
+
+
 class Wrapper:
     def __init__(self, inner, pool=None):
         self.inner = inner

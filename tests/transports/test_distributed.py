@@ -22,7 +22,7 @@ class RankZero:
         self.peers = peers
         self.blocks = blocks_of(0)
         self.transport = DistributedTransport(
-            memoryview(self.blocks), BLOCK_LEN, group, timeout_s=3
+            memoryview(self.blocks), BLOCK_LEN, group, timeout_s=2
         )
         assert self.transport.start(lambda: None) == endpoint_of(0)
         self.ids, self.endings = itertools.count(), {}

@@ -85,11 +85,8 @@ def test_frames_arrive_in_order_under_the_advertised_name(link, monkeypatch, thr
         a.send(b.address, frame)
     assert take(b, len(sent)) == [Received(a.address, frame) for frame in sent]
     b.send(a.address, b"back")
-    waiter = threading.Thread(target=b.wait, args=(None,))  # It dials once the name is resolved.
-    waiter.start()
-    assert take(a) == [Received(b.address, b"back")]
-    b.wake()
-    waiter.join()
+    # `b` dials during a later call, once it has the name's IP.
+    assert wait_until(lambda: b.receive() or a.receive()) == [Received(b.address, b"back")]
 
 
 def test_advertise_takes_the_bound_port_unless_it_has_one(link):
@@ -303,6 +300,16 @@ def test_wake_ends_one_wait_and_is_harmless_after_close():
     a.wake()
     a.close()
     assert descriptors() <= before
+
+
+def test_a_link_that_is_never_closed_frees_its_sockets(link):
+    b = link()
+    before = descriptors()
+    a = ZmqLink("127.0.0.1:0")
+    a.send(b.address, b"hello")
+    take(b)
+    del a
+    wait_until(lambda: not b.receive() and descriptors() <= before)
 
 
 def test_sending_and_receiving_keep_the_gil(link):

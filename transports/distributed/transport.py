@@ -93,6 +93,8 @@ class DistributedTransport:
         until = time.monotonic() + _CLOSE_TIMEOUT_S
         for pairing in self._all_pairings():
             pairing.join(until)
+        # A mapping cannot be closed while there are views of it.
+        self._pairings, self._blocks = {}, np.empty((0, 0), np.uint8)
 
     def _admit(self, operation_id: int, peer: Endpoint, objection: str | None) -> Pairing | None:
         """The pairing that should run the operation, or None once it has been refused."""

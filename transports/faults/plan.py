@@ -46,7 +46,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     times: int | None = None
     probability: float = 1.0
     message_type: str | None = None  # Only frames that are msgpack maps with this `type`.
-    delay_s: float = 0.0
+    delay_s: float = 0.0  # Also holds back a write that suffers any other fault but REFUSE.
     bytes_per_s: float = 0.0
 
     def __post_init__(self) -> None:

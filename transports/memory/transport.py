@@ -78,6 +78,7 @@ class MemoryTransport:
         with self._steps.lock:
             self._running.pop(self._name, None)
             self.fence_writes(list(self._writes))
+            self._pool.release()
 
     def _endpoint(self) -> Endpoint:
         metadata = b"%b/%d" % (self._name, self._window)

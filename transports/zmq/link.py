@@ -1,7 +1,7 @@
 """`ZmqLink`: an inbox, an outbox, and one place to sleep on both."""
 
+import contextlib
 import math
-import os
 import select
 import time
 import weakref
@@ -12,6 +12,7 @@ import zmq
 from transports.address import Address
 from transports.allow import AllowList
 from transports.control import Lost, Received
+from transports.zmq.bell import Bell
 from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
 from transports.zmq.frames import Socket, has_message
@@ -25,23 +26,15 @@ _MAX_SLEEP_S = 3600.0
 _MAX_PEER_TIMEOUT_S = 86400.0
 
 
-class _Bell:
-    """An eventfd that closes with its last reference, so no ring can hit a reused descriptor."""
-
-    def __init__(self) -> None:
-        self.fd = os.eventfd(0)
-        weakref.finalize(self, os.close, self.fd).atexit = False
-
-    def ring(self) -> None:
-        os.eventfd_write(self.fd, 1)
-
-
 class ZmqLink:
     """A `ControlLink` that listens on `listen`, and calls itself `advertise` if that differs.
 
     `allow` lists the addresses and ranges that it may dial. A `secret` encrypts the link, and shuts
     out nodes without it. A peer is lost after `peer_timeout_s` of silence. `resolve` gives a host
     name's IPs.
+
+    Dials and timeouts advance inside `wait` and `receive`. Call `receive` after every `wait`, which
+    also ends when a name has been resolved.
     """
 
     def __init__(
@@ -73,16 +66,24 @@ class ZmqLink:
         self._address = str(Address(public.host, public.port or self._inbox.port))
         dealers = Dealers(self._context, self._address, curve, peer_timeout_s)
         self._monitor = dealers.monitor
-        self._outbox = Outbox(dealers, Resolver(resolve, self.wake), allow_list, peer_timeout_s)
+        self._bell = Bell()
+        resolver = Resolver(resolve, self._bell.ring)
+        self._outbox = Outbox(dealers, resolver, allow_list, peer_timeout_s)
         self._batches_before_losses = 0
 
-        self._bell: _Bell | None = _Bell()
-        self._bell_fd = self._bell.fd
         self._epoll = select.epoll()
         self._epoll.register(self._inbox.socket.fileno(), select.EPOLLIN)
         self._epoll.register(self._monitor.fileno(), select.EPOLLIN)
         # Each ring is a new edge, so the bell is never read, which would release the GIL.
-        self._epoll.register(self._bell_fd, select.EPOLLIN | select.EPOLLET)
+        self._epoll.register(self._bell.fd, select.EPOLLIN | select.EPOLLET)
+
+        # Left to itself, the garbage collector would close these in an order that can hang.
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._context.term)
+        for part in (self._inbox.socket, self._monitor, self._outbox, self._bell, self._epoll):
+            self._cleanup.callback(part.close)
+        # Not at exit, though, when a daemon thread may still be using them.
+        weakref.finalize(self, self._cleanup.close).atexit = False
 
     @property
     def address(self) -> str:
@@ -106,23 +107,14 @@ class ZmqLink:
         while not self._epoll.closed and not self._has_news():
             sleep_s = min(until, self._outbox.next_deadline()) - time.monotonic()
             ready = self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 3)
-            if any(fd == self._bell_fd for fd, _ in ready) or time.monotonic() >= until:
+            if any(fd == self._bell.fd for fd, _ in ready) or time.monotonic() >= until:
                 return
 
     def wake(self) -> None:
-        bell = self._bell
-        if bell is not None:
-            bell.ring()
+        self._bell.ring()
 
     def close(self) -> None:
-        if self._epoll.closed:
-            return
-        self._epoll.close()
-        self._bell = None
-        self._outbox.close()
-        self._monitor.close()
-        self._inbox.socket.close()
-        self._context.term()
+        self._cleanup.close()
 
     def _has_news(self) -> bool:
         while True:

@@ -1,0 +1,27 @@
+"""Waking a sleeping link from any thread, or from a finalizer, without a lock."""
+
+import os
+import weakref
+
+
+class _EventFd:
+    """Closes with its last reference, so a ring that races `close` cannot hit a reused number."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+
+class Bell:
+    def __init__(self) -> None:
+        event = _EventFd()
+        self.fd = event.fd
+        self._event: _EventFd | None = event
+
+    def ring(self) -> None:
+        event = self._event
+        if event is not None:
+            os.eventfd_write(event.fd, 1)
+
+    def close(self) -> None:
+        self._event = None
