@@ -9,6 +9,7 @@ import typer
 from kvpeer.commands.demo import demo
 from kvpeer.commands.fetch import fetch
 from kvpeer.commands.lookup import lookup
+from kvpeer.commands.replay import replay
 from kvpeer.commands.serve import serve
 from kvpeer.console import Failure, note
 
@@ -24,6 +25,7 @@ app.command()(demo)
 app.command()(serve)
 app.command()(fetch)
 app.command()(lookup)
+app.command()(replay)
 
 
 def _show_version(asked: bool) -> None:
