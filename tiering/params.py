@@ -1,0 +1,151 @@
+"""A request's `kv_transfer_params`, parsed once, at the edge.
+
+There are two dialects. The nested one has an object for each role: `remote_decoder`,
+`remote_prefiller` and `remote_kv_source`. The flat one has `do_remote_decode` or
+`do_remote_prefill` beside `remote_*` fields, which mean nothing until a producer has filled them.
+Both may list a producer's ranks in `remote_ranks`, which is our own addition.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tiering.handoff import Remote, check_id
+from transports.address import Address
+
+MAX_RANKS = 1024
+
+Fields = Mapping[object, object]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Params:
+    """The roles that a request asks of this engine. It may have several, or none."""
+
+    produces: bool = False
+    offer_id: str | None = None  # The id that the proxy chose for the offer, if it chose one.
+    producers: tuple[Remote, ...] = ()  # On a consumer: the offer on each of the producer's ranks.
+    pull: str | None = None  # A peer that may hold the prompt's prefix.
+    is_flat: bool = False  # It asked for a prefill in the flat dialect, so the reply is flat.
+    problems: tuple[str, ...] = ()  # Each names a bad field, whose role has been dropped.
+
+    @property
+    def handoff(self) -> Remote | None:
+        """The offer to claim, on a consumer. With several ranks, use `producers`."""
+        return self.producers[0] if self.producers else None
+
+    def reply(self, *producers: Remote) -> dict[str, object]:
+        """What the proxy gives the consumer, from the offer on each rank, in rank order."""
+        if not 0 < len(producers) <= MAX_RANKS:
+            raise ValueError(f"a reply names 1 to {MAX_RANKS} ranks, not {len(producers)}")
+        first = producers[0]
+        if any(producer.id != first.id for producer in producers):
+            raise ValueError("every rank must offer under the same id")
+        address = Address.parse(first.address)
+        fields: dict[str, object] = {"remote_host": address.host, "remote_port": address.port}
+        if len(producers) > 1:
+            fields["remote_ranks"] = [producer.address for producer in producers]
+        if self.is_flat:
+            roles = {"do_remote_decode": False, "do_remote_prefill": True}
+            return {**roles, "remote_request_id": first.id, **fields}
+        return {"remote_prefiller": {"kv_request_id": first.id, **fields}}
+
+
+def parse_params(raw: object, flat: bool = True) -> Params:
+    """Never raises. Pass `flat=False` where the flat dialect belongs to another connector."""
+    if raw is None:
+        return Params()
+    if not isinstance(raw, Mapping):
+        return Params(problems=(f"kv_transfer_params: expected an object, not {_kind(raw)}",))
+    problems: list[str] = []
+
+    def role(name: str, read: Callable[[Fields], T]) -> T | None:
+        if (fields := raw.get(name)) is None:
+            return None
+        if not isinstance(fields, Mapping):
+            problems.append(f"{name}: expected an object, not {_kind(fields)}")
+            return None
+        return attempt(lambda: read(fields), f"{name}.")
+
+    def attempt(read: Callable[[], T], prefix: str = "") -> T | None:
+        try:
+            return read()
+        except ValueError as error:
+            problems.append(f"{prefix}{error}")
+            return None
+
+    def asks(flag: str) -> bool:
+        return flat and bool(attempt(lambda: _field(raw, flag, _flag)))
+
+    offer_id = role("remote_decoder", lambda fields: _field(fields, "kv_request_id", _id))
+    is_flat = offer_id is None and asks("do_remote_decode")
+    producers = role("remote_prefiller", lambda fields: _producers(fields, "kv_request_id"))
+    if not producers and asks("do_remote_prefill"):
+        producers = attempt(lambda: _producers(raw, "remote_request_id"))
+    pull = None if producers else role("remote_kv_source", _address)
+    produces = is_flat or offer_id is not None
+    return Params(produces, offer_id, producers or (), pull, is_flat, tuple(problems))
+
+
+def _producers(fields: Fields, id_name: str) -> tuple[Remote, ...]:
+    id, first = _field(fields, id_name, _id), _address(fields)
+    # A proxy may know a better name for the first rank than the producer does.
+    others = _field(fields, "remote_ranks", _ranks)[1:]
+    return tuple(Remote(address, id) for address in [first, *others])
+
+
+def _address(fields: Fields) -> str:
+    return str(Address(_field(fields, "remote_host", _host), _field(fields, "remote_port", _port)))
+
+
+def _field(fields: Fields, name: str, read: Callable[[object], T]) -> T:
+    try:
+        return read(fields.get(name))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _flag(value: object) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise ValueError(f"expected true or false, not {_kind(value)}")
+    return bool(value)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, not {_kind(value)}")
+    return value
+
+
+def _id(value: object) -> str:
+    check_id(id := _text(value))
+    return id
+
+
+def _host(value: object) -> str:
+    host = _text(value)
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    return Address(host, 0).host
+
+
+def _port(value: object) -> int:
+    if isinstance(value, str) and len(value) <= 5 and value.isdecimal():
+        value = int(value)  # Proxies that cut it out of a header leave it as text.
+    if type(value) is not int or not 0 < value <= 65535:
+        raise ValueError("expected a number from 1 to 65535")
+    return value
+
+
+def _ranks(value: object) -> list[str]:
+    if value is None:
+        return []
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_RANKS:
+        raise ValueError(f"expected a list of 1 to {MAX_RANKS} addresses")
+    addresses = [Address.parse(_text(item)) for item in value]
+    return [str(Address(address.host, _port(address.port))) for address in addresses]
+
+
+def _kind(value: object) -> str:
+    return "null" if value is None else type(value).__name__
