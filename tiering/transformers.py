@@ -4,6 +4,7 @@ A block holds `block_tokens` tokens of every layer: the first layer's keys, then
 the next layer's, each as (heads, tokens, head size) in the model's own dtype.
 """
 
+import inspect
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,13 @@ import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from tiering import Load, LoadResult, Model, Remote, Tier
 from tiering.keys import TokenIds, token_array
 
-__all__ = ["PromptCache", "Restored", "UnsupportedCache"]
+__all__ = ["PromptCache", "Restored", "UnsupportedCache", "cache_argument"]
 
 _BATCH_BYTES = 64 << 20  # Few copies from the device, and little extra memory.
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -156,8 +157,11 @@ class PromptCache:
     def _forward(self, tokens: NDArray[np.int64], cache: DynamicCache | None) -> Any:
         input_ids = torch.tensor(tokens, device=self._model.device)[None]
         with torch.no_grad():  # The base model leaves out the logits, which are large.
-            output = self._model.base_model(input_ids, past_key_values=cache, use_cache=True)
-        return getattr(output, "past_key_values", None)
+            base = self._model.base_model
+            output = base(
+                input_ids, use_cache=True, return_dict=True, **cache_argument(base, cache)
+            )
+        return next((value for value in output.values() if isinstance(value, Cache)), None)
 
     def _to_blocks(
         self, tensors: list[torch.Tensor], start: int, stop: int
@@ -169,7 +173,7 @@ class PromptCache:
             columns = []
             for tensor in tensors:
                 part = tensor.detach()[0, :, first * size : (first + count) * size]
-                by_block = part.unflatten(1, (count, size)).transpose(0, 1)
+                by_block = torch.unflatten(part, 1, (count, size)).transpose(0, 1)
                 columns.append(by_block.reshape(count, -1).cpu())
             yield from torch.cat(columns, dim=1).view(torch.uint8).numpy()
 
@@ -194,6 +198,12 @@ class PromptCache:
                     pair.clear()
                 start = stop
         return Restored(cache, tokens, result)
+
+
+def cache_argument(model: torch.nn.Module, cache: Cache | None) -> dict[str, Any]:
+    """Newer transformers releases call `past_key_values` `cache`, and warn of the old name."""
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 def _check_model(model: PreTrainedModel) -> None:

@@ -1,7 +1,7 @@
 """Moves a fetch to disk in pieces, through a pool that holds one piece."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -13,8 +13,7 @@ from kvpeer.flags import GivenSettings
 from kvpeer.peers import Deadline, meet, open_tier
 from kvpeer.snapshot import SnapshotWriter
 from kvpeer.wanted import Wanted, keys_for
-from p2p import PeerError
-from p2p.core.settings import Settings
+from p2p import PeerError, Settings
 from tiering import Load, Reason, Tier
 
 PIECE_BYTES = 64 << 20
@@ -48,23 +47,24 @@ def check_output(out: Path, inputs: Iterable[Path | None]) -> None:
 
 
 def download(
-    peers: str | tuple[str, ...],
+    peers: Sequence[str],
     wanted: Wanted,
     out: Path,
     settings: GivenSettings,
-    timeout_s: float | None,
+    timeout_s: float | None = None,
+    namespace: str | None = None,
 ) -> Report:
     report = Report(requested=len(wanted) if isinstance(wanted, list) else 0)
     deadline = Deadline(timeout_s)
     limits = Settings.parse(settings)
     try:
-        first, sources = meet(peers, settings, deadline)
+        first, sources = meet(peers, settings, deadline, namespace)
         keys = keys_for(wanted, first)
         report.requested = len(keys)
         num_slots = max(1, PIECE_BYTES // first.layout.block_bytes)
         num_slots = min(num_slots, PIECE_BLOCKS, limits.max_load_blocks, len(keys))
         with (
-            open_tier(first, num_slots, settings) as tier,
+            open_tier(first, sources[0], num_slots, settings) as tier,
             SnapshotWriter(out.resolve(), first.layout, keys) as writer,
         ):
             # With --timeout, a slow link may spend all of it on one piece.
@@ -111,8 +111,14 @@ def _copy(
                         writer.append(blocks[index_of[key]])
             show(writer.num_blocks)
             if result.reason != Reason.COMPLETE:
-                return result.reason, result.detail or ", ".join(sources)
+                return result.reason, _naming(sources, result.detail)
     return Reason.COMPLETE, ""
+
+
+def _naming(sources: list[str], detail: str) -> str:
+    if any(peer in detail for peer in sources):
+        return detail
+    return f"{detail} (asked {', '.join(sources)})".lstrip()
 
 
 def _ends_within(load: Load, seconds: float) -> bool:

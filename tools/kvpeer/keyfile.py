@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from kvpeer.console import BadInput
-from kvpeer.snapshot import MAX_KEY_BYTES, Snapshot, is_snapshot
+from kvpeer.snapshot import Snapshot, is_snapshot
 from kvpeer.textfile import read_text
+from p2p.core.messages import MAX_KEY_BYTES
 
 MAX_TEXT_BYTES = 256 << 20
 

@@ -2,17 +2,23 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
+from functools import partial
 from threading import Thread
+from typing import TypeVar
 
 from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings, split_commas
-from p2p import PeerError, PeerInfo, inquire
-from p2p.core.settings import Settings
-from p2p.discovery import open_discovery
+from kvpeer.members import find_members
+from p2p import PeerError, PeerInfo, Settings, inquire
 from tiering import Reason, Tier
 from transports.address import Address
 from transports.zmq import local_address_towards
+
+T = TypeVar("T")
+
+_MAX_INQUIRIES = 32
 
 
 class Deadline:
@@ -25,7 +31,7 @@ class Deadline:
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started_at
 
-    def left_s(self, at_most_s: float) -> float:
+    def left_s(self, at_most_s: float = 86_400) -> float:
         return max(0, min(self._timeout_s - self.elapsed_s(), at_most_s))
 
 
@@ -33,48 +39,53 @@ def status_of(reason: Reason) -> Status:
     return {Reason.COMPLETE: Status.OK, Reason.MISS: Status.PARTIAL}.get(reason, Status.FAILED)
 
 
-def parse_peers(text: str) -> str | tuple[str, ...]:
-    """A value for the `peers` setting: addresses, or a URL that leads to some."""
-    if text.strip().startswith(("dns://", "redis://", "rediss://", "redis+")):
-        return text.strip()
+def parse_peers(text: str) -> list[str]:
     try:
-        peers = tuple(dict.fromkeys(str(Address.parse(peer)) for peer in split_commas(text)))
+        peers = list(dict.fromkeys(str(Address.parse(peer)) for peer in split_commas(text)))
     except ValueError as error:
-        raise BadInput(f"bad peer: {error}") from None
+        raise BadInput(str(error)) from None
     if not peers:
         raise BadInput("name a peer, as HOST:PORT")
     return peers
 
 
 def meet(
-    peers: str | tuple[str, ...], settings: GivenSettings, deadline: Deadline
+    peers: Sequence[str], settings: GivenSettings, deadline: Deadline, namespace: str | None = None
 ) -> tuple[PeerInfo, list[str]]:
-    """The first peer to state its layout, and every address to load from. Raises `PeerError`."""
-    parsed = Settings.parse(settings)
-    wait_s = deadline.left_s(parsed.peer_timeout_s)
-    addresses = _members(peers, wait_s) if isinstance(peers, str) else list(peers)
-    asked = {_inquire_soon(peer, settings): peer for peer in addresses[: parsed.max_peers]}
-    errors = []
+    """The first peer to state its layout, and the addresses to load from, with its own first.
+
+    With no `peers`, members of the `peers` setting are asked. Raises `PeerError`.
+    """
+    asked, errors = list(peers), []
     try:
-        for answer in as_completed(asked, deadline.left_s(2 * parsed.peer_timeout_s)):
-            try:
-                with starting_node():
+        if not peers:
+            members = _in_background(partial(find_members, settings["peers"], namespace))
+            asked = members.result(deadline.left_s())
+        # Each inquiry listens for its answer, so with a fixed port they take turns.
+        step = _MAX_INQUIRIES if settings.get("listen", ":0").endswith(":0") else 1
+        for start in range(0, len(asked), step):
+            group = asked[start : start + step]
+            answers = {_in_background(partial(_inquire, peer, settings)): peer for peer in group}
+            for answer in as_completed(answers, deadline.left_s()):
+                try:
                     first = answer.result()
-            except PeerError as error:
-                errors.append(error)
-            else:
-                others = [peer for peer in addresses if peer != asked[answer]]
-                return first, [first.address, *others]
+                except PeerError as error:
+                    errors.append(error)
+                    continue
+                # A stock peer only knows the name that it calls itself.
+                name = first.address if first.is_stock else answers[answer]
+                return first, [name, *(peer for peer in peers if peer != answers[answer])]
     except TimeoutError:
-        raise PeerError(Reason.TIMEOUT, f"no answer in time from {', '.join(addresses)}") from None
+        who = ", ".join(asked) or "the fleet"
+        raise PeerError(Reason.TIMEOUT, f"no answer in time from {who}") from None
     raise PeerError(errors[0].reason, "; ".join(map(str, errors)))
 
 
-def open_tier(peer: PeerInfo, num_slots: int, settings: GivenSettings) -> Tier:
-    """A tier with the peer's layout, listening where the peer can dial back."""
+def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSettings) -> Tier:
+    """A tier with the peer's layout, listening where the peer at `address` can dial back."""
     with starting_node():
         capacity = num_slots * peer.layout.block_bytes
-        return Tier(peer.layout, capacity, **_facing(peer.address, settings))
+        return Tier(peer.layout, capacity, **_facing(address, settings))
 
 
 def _facing(peer: str, settings: GivenSettings) -> GivenSettings:
@@ -87,29 +98,20 @@ def _facing(peer: str, settings: GivenSettings) -> GivenSettings:
     return {**settings, "listen": str(Address(host, 0))}
 
 
-def _inquire_soon(peer: str, settings: GivenSettings) -> Future[PeerInfo]:
-    """On a daemon thread, so that a silent peer delays neither the others nor the exit."""
-    answer: Future[PeerInfo] = Future()
+def _inquire(peer: str, settings: GivenSettings) -> PeerInfo:
+    with starting_node():
+        return inquire(peer, Settings.parse(_facing(peer, settings)))
 
-    def ask() -> None:
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, so that a silent peer or resolver delays neither others nor the exit."""
+    answer: Future[T] = Future()
+
+    def run() -> None:
         try:
-            answer.set_result(inquire(peer, Settings.parse(_facing(peer, settings))))
+            answer.set_result(work())
         except Exception as error:
             answer.set_exception(error)
 
-    Thread(target=ask, daemon=True).start()
+    Thread(target=run, daemon=True).start()
     return answer
-
-
-def _members(url: str, wait_s: float) -> list[str]:
-    with starting_node():
-        discovery = open_discovery(url, address="", namespace=str, held_keys=None)
-    try:
-        waiting = Deadline(wait_s)
-        while not (members := discovery.members()) and waiting.left_s(wait_s):
-            time.sleep(0.01)
-    finally:
-        discovery.close()
-    if not members:
-        raise PeerError(Reason.UNREACHABLE, f"found no peers at {url.rpartition('@')[2]}")
-    return members

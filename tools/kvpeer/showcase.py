@@ -77,17 +77,20 @@ def _generate(
     name: str, model: Any, prompt: list[int], restore: "Callable[[], Restored] | None" = None
 ) -> Run:
     import torch
+    from transformers import DynamicCache
+
+    from tiering.transformers import cache_argument
 
     started_at = time.perf_counter()
     restored = restore() if restore else None
-    past = restored.past_key_values if restored else None
+    past = cache_argument(model, restored.past_key_values if restored else DynamicCache())
     pending = prompt[restored.tokens :] if restored else prompt
     tokens: list[int] = []
     with torch.no_grad():
         while len(tokens) < NEW_TOKENS:
             input_ids = torch.tensor([pending], device=model.device)
-            output = model(input_ids, past_key_values=past, use_cache=True, logits_to_keep=1)
-            past, pending = output.past_key_values, [int(output.logits[0, -1].argmax())]
+            output = model(input_ids, use_cache=True, logits_to_keep=1, **past)
+            pending = [int(output.logits[0, -1].argmax())]
             if not tokens:
                 first_token_s = time.perf_counter() - started_at
             tokens += pending

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 import numpy as np
@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 
 from kvpeer.console import BadInput, cause
 from p2p.core.layout import Layout
+from p2p.core.messages import MAX_KEY_BYTES
 
 FORMAT_VERSION = "1"
-MAX_KEY_BYTES = 64
 _PIECE_BYTES = 16 << 20
 
 
@@ -37,7 +37,7 @@ class Snapshot:
     def __init__(self, path: Path) -> None:
         try:
             path.open("rb").close()  # Names the cause better than safetensors does.
-            self._file: Any = safe_open(path, framework="numpy")
+            self._file = cast(Any, safe_open(path, framework="numpy"))
             num_keys, key_bytes = self._shape("keys")
             num_blocks, block_bytes = self._shape("blocks")
             if num_keys != num_blocks:

@@ -30,6 +30,10 @@ def fetch(
     model: PromptModel = None,
     prompt_file: PromptFile = None,
     salt: Salt = "",
+    namespace: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With redis://, the model's name in the directory."),
+    ] = None,
     timeout: Timeout = None,
     as_json: Json = False,
     *,
@@ -41,16 +45,22 @@ def fetch(
     input.
     """
     from kvpeer.download import check_output, download
+    from kvpeer.members import namespace_of
     from kvpeer.peers import parse_peers, status_of
+    from kvpeer.snapshot import Snapshot, is_snapshot
     from kvpeer.wanted import read_wanted
     from tiering.sizes import format_size
 
-    fleet = settings.pop("peers", None)
-    if (peer is None) == (fleet is None):
-        raise BadInput("name the peers once: as PEER, or with --peers")
-    peers = fleet or parse_peers(peer or "")
+    if peer and "://" in peer:
+        if "peers" in settings:
+            raise BadInput("name the fleet once: as PEER, or with --peers")
+        settings, peer = {**settings, "peers": peer.strip()}, None
+    peers = [] if peer is None and "peers" in settings else parse_peers(peer or "")
     check_output(out, inputs=[keys, prompt_file])
-    report = download(peers, read_wanted(keys, model, prompt_file, salt), out, settings, timeout)
+    wanted = read_wanted(keys, model, prompt_file, salt)
+    if namespace is None and not peers and keys and is_snapshot(keys):
+        namespace = namespace_of(Snapshot(keys).layout)
+    report = download(peers, wanted, out, settings, timeout, namespace)
 
     summary = f"fetched {report.fetched} of {report.requested} blocks"
     if report.out:

@@ -42,22 +42,24 @@ def lookup(
 
     Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
     """
+    from kvpeer.members import namespace_of
     from kvpeer.peers import Deadline, meet, parse_peers, status_of
     from kvpeer.wanted import keys_for, read_wanted
     from p2p import PeerError
 
-    peers = parse_peers(peer)
-    if isinstance(peers, str) or len(peers) > 1 or "peers" in settings:
+    if "://" in peer or len(peers := parse_peers(peer)) > 1 or "peers" in settings:
         raise BadInput("lookup asks one peer; name it as HOST:PORT")
     wanted = read_wanted(keys, model, prompt_file, salt)
 
     asked = wanted if isinstance(wanted, list) else []
     hits: list[bool] = []
+    namespace = None
     deadline = Deadline(timeout)
     try:
-        info, _ = meet(peers, settings, deadline)
+        info, [address] = meet(peers, settings, deadline)
+        namespace = namespace_of(info.layout)
         asked = keys_for(wanted, info)
-        hits = _ask(info, asked, settings, deadline)
+        hits = _ask(info, address, asked, settings, deadline)
         reason, detail = (Reason.COMPLETE if all(hits) else Reason.MISS), ""
     except PeerError as error:
         reason, detail = error.reason, str(error)
@@ -65,7 +67,8 @@ def lookup(
     status, held, leading = status_of(reason), sum(hits), [*hits, False].index(False)
     if as_json:
         counts = {"requested": len(asked), "held": held, "leading": leading}
-        print(json.dumps({**counts, "reason": reason, "detail": detail, "hits": hits}), flush=True)
+        ending = {"reason": reason, "detail": detail}
+        print(json.dumps({**counts, **ending, "namespace": namespace, "hits": hits}), flush=True)
     elif status != Status.FAILED:
         say(f"{peers[0]} holds {held} of {len(asked)} blocks, with a leading run of {leading}")
     if status == Status.FAILED:
@@ -74,7 +77,7 @@ def lookup(
 
 
 def _ask(
-    peer: "PeerInfo", keys: list[bytes], settings: GivenSettings, deadline: "Deadline"
+    peer: "PeerInfo", address: str, keys: list[bytes], settings: GivenSettings, deadline: "Deadline"
 ) -> list[bool]:
     from kvpeer.peers import open_tier
     from p2p import PeerError
@@ -83,15 +86,15 @@ def _ask(
     distinct = list(dict.fromkeys(keys))
     step = min(PIECE_KEYS, limits.max_load_blocks)
     holds: dict[bytes, bool] = {}
-    with open_tier(peer, 1, settings) as tier:
+    with open_tier(peer, address, 1, settings) as tier:
         for start in range(0, len(distinct), step):
             piece = distinct[start : start + step]
             try:
-                answer = tier.lookup(piece, peer.address)
+                answer = tier.lookup(piece, address)
                 result = answer.result(deadline.left_s(limits.load_timeout_s))
             except TimeoutError:
-                raise PeerError(Reason.TIMEOUT, f"no answer in time from {peer.address}") from None
+                raise PeerError(Reason.TIMEOUT, f"no answer in time from {address}") from None
             if result.reason != Reason.COMPLETE:
-                raise PeerError(result.reason, result.detail or peer.address)
+                raise PeerError(result.reason, result.detail or address)
             holds.update(zip(piece, result.hits, strict=True))
     return [holds[key] for key in keys]

@@ -1,0 +1,62 @@
+import os
+import socket
+
+import pytest
+
+from kvpeer.console import plain, show_table
+from p2p.core.settings import Settings
+from tests.support.command import kvpeer, make_snapshot
+
+
+def test_help_has_every_setting_and_imports_nothing_heavy():
+    done = kvpeer("serve", "--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"nixl", "torch", "transformers", "redis"}
+    for name in Settings.__struct_fields__:
+        assert f"--{name.replace('_', '-')} " in done.stdout
+
+
+def test_text_stays_text(capsys):
+    assert plain("é\x1b[2J\n\u202e") == r"é\x1b[2J\n\u202e"
+    show_table(["[b]name"], [["[/red] :smile: \x07"]])
+    printed = capsys.readouterr().out
+    assert "[b]name" in printed
+    assert r"[/red] :smile: \x07" in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fetch PEER --keys bad --out out", r"bad:2: '\x1b' in"),
+        ("fetch PEER --keys absent --out out", "absent: No such file"),
+        ("fetch PEER --keys good --out absent/out", "absent/out: cannot write there"),
+        ("fetch PEER --keys good --out .", "must be a regular file"),
+        ("fetch PEER --keys good --out good", "would replace the input"),
+        ("fetch PEER --keys good --out out --timeout 0", "--timeout must be"),
+        ("fetch PEER --keys good --out out --stall-timeout-s soon", "'stall_timeout_s'"),
+        ("fetch PEER --model builtin --out out", "--model with --prompt-file"),
+        ("fetch PEER,nowhere --keys good --out out", "the port is missing"),
+        ("fetch redis://PEER --keys text --out out", "give --namespace"),
+        ("lookup PEER --keys .", "Is a directory"),
+        ("serve --load good --capacity 4KiB", "need 8 KiB (8192 bytes), but --capacity is 4 KiB"),
+        ("serve --load bad", "bad: not a complete safetensors file"),
+        ("serve --capacity lots", "--capacity: 'lots' is not a size"),
+        ("serve --listen nowhere", "nowhere"),
+        ("serve --allow ,", "--allow is empty"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_peer_is_dialled(tmp_path, line, message):
+    make_snapshot(tmp_path / "good")
+    (tmp_path / "bad").write_text("00\n\x1b[31m\n")
+    (tmp_path / "text").write_text("00\n")
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        address = f"127.0.0.1:{peer.getsockname()[1]}"
+        done = kvpeer(*line.replace("PEER", address).split(), cwd=tmp_path)
+        peer.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            peer.accept()
+    assert (done.returncode, done.stdout) == (2, "")
+    [only_line] = done.stderr.splitlines()
+    assert message in only_line
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "good", "text"]
