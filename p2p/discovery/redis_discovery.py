@@ -155,7 +155,7 @@ class RedisDiscovery:
         try:
             peers = self._directory.candidates(question.keys, started_at)
         except Exception as error:  # `namespace` may fail too, and this thread must go on.
-            if self._bypass_from != -inf:
+            if self._bypass_from != -inf and not self._closed.is_set():
                 log.warning("cannot search the directory at %s: %s", self._store.name, error)
             self._bypass_from = -inf
             question.answer(self.members())

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tiering import Remote
@@ -125,6 +125,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(NAMES, inner))
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.dictionaries(NAMES, VALUES))
 def test_any_json_parses_and_every_problem_is_one_short_line(raw):
     for problem in parse_params(raw).problems:

@@ -53,6 +53,7 @@ def test_peers_recover_what_round_robin_loses(tmp_path):
         "failed_loads": 0,
         "wrong_blocks": 0,
     }
+    assert "With peers: 9 of 9 requests" in done.stderr
     assert "With peers: 54.3%" in plot.read_text()
 
 

@@ -2,6 +2,10 @@
 
 import json
 import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +16,7 @@ from kvpeer.console import BadInput, Failure, note, progress_bar, say, show_tabl
 from kvpeer.flags import Json
 
 MAX_NODES = 32
+PROGRESS_LINE_EVERY_S = 10
 
 
 class Route(StrEnum):
@@ -59,7 +64,7 @@ def replay(
     from kvpeer.replay.fleet import Tally, serve_trace
 
     def run(label: str, with_peers: bool) -> Tally:
-        with progress_bar(label, len(requests)) as progress:
+        with _progress(label, len(requests)) as progress:
             return serve_trace(
                 requests, servers, blocks_per_node, with_peers=with_peers, progress=progress
             )
@@ -98,3 +103,21 @@ def replay(
         save_plot(plot, fleet, lengths, hits)
     if wrong_blocks:
         raise Failure(f"{wrong_blocks:,} blocks did not hold the bytes stored under their keys")
+
+
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. A replay takes minutes, so a log gets a line now and then."""
+    if sys.stderr.isatty():
+        with progress_bar(label, total) as bar:
+            yield bar
+        return
+    next_line_at = time.monotonic() + PROGRESS_LINE_EVERY_S
+
+    def line(done: int) -> None:
+        nonlocal next_line_at
+        if done == total or time.monotonic() >= next_line_at:
+            note(f"{label}: {done:,} of {total:,} requests")
+            next_line_at = time.monotonic() + PROGRESS_LINE_EVERY_S
+
+    yield line
