@@ -25,10 +25,11 @@ from p2p.core.effects import (
     Send,
 )
 from p2p.core.layout import Layout
-from p2p.core.messages import encode
+from p2p.core.messages import PING_KEY, encode
 from p2p.core.node import Node, Owner
 from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Lost, Outcome, Write
+from transports.data import BLANK
 from transports.ordered import OrderedTransport, Receive
 
 # Waking this late means that the process was paused. Its sockets and writers then get a moment
@@ -134,6 +135,8 @@ class Driver(ABC):
                 self._submit(effect)
             case Checksum():
                 self._sum(effect)
+            case Find(keys, _, reply) if keys == [PING_KEY]:
+                reply([BLANK], None)
             case Find():
                 self.node.owner.find(effect)
             case Receive():

@@ -18,6 +18,9 @@ MAX_KEY_BYTES = 256
 MAX_ID_CHARS = 512
 MAX_READERS = 1024
 
+# Every kvpeer node serves a block of zeros under this key, to a client that does not verify it.
+PING_KEY = b"\0kvpeer: is the data path open?\0"
+
 Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Size = Annotated[int, Meta(ge=1, le=(1 << 63) - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]

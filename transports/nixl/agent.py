@@ -5,6 +5,7 @@ and logs to stdout.
 """
 
 import contextlib
+import mmap
 import os
 import uuid
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class Remote:
 
 
 class Agent:
-    """One agent with one registered run of slots. One thread at a time may use it."""
+    """One agent over a run of slots, and one blank block. One thread at a time may use it."""
 
     def __init__(
         self, base_addr: int, num_blocks: int, block_len: int, options: AgentOptions
@@ -89,7 +90,10 @@ class Agent:
         self._api = api = load_bindings()
         self._handles: set[Handle] = set()
         self._slot_lists: set[int] = set()
-        self._region = api.nixlRegDList(api.DRAM_SEG, [(base_addr, num_blocks * block_len, 0, "")])
+        self._blank = np.frombuffer(mmap.mmap(-1, block_len, flags=mmap.MAP_PRIVATE), np.uint8)
+        runs = [(base_addr, num_blocks), (self._blank.ctypes.data, 1)]
+        regions = [(address, count * block_len, 0, "") for address, count in runs]
+        self._region = api.nixlRegDList(api.DRAM_SEG, regions)
 
         config = api.nixlAgentConfig()
         config.useProgThread = True
@@ -103,7 +107,7 @@ class Agent:
             self._create_backends(options)
             self._call("registerMem", self._region, [])
             self.endpoint = Endpoint(self._call("getLocalMD"), base_addr, num_blocks, block_len)
-            self._own_slots = self._describe(api.NIXL_INIT_AGENT, self.endpoint)
+            self._own_slots = self._describe(api.NIXL_INIT_AGENT, runs, block_len)
         except BaseException:
             self._nixl = None
             raise
@@ -116,7 +120,8 @@ class Agent:
         """After a failure, this agent may refuse the target's name for good."""
         name = self._call("loadRemoteMD", target.metadata)
         try:
-            return Remote(name, self._describe(name, target))
+            runs = [(target.base_addr, target.num_blocks)]
+            return Remote(name, self._describe(name, runs, target.block_len))
         except NixlError:
             self._call("invalidateRemoteMD", name)
             raise
@@ -169,10 +174,9 @@ class Agent:
             settings = {"engine_config": options.ucx_config()} if backend == "UCX" else {}
             self._call("createBackend", backend, settings)
 
-    def _describe(self, owner: str | bytes, slots: Endpoint) -> int:
+    def _describe(self, owner: str | bytes, runs: list[tuple[int, int]], block_len: int) -> int:
         # One strided row (address, length, device, stride, count) describes any number of slots.
-        row = [slots.base_addr, slots.block_len, 0, slots.block_len, slots.num_blocks]
-        rows = np.array([row], dtype=np.uint64)
+        rows = np.array([[at, block_len, 0, block_len, count] for at, count in runs], np.uint64)
         slot_list: int = self._call("prepXferDlist", owner, self._api.DRAM_SEG, rows, [])
         self._slot_lists.add(slot_list)
         return slot_list

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from transports.data import Endpoint, Write
+from transports.data import BLANK, Endpoint, Write
 from transports.nixl.agent import Slots, agent_name
 
 MAX_BLOCKS = 2**31 - 1  # NIXL narrows slots to int32 unchecked: slot 2**32 + 3 would write slot 3.
@@ -36,7 +36,10 @@ class Job:
             )
         if len(set(write.destinations)) != len(write.destinations):
             raise ValueError("a destination is repeated")
-        sources = _narrow(write.sources, num_blocks, "source")
+        if len(write.sources) == 1 and write.sources[0] == BLANK:
+            sources = np.array([num_blocks], dtype=np.int32)  # An agent lists it after the pool.
+        else:
+            sources = _narrow(write.sources, num_blocks, "source")
         destinations = _narrow(write.destinations, target.num_blocks, "destination")
         return cls(write.id, target, agent_name(target.metadata), sources, destinations)
 
