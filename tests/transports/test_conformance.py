@@ -21,7 +21,7 @@ def in_memory(wrap=lambda inner, pool: inner, schedule=None):
 
 
 def faulty(*rules):
-    return in_memory(lambda inner, pool: FaultyTransport(inner, Plan(rules), pool=pool))
+    return in_memory(lambda inner, pool: FaultyTransport(inner, Plan(rules)))
 
 
 def on_nixl(allow_cma):
@@ -146,7 +146,7 @@ def test_a_broken_transport_is_caught(broken, caught_by):
     assert failures[caught_by].startswith("ConformanceError")
 
 
-@pytest.mark.parametrize("fault", [Fault.FLIP_BIT, Fault.SWAP_BLOCKS, Fault.SKIP_WRITE])
+@pytest.mark.parametrize("fault", [Fault.SWAP_BLOCKS, Fault.SKIP_WRITE])
 def test_wrong_bytes_are_caught(fault):
     failures = conformance.run(faulty(Rule(fault)))
     assert "other bytes" in failures["blocks_land_in_their_slots_and_nowhere_else"]

@@ -29,10 +29,12 @@ class Writer:
 
     def __init__(self, *rules):
         network, self.time = MemoryNetwork(), FakeTime()
-        self.source, self.landed = bytearray(b"abcd"), bytearray(b"....")
+        self.source, self.landed = bytearray(b"abcd_"), bytearray(b"....")
         pool = memoryview(self.source)
         inner = network.transport(pool, 1)
-        self.transport = FaultyTransport(inner, Plan(rules), pool=pool, **self.time.options)
+        self.transport = FaultyTransport(
+            inner, Plan(rules), pool=pool, spare_slots=[4], **self.time.options
+        )
         self.wakes = []
         self.transport.start(lambda: self.wakes.append(None))
         self.target = network.transport(memoryview(self.landed), 1).start(lambda: None)
@@ -122,14 +124,23 @@ def test_writes_share_a_throttle_and_fenced_ones_give_it_back():
     assert landed == [b"....", b"ab..", b"ab..", b"abcd"]
 
 
-def test_a_flipped_bit_arrives_and_the_source_is_restored():
+def test_a_flipped_bit_arrives_and_the_source_is_never_touched():
     writer = Writer(Rule(Fault.FLIP_BIT))
     writer.write()
+    assert writer.source.startswith(b"abcd")
     outcomes, landed = writer.after()
     assert (int.from_bytes(landed) ^ int.from_bytes(b"abcd")).bit_count() == 1
-    writer.write(2)
-    writer.transport.close()
-    assert (outcomes, writer.source) == ([Outcome.DONE], b"abcd")
+    assert outcomes == [Outcome.DONE]
+
+
+def test_a_flip_waits_for_a_free_spare_slot():
+    writer = Writer(Rule(Fault.FLIP_BIT, delay_s=1))
+    writer.write(1, [0])
+    writer.write(2, [1])
+    _, landed = writer.after(1)
+    assert landed[0] != ord("a") and landed[1:] == b"b.."
+    writer.write(3, [2])
+    assert writer.transport.fired == {Fault.FLIP_BIT: 2}
 
 
 def test_a_swap_waits_for_a_write_with_two_blocks():

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -29,14 +29,14 @@ class _Victim:
     reported_unknown: bool = False
     reported_ending: bool = False
     false_ending: Completion | None = None  # Reported in place of the true one.
-    bit_to_flip: int | None = None  # Counted from the start of the pool.
+    spare_slot: int | None = None  # Holds the corrupt copy of one of its blocks.
 
 
 class FaultyTransport:
     """It is an `OrderedTransport` if `inner` is one.
 
-    FLIP_BIT needs the `pool`. The bit is wrong in the source slot itself for as long as `inner`
-    has the write, so a checksum of that slot must be taken before `submit`.
+    FLIP_BIT needs the `pool` and `spare_slots` in it that nothing else uses. It sends a corrupt
+    copy from one of those, so the source is never touched. It waits while they are all in flight.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class FaultyTransport:
         plan: Plan,
         *,
         pool: memoryview | None = None,
+        spare_slots: Iterable[int] = (),
         clock: Clock = time.monotonic,
         timer: Timer = real_timer,
     ) -> None:
@@ -54,6 +55,7 @@ class FaultyTransport:
         if isinstance(inner, OrderedTransport):
             self.receive = inner.receive
         self._pool = pool
+        self._spare_slots = list(spare_slots)
         self._lock = threading.RLock()
         self._wake: Callable[[], None] = lambda: None
         self._agenda = Agenda(clock, timer, lambda: self._wake())
@@ -65,12 +67,17 @@ class FaultyTransport:
 
     def set_plan(self, plan: Plan) -> None:
         """Follow another plan from its start, from any thread. One without STALL also releases."""
-        if plan.has(Fault.FLIP_BIT) and self._pool is None:
-            raise ValueError("flip_bit needs the pool: pass it to FaultyTransport")
+        if plan.has(Fault.FLIP_BIT) and (self._pool is None or not self._spare_slots):
+            raise ValueError("flip_bit needs the pool and spare_slots: pass FaultyTransport both")
         with self._lock:
             self._dice = Dice(plan, self.fired)
             if not plan.has(Fault.STALL):
                 self.release()
+
+    def add_spare_slots(self, slots: Iterable[int]) -> None:
+        """For an owner that can only set slots aside once it is running, as with `Tier.reserve`."""
+        with self._lock:
+            self._spare_slots += slots
 
     def release(self) -> None:
         """Let stalled writes move. Any thread may call this."""
@@ -126,8 +133,6 @@ class FaultyTransport:
         self._inner.close()
         with self._lock:
             self._agenda.clear()
-            for victim in self._posted.values():
-                self._restore_bit(victim)
             for victim in self._held.values():
                 if not victim.reported_ending:
                     self._report(victim, Outcome.BROKEN, "the transport closed")
@@ -139,7 +144,8 @@ class FaultyTransport:
         if len(set(write.sources)) < 2:
             faults.remove(Fault.SWAP_BLOCKS)
         slots = 0 if self._pool is None else self._pool.nbytes // max(1, write.target.block_len)
-        if not len(write.sources) or not all(0 <= slot < slots for slot in write.sources):
+        is_sound = len(write.sources) and all(0 <= slot < slots for slot in write.sources)
+        if not is_sound or self._free_spare_slot() is None:
             faults.remove(Fault.FLIP_BIT)
         return faults
 
@@ -166,9 +172,7 @@ class FaultyTransport:
             case Fault.LATE_DONE:
                 self._report(victim, Outcome.DONE)
             case Fault.FLIP_BIT:
-                bits = 8 * write.target.block_len
-                slot = self._dice.random.choice(write.sources)
-                victim.bit_to_flip = int(slot) * bits + self._dice.random.randrange(bits)
+                self._flip_bit(victim)
             case Fault.SWAP_BLOCKS:
                 a, b = self._dice.random.sample(sorted(set(write.sources)), 2)
                 swapped = [{a: b, b: a}.get(slot, slot) for slot in write.sources]
@@ -182,7 +186,6 @@ class FaultyTransport:
         """Have the inner transport refuse the write, so an ordered one knows its turn was lost."""
         victim.write = replace(victim.write, sources=[-1], destinations=[-1])
         victim.false_ending = Completion(victim.write.id, outcome, detail)
-        victim.bit_to_flip = None
 
     def _hold(self, victim: _Victim, delay_s: float) -> None:
         now = self._agenda.now()
@@ -207,7 +210,6 @@ class FaultyTransport:
 
     def _post(self, victim: _Victim) -> None:
         self._posted[victim.write.id] = self._held.pop(victim.write.id)
-        self._flip_bit(victim)
         self._inner.submit(victim.write)
 
     def _retell(self, heard: Completion) -> Completion | None:
@@ -217,7 +219,6 @@ class FaultyTransport:
         if heard.outcome is Outcome.UNKNOWN:
             return None if victim.reported_unknown or victim.reported_ending else heard
         del self._posted[heard.write_id]
-        self._restore_bit(victim)
         return None if victim.reported_ending else victim.false_ending or heard
 
     def _report(self, victim: _Victim, outcome: Outcome, detail: str = "") -> None:
@@ -228,11 +229,18 @@ class FaultyTransport:
         self._completions.append(Completion(victim.write.id, outcome, detail))
         self._wake()
 
-    def _flip_bit(self, victim: _Victim) -> None:
-        if victim.bit_to_flip is not None and self._pool is not None:
-            byte, bit = divmod(victim.bit_to_flip, 8)
-            self._pool.cast("B")[byte] ^= 1 << bit
+    def _free_spare_slot(self) -> int | None:
+        busy = {victim.spare_slot for victim in (self._held | self._posted).values()}
+        return next((slot for slot in self._spare_slots if slot not in busy), None)
 
-    def _restore_bit(self, victim: _Victim) -> None:
-        self._flip_bit(victim)
-        victim.bit_to_flip = None
+    def _flip_bit(self, victim: _Victim) -> None:
+        victim.spare_slot = spare = self._free_spare_slot()
+        assert self._pool is not None and spare is not None
+        pool, size = self._pool.cast("B"), victim.write.target.block_len
+        sources = list(victim.write.sources)
+        index = self._dice.random.randrange(len(sources))
+        source, sources[index] = int(sources[index]), spare
+        pool[spare * size : (spare + 1) * size] = pool[source * size : (source + 1) * size]
+        byte, bit = divmod(self._dice.random.randrange(8 * size), 8)
+        pool[spare * size + byte] ^= 1 << bit
+        victim.write = replace(victim.write, sources=sources)
