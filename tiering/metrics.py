@@ -1,0 +1,187 @@
+"""Prometheus metrics, every one read from a `Status`.
+
+`METRICS` is a plain table, so an engine with an exporter of its own can publish the same ones.
+A counter's value is its total since the node started.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, Literal
+
+from p2p.core.log import printable
+from p2p.core.reasons import Reason
+from p2p.core.status import LOAD_SECONDS_BOUNDS, PeerStatus, Status
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+    from prometheus_client import Metric as Family
+
+    from tiering.tier import Tier
+
+MAX_LABELLED_PEERS = 32
+PEER_STATES = ("ready", "handshake", "resting", "refused", "closed", "silent", "failing")
+_UNHEALTHY = ("refused", "silent", "failing")
+
+
+@dataclass(frozen=True)
+class Histogram:
+    bounds: tuple[float, ...]
+    counts: list[int]  # Not cumulative: one for each bound, then one for the rest.
+    total: float
+
+
+Values = Mapping[tuple[str, ...], float | Histogram]  # By label values.
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...]
+    read: Callable[[Status], Values]
+
+
+def _counter(name: str, help: str, count: str) -> Metric:
+    return Metric(name, "counter", help, (), lambda status: {(): status.counts.get(count, 0)})
+
+
+def _gauge(name: str, help: str, value: Callable[[Status], float | None]) -> Metric:
+    def read(status: Status) -> Values:
+        return {} if (known := value(status)) is None else {(): known}
+
+    return Metric(name, "gauge", help, (), read)
+
+
+def _peer_gauge(name: str, help: str, value: Callable[[PeerStatus], float | None]) -> Metric:
+    def read(status: Status) -> Values:
+        values = {(printable(peer.address),): value(peer) for peer in _labelled_peers(status)}
+        return {label: known for label, known in values.items() if known is not None}
+
+    return Metric(name, "gauge", help, ("peer",), read)
+
+
+def _labelled_peers(status: Status) -> list[PeerStatus]:
+    """Those in trouble, then those that were asked for blocks. Mere visitors get no series."""
+    peers = [p for p in status.peers if p.state in _UNHEALTHY or p.latency_s is not None]
+    peers.sort(key=lambda peer: (peer.state not in _UNHEALTHY, peer.address))
+    return peers[:MAX_LABELLED_PEERS]
+
+
+def _loads(status: Status) -> Values:
+    return {(reason.value,): status.loads.get(reason, 0) for reason in Reason}
+
+
+def _load_seconds(status: Status) -> Values:
+    counts, total = status.load_seconds_buckets, status.load_seconds_total
+    return {(): Histogram(LOAD_SECONDS_BOUNDS, counts, total)}
+
+
+def _moved(status: Status, scale: int = 1) -> Values:
+    return {(way,): scale * status.counts.get(f"blocks_{way}", 0) for way in ("received", "sent")}
+
+
+def _fences(status: Status) -> Values:
+    counts = status.counts
+    return {("receiver",): counts.get("fences", 0), ("sender",): counts.get("write_fences", 0)}
+
+
+def _peers(status: Status) -> Values:
+    counts = Counter(peer.state for peer in status.peers)
+    return {(state,): counts[state] for state in PEER_STATES}
+
+
+def _queues(status: Status) -> Values:
+    return {(name,): size for name, size in status.tables.items()}
+
+
+METRICS = (
+    Metric("kvpeer_loads_total", "counter", "Loads, by why they ended.", ("reason",), _loads),
+    Metric("kvpeer_load_seconds", "histogram", "How long loads took.", (), _load_seconds),
+    Metric("kvpeer_blocks_total", "counter", "Blocks moved.", ("direction",), _moved),
+    Metric(
+        "kvpeer_bytes_total",
+        "counter",
+        "Bytes of blocks moved.",
+        ("direction",),
+        lambda status: _moved(status, status.pool.block_bytes),
+    ),
+    Metric("kvpeer_fences_total", "counter", "Fences against late writes.", ("side",), _fences),
+    _counter("kvpeer_checksum_failures_total", "Blocks that arrived damaged.", "checksum_failures"),
+    _counter("kvpeer_requests_refused_total", "Peers' requests refused.", "requests_refused"),
+    _counter("kvpeer_pushes_refused_total", "Pushed hand-offs refused.", "pushes_refused"),
+    _counter("kvpeer_offers_expired_total", "Offers that nobody claimed.", "offers_expired"),
+    _counter("kvpeer_internal_errors_total", "Bugs in kvpeer, each logged.", "internal_errors"),
+    _gauge("kvpeer_pool_slots", "Slots in the pool.", lambda status: status.pool.slots),
+    _gauge("kvpeer_stored_blocks", "Blocks in the pool.", lambda status: status.pool.stored),
+    _gauge("kvpeer_pinned_slots", "Slots kept from eviction.", lambda status: status.pool.pinned),
+    _gauge(
+        "kvpeer_quarantined_slots",
+        "Slots that a late write may still reach.",
+        lambda status: status.pool.quarantined,
+    ),
+    Metric("kvpeer_queue_depth", "gauge", "Entries in each table of work.", ("queue",), _queues),
+    _gauge("kvpeer_queued_bytes", "Bytes waiting to be sent.", lambda status: status.queued_bytes),
+    _gauge(
+        "kvpeer_prefill_tokens_per_second",
+        "The speed of recomputing, which a pull must beat.",
+        lambda status: status.prefill_tokens_per_s,
+    ),
+    Metric("kvpeer_peers", "gauge", "Known peers, by state.", ("state",), _peers),
+    _peer_gauge(
+        "kvpeer_peer_healthy",
+        "0 if the peer is refused, silent or failing, and 1 otherwise.",
+        lambda peer: int(peer.state not in _UNHEALTHY),
+    ),
+    _peer_gauge(
+        "kvpeer_peer_latency_seconds", "The peer's time to answer.", lambda peer: peer.latency_s
+    ),
+    _peer_gauge("kvpeer_peer_bytes_per_second", "The peer's speed.", lambda peer: peer.bytes_per_s),
+)
+
+
+class Collector:
+    """Reads one status for each scrape. A closed tier has no metrics."""
+
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+
+    def describe(self) -> Iterator["Family"]:
+        return (_family(metric, {}) for metric in METRICS)
+
+    def collect(self) -> Iterator["Family"]:
+        try:
+            status = self._status()
+        except ValueError:
+            return
+        for metric in METRICS:
+            yield _family(metric, metric.read(status))
+
+
+def register(tier: "Tier", registry: "CollectorRegistry | None" = None) -> Collector:
+    """Export a tier's metrics through `registry`, or through prometheus_client's default one."""
+    from prometheus_client import REGISTRY
+
+    collector = Collector(tier.status)
+    (REGISTRY if registry is None else registry).register(collector)
+    return collector
+
+
+def _family(metric: Metric, values: Values) -> "Family":
+    from prometheus_client import Metric as Family
+
+    # Prometheus names a counter's family without the suffix that its samples have.
+    family = Family(metric.name.removesuffix("_total"), metric.help, metric.kind)
+    for label_values, value in values.items():
+        labels = dict(zip(metric.labels, label_values, strict=True))
+        if not isinstance(value, Histogram):
+            family.add_sample(metric.name, labels, value)
+            continue
+        bounds = [*map(str, value.bounds), "+Inf"]
+        for bound, count in zip(bounds, accumulate(value.counts), strict=True):
+            family.add_sample(f"{metric.name}_bucket", {**labels, "le": bound}, count)
+        family.add_sample(f"{metric.name}_count", labels, sum(value.counts))
+        family.add_sample(f"{metric.name}_sum", labels, value.total)
+    return family
