@@ -72,9 +72,9 @@ class Driver(ABC):
     def start(self, owner: Owner) -> None:
         self.node.owner = owner
 
-    def call(self, action: Callable[[], object]) -> None:
-        """Run `action` in the next step. This is the only way in from another thread."""
-        self._calls.append(action)
+    def call(self, *actions: Callable[[], object]) -> None:
+        """Run `actions` in the next step. This is the only way in from another thread."""
+        self._calls.extend(actions)
         self.link.wake()
 
     def step(self) -> float:
@@ -105,6 +105,7 @@ class Driver(ABC):
         # The data plane goes first: a stock peer frees its slots the moment that the link drops.
         self.transport.close()
         self.link.close()
+        self._pool.release()  # Its owner may want to unmap it.
 
     def _handle(self, action: Callable[[], object]) -> None:
         self.node.context.clock.sweep_soon()

@@ -1,20 +1,26 @@
 """What every pool's owner needs in order to load: the node, who to ask, and what has happened."""
 
+import threading
 from bisect import bisect_left
 from collections import Counter, deque
+from collections.abc import Callable, Sized
+from functools import partial
 
 from p2p.core.reasons import Reason
 from p2p.core.status import LOAD_SECONDS_BOUNDS, Failure, PeerStatus, PoolStatus, Status
 from p2p.discovery import Discovery
 from p2p.driver import Driver
-from tiering.policy import FAILURES_BEFORE_SKIPPING, Policy
+from tiering.policy import FAILURES_BEFORE_SKIPPING, Meter, Policy
+
+# A reset takes a grace and a fence. It can outlast this only if the transport is broken.
+RESET_TIMEOUT_S = 10.0
 
 FAILURES_KEPT = 16
 _ROUTINE = (Reason.COMPLETE, Reason.MISS, Reason.CANCELLED)
 
 
 class Fleet:
-    """Lives on the driver's thread."""
+    """Lives on the driver's thread, but for `close`."""
 
     def __init__(
         self, driver: Driver, discovery: Discovery, tokens_per_block: float | None
@@ -22,12 +28,32 @@ class Fleet:
         self.driver, self.node, self.context = driver, driver.node, driver.node.context
         self.discovery = discovery
         self.policy = Policy(self.context, tokens_per_block)
+        self.on_load: Callable[[float], None] = lambda seconds: None
+        self._closing = threading.Lock()  # Taken once, and never given back.
         self._loads: Counter[str] = Counter()
         self._buckets = [0] * (len(LOAD_SECONDS_BOUNDS) + 1)
         self._total_s = 0.0
         self._failures: deque[tuple[float, Reason, str]] = deque(maxlen=FAILURES_KEPT)
 
+    def close(self, reset: Callable[[Callable[[], None]], None]) -> None:
+        """End everything with the owner's `reset`, so that peers hear of it, and then stop."""
+        if self._closing.acquire(blocking=False):
+            done = threading.Event()
+            self.driver.call(partial(reset, done.set))
+            done.wait(RESET_TIMEOUT_S)
+            self.discovery.close()
+            self.driver.close()
+
+    def too_long(self, keys: Sized) -> str:
+        limit = self.context.settings.max_load_blocks
+        is_over = len(keys) > limit
+        return f"{len(keys)} blocks are more than max_load_blocks ({limit})" if is_over else ""
+
+    def meter(self, peer: str) -> Meter:
+        return Meter(self.context, self.policy, peer, partial(self.node.sessions.is_silent, peer))
+
     def record_load(self, reason: Reason, detail: str, seconds: float) -> None:
+        self.on_load(seconds)
         self._loads[reason.value] += 1
         self._buckets[bisect_left(LOAD_SECONDS_BOUNDS, seconds)] += 1
         self._total_s += seconds

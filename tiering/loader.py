@@ -134,9 +134,8 @@ class Loader:
     # Admission
 
     def _too_large(self, keys: list[bytes]) -> str:
-        limit = self._context.settings.max_load_blocks
-        if len(keys) > limit:
-            return f"{len(keys)} blocks are more than max_load_blocks ({limit})"
+        if problem := self._fleet.too_long(keys):
+            return problem
         if len(keys) > self._pool.num_slots:
             return f"{len(keys)} blocks can never fit a pool of {self._pool.num_slots}"
         return ""

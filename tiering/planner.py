@@ -58,14 +58,17 @@ def _open_shares(
     for turn in range(SHARES_IN_FLIGHT):
         for peer in search.holders:
             if sum(t.starter is load and t.fetch.peer == peer for t in running) <= turn:
-                rate = fleet.policy.record(peer).bytes_per_s
-                size_bytes = max(rate * SHARE_S if rate else 0, FIRST_SHARE_BYTES)
-                # An estimate may be stale, so no holder gets much of what is left at once.
-                most = len(load.missing) / (2 * SHARES_IN_FLIGHT * max(len(search.holders), 2))
-                block_bytes = fleet.context.endpoint.block_len
-                size = max(min(size_bytes / block_bytes, most), FIRST_SHARE_BYTES / block_bytes, 1)
-                shares.append((peer, int(size), []))
+                size = share_blocks(fleet, peer, len(load.missing), len(search.holders))
+                shares.append((peer, size, []))
     return shares
+
+
+def share_blocks(fleet: Fleet, peer: str, blocks_left: int, holders: int) -> int:
+    block_bytes = fleet.context.endpoint.block_len
+    by_speed = (fleet.policy.record(peer).bytes_per_s or 0) * SHARE_S / block_bytes
+    # An estimate may be stale, so no holder gets much of what is left at once.
+    most = blocks_left / (2 * SHARES_IN_FLIGHT * max(holders, 2))
+    return int(max(min(by_speed, most), FIRST_SHARE_BYTES / block_bytes, 1))
 
 
 def _can_join(load: LoadState, search: Search, other: Transfer) -> bool:

@@ -4,6 +4,7 @@ Before a pull, `Policy.objection` skips a peer that is predicted to lose. During
 cuts it short when it is losing. With no estimate of the prefill rate, neither ever objects.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from p2p.core.effects import Context
@@ -94,8 +95,11 @@ class Policy:
 class Meter:
     """Times one pull's fetch from one peer, for that peer's record."""
 
-    def __init__(self, context: Context, policy: Policy, peer: str) -> None:
+    def __init__(
+        self, context: Context, policy: Policy, peer: str, is_silent: Callable[[], bool]
+    ) -> None:
         self._context = context
+        self._is_silent = is_silent
         self._record = policy.record(peer)
         self._started_at = self.moved_at = context.now
         self._first_at: float | None = None
@@ -108,11 +112,11 @@ class Meter:
         else:
             self._later_bytes += blocks * self._context.endpoint.block_len
 
-    def ended(self, reason: Reason, peer_is_silent: bool) -> None:
+    def ended(self, reason: Reason) -> None:
         record = self._record
         if reason in (Reason.COMPLETE, Reason.MISS):
             record.failures = 0
-        elif reason in _PEERS_FAULT and not peer_is_silent:  # Sessions track the silent ones.
+        elif reason in _PEERS_FAULT and not self._is_silent():  # Sessions track the silent ones.
             record.failures += 1
         if self._first_at is not None:
             if record.is_warm:

@@ -1,7 +1,7 @@
 """Finding who holds a load's blocks: the caller's hints first, then the fleet."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from p2p.core.reasons import Reason
@@ -17,7 +17,12 @@ class Search:
     """Lives on the driver's thread. Its owner calls `sweep`, and hears `on_change` after news."""
 
     def __init__(
-        self, fleet: Fleet, keys: list[bytes], deadline_at: float, on_change: Callable[[], None]
+        self,
+        fleet: Fleet,
+        keys: list[bytes],
+        deadline_at: float,
+        on_change: Callable[[], None],
+        avoid: Iterable[str] = (),
     ) -> None:
         self._fleet, self._context = fleet, fleet.context
         self._keys = keys
@@ -25,7 +30,7 @@ class Search:
         self._on_change = on_change
         self.holders: dict[str, Sequence[bool]] = {}  # A flag for each key.
         self.failure: tuple[Reason, str] = (Reason.MISS, "")  # Why to say that the load fell short.
-        self._asked: set[str] = set()
+        self._asked: set[str] = set(avoid)
         self._redialled: set[str] = set()
         self._awaited: dict[str, float] = {}  # Peers yet to answer, and when to stop waiting.
         self._widen_at: float | None = math.inf  # None once the fleet has been asked.

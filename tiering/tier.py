@@ -20,6 +20,7 @@ from p2p.core.settings import Settings
 from p2p.core.status import Status
 from p2p.threaded import ask
 from tiering.blocks import Blocks, Buffer, Reservation, checked_keys
+from tiering.fleet import RESET_TIMEOUT_S
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
 from tiering.load import Load, LoadState
@@ -29,9 +30,6 @@ from tiering.pool import Pool
 from tiering.results import LookupResult
 from tiering.sizes import parse_size
 from transports.address import Address
-
-# A reset takes a grace and a fence. It can outlast this only if the transport is broken.
-RESET_TIMEOUT_S = 10.0
 
 
 class Tier:
@@ -177,16 +175,10 @@ class Tier:
             self._pool.clear()  # What is still pinned or in quarantine stays so.
 
     def close(self) -> None:
-        done = threading.Event()
         with self._closing:
-            if self._is_closed:
-                return
             self._is_closed = True
-            self._driver.call(partial(self._loader.reset, done.set))
         atexit.unregister(self.close)
-        done.wait(RESET_TIMEOUT_S)
-        self._fleet.discovery.close()
-        self._driver.close()
+        self._fleet.close(self._loader.reset)
 
     def _start(
         self,

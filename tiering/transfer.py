@@ -7,7 +7,6 @@ from p2p.core.reasons import Reason
 from p2p.core.requests import Fetch
 from tiering.fleet import Fleet
 from tiering.load import LoadState
-from tiering.policy import Meter
 from tiering.pool import Pool
 
 
@@ -37,7 +36,7 @@ class Transfer:
         self.starter: LoadState | None = None  # None for a push.
         self.is_over = False
         # A hand-off's pace is its producer's, and says nothing about the link.
-        self._meter = Meter(fleet.context, fleet.policy, peer) if offer is None else None
+        self._meter = fleet.meter(peer) if offer is None else None
         self._unfilled = set(slots)
         self._pins: list[int] = []
 
@@ -57,8 +56,7 @@ class Transfer:
     def ended(self, fetch: Fetch) -> None:
         self.is_over = True
         if self._meter:
-            is_silent = self._fleet.node.sessions.is_silent(fetch.peer)
-            self._meter.ended(fetch.reason or Reason.COMPLETE, is_silent)
+            self._meter.ended(fetch.reason or Reason.COMPLETE)
         self._pool.unpin(self._pins)
         if fetch.is_released:
             self._give_back()  # Before the loads plan again, since they may want these slots.

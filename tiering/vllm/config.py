@@ -1,0 +1,105 @@
+"""From vLLM's configuration, stock keys and variables included, to our settings and layout."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from msgspec.structs import replace as replace_fields
+from vllm.v1.core.kv_cache_utils import get_none_hash_seed
+from vllm.v1.kv_offload.base import OffloadingSpec
+from vllm.v1.kv_offload.file_mapper import FileMapper
+
+from p2p.core.layout import Layout
+from p2p.core.settings import Settings
+from transports.address import Address
+
+STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")
+
+_VARIABLES = {
+    "VLLM_P2P_MAX_PEERS": "max_peers",
+    "VLLM_P2P_HANDSHAKE_TIMEOUT_S": "peer_timeout_s",
+    "VLLM_P2P_IDLE_TIMEOUT_S": "idle_timeout_s",
+    "VLLM_P2P_TRANSFER_STALL_TIMEOUT_S": "stall_timeout_s",
+}
+_ZERO_MEANS_NEVER = ("idle_timeout_s", "stall_timeout_s")
+_LONGEST_TIMEOUT_S = 86_400
+
+
+def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Settings:
+    """A key of the tier's entry wins over a variable, as in the stock tier."""
+    given = {name: value for name, value in entry.items() if value is not None}
+    given.pop("locality", None)
+    host, port = given.pop("host", None), given.pop("port", None)
+    if "listen" not in given:
+        given["listen"] = _stock_address(host, port)
+    elif host is not None or port is not None:
+        raise ValueError("give either 'listen', or 'host' and 'port', but not both")
+    if "unbound_store_timeout_s" in given:
+        value = given.pop("unbound_store_timeout_s")
+        given = _checked("unbound_store_timeout_s", "hold_timeout_s", value) | given
+    for variable, name in _VARIABLES.items():
+        if text := os.environ.get(variable):
+            is_never = name in _ZERO_MEANS_NEVER and not text.strip("0.")
+            given = _checked(variable, name, _LONGEST_TIMEOUT_S if is_never else text) | given
+
+    settings = Settings.parse(given, also_known=STOCK_KEYS)
+    if settings.failure_policy != "recompute":
+        raise ValueError("bad setting 'failure_policy': in vLLM a failed load is always recomputed")
+    return replace_fields(
+        settings,
+        listen=_for_replica(settings.listen, data_parallel_index),
+        advertise=settings.advertise and _for_replica(settings.advertise, data_parallel_index),
+    )
+
+
+def describe_blocks(spec: OffloadingSpec, block_bytes: int) -> Callable[[], Layout]:
+    """The layout is read at each handshake, since vLLM sets its hash seed after building tiers."""
+    config = FileMapper.from_offloading_spec("", spec, spec.blocks_per_chunk, True).get_run_config()
+    fields = {name: str(value) for name, value in config.items()}
+    fields["model"] = fields.pop("model_name")
+    groups = config["kv_cache_groups"]
+    fields["kv_cache_groups"] = f"{len(groups)}, with digest {_digest(groups)}"
+    layout = Layout(block_bytes, _digest(config), fields=fields)
+    return lambda: replace(layout, hash_seed=get_none_hash_seed())
+
+
+def tokens_per_key(spec: OffloadingSpec) -> float | None:
+    """What one loaded key saves. A sliding window's few keys do not grow with the prompt."""
+    keys_per_token: float = sum(
+        1 / (group.tokens_per_block * spec.blocks_per_chunk)
+        for group in spec.config.groups
+        if group.sliding_window_size_in_chunks is None
+    )
+    return 1 / keys_per_token if keys_per_token else None
+
+
+def _stock_address(host: object, port: object) -> str:
+    host = os.environ.get("VLLM_P2P_SIDE_CHANNEL_HOST", "localhost") if host is None else host
+    port = os.environ.get("VLLM_P2P_SIDE_CHANNEL_PORT", 5710) if port is None else port
+    if not isinstance(host, str):
+        raise ValueError(f"bad setting 'host': expected text, not {host!r}")
+    if not str(port).strip().isdecimal():
+        raise ValueError(f"bad setting 'port': expected a number, not {port!r}")
+    try:
+        return str(Address(host.removeprefix("[").removesuffix("]"), int(str(port))))
+    except ValueError as error:
+        raise ValueError(f"bad setting 'host' or 'port': {error}") from None
+
+
+def _for_replica(text: str, data_parallel_index: int) -> str:
+    address = Address.parse(text, default_port=0)
+    return str(replace(address, port=address.port + data_parallel_index)) if address.port else text
+
+
+def _checked(source: str, name: str, value: object) -> dict[str, object]:
+    try:
+        return {name: getattr(Settings.parse({name: value}), name)}
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _digest(value: object) -> str:
+    compact = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(compact.encode()).hexdigest()[:16]
