@@ -5,8 +5,11 @@ from tiering.blocks import Blocks, Reservation
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
 from tiering.load import Load
+from tiering.params import Params, parse_params
 from tiering.parts import Parts
+from tiering.ranks import RankLoad, Ranks
 from tiering.results import LoadResult, LookupResult
+from tiering.shard import Shard
 from tiering.tier import Tier
 
 __all__ = [
@@ -17,9 +20,14 @@ __all__ = [
     "LookupResult",
     "Model",
     "Offer",
+    "Params",
     "Parts",
+    "RankLoad",
+    "Ranks",
     "Reason",
     "Remote",
     "Reservation",
+    "Shard",
     "Tier",
+    "parse_params",
 ]

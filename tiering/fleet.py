@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from functools import partial
 
 from p2p.core.reasons import Reason
@@ -43,11 +43,6 @@ class Fleet:
             done.wait(RESET_TIMEOUT_S)
             self.discovery.close()
             self.driver.close()
-
-    def too_long(self, keys: Sized) -> str:
-        limit = self.context.settings.max_load_blocks
-        is_over = len(keys) > limit
-        return f"{len(keys)} blocks are more than max_load_blocks ({limit})" if is_over else ""
 
     def meter(self, peer: str) -> Meter:
         return Meter(self.context, self.policy, peer, partial(self.node.sessions.is_silent, peer))

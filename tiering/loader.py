@@ -16,6 +16,7 @@ from p2p.core.reasons import Reason
 from p2p.core.recent import Recent
 from p2p.core.requests import Claim, Fetch
 from p2p.core.status import Status
+from tiering.admission import too_large
 from tiering.fleet import Fleet
 from tiering.load import LoadState
 from tiering.planner import plan
@@ -134,11 +135,7 @@ class Loader:
     # Admission
 
     def _too_large(self, keys: list[bytes]) -> str:
-        if problem := self._fleet.too_long(keys):
-            return problem
-        if len(keys) > self._pool.num_slots:
-            return f"{len(keys)} blocks can never fit a pool of {self._pool.num_slots}"
-        return ""
+        return too_large(len(keys), self._pool.num_slots, self._context.settings)
 
     def _admit(self) -> None:
         # A queued hand-off pins nothing, or two of them could each hold what the other needs.
@@ -234,6 +231,8 @@ class Loader:
     def _leave(self, load: LoadState, transfer: Transfer, reason: Reason) -> None:
         if load in transfer.loads:
             transfer.loads.remove(load)
+        if not transfer.loads and transfer.starter is None:
+            transfer.starter = load  # A push belongs to the last claim that waited for it.
         if transfer.loads or transfer.starter is not load:
             load.transfers.remove(transfer)  # Otherwise the load retires when its slots come back.
         if not transfer.loads:
@@ -261,7 +260,9 @@ class Loader:
         for load in loads:
             is_starter = transfer.starter is load
             is_blamed = is_starter or (transfer.starter and fetch.reason not in _STARTERS_OWN)
-            if not is_starter:
+            if transfer.starter is None and load is loads[-1]:
+                transfer.starter = load
+            elif not is_starter:
                 load.transfers.remove(transfer)
             if load.search and fetch.reason and fetch.reason is not Reason.COMPLETE and is_blamed:
                 load.search.drop(fetch.peer, fetch.reason, fetch.detail)

@@ -11,6 +11,7 @@ from p2p.driver import Driver
 from p2p.parts import open_link, open_transport
 from p2p.threaded import ThreadedDriver
 from tiering.fleet import Fleet
+from tiering.pool import Pool
 from transports import ControlLink, DataTransport
 
 GetLayout = Callable[[], Layout]
@@ -21,7 +22,8 @@ OpenDriver = Callable[[ControlLink, DataTransport, memoryview, GetLayout, Settin
 class Parts:
     link: Callable[[Settings], ControlLink] = open_link
     transport: Callable[[memoryview, int, Settings], DataTransport] = open_transport
-    # The simulator replaces these two.
+    # The simulator replaces these three.
+    pool: Callable[[int, int], Pool] = Pool  # Given its slots, and a block's bytes.
     driver: OpenDriver = ThreadedDriver
     discovery: Callable[..., Discovery] = open_discovery
 

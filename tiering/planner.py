@@ -18,7 +18,7 @@ SHARES_IN_FLIGHT = 2
 @dataclass
 class Plan:
     fetches: list[tuple[str, list[bytes]]] = field(default_factory=list)
-    joins: set[Transfer] = field(default_factory=set)  # Other loads' transfers to wait for.
+    joins: dict[Transfer, None] = field(default_factory=dict)  # Others' transfers to wait for.
 
 
 def plan(fleet: Fleet, load: LoadState, search: Search, incoming: Mapping[bytes, Transfer]) -> Plan:
@@ -34,7 +34,7 @@ def plan(fleet: Fleet, load: LoadState, search: Search, incoming: Mapping[bytes,
             continue
         other = incoming.get(key)
         if other and (other in result.joins or _can_join(load, search, other)):
-            result.joins.add(other)
+            result.joins[other] = None
             continue
         for peer, size, keys in shares:
             if search.holders[peer][position] and len(keys) < size:

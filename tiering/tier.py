@@ -26,7 +26,6 @@ from tiering.keys import Model
 from tiering.load import Load, LoadState
 from tiering.loader import Loader
 from tiering.parts import Parts, assemble
-from tiering.pool import Pool
 from tiering.results import LookupResult
 from tiering.sizes import parse_size
 from transports.address import Address
@@ -49,10 +48,11 @@ class Tier:
         if not 0 < block_bytes <= parse_size(capacity):
             raise ValueError(f"a capacity of {capacity} cannot hold a block of {block_bytes} bytes")
         self.num_slots = parse_size(capacity) // block_bytes
-        self._pool = pool = Pool(self.num_slots, block_bytes)
+        parts = parts or Parts()
+        self._pool = pool = parts.pool(self.num_slots, block_bytes)
         block_tokens = layout.fields.get("block_tokens", "")
         self._fleet = assemble(
-            parts or Parts(),
+            parts,
             self.settings,
             pool.memory.data,
             block_bytes,

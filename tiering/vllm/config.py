@@ -61,6 +61,10 @@ def describe_blocks(spec: OffloadingSpec, block_bytes: int) -> Callable[[], Layo
     fields["model"] = fields.pop("model_name")
     groups = config["kv_cache_groups"]
     fields["kv_cache_groups"] = f"{len(groups)}, with digest {_digest(groups)}"
+    fields["group_tokens"] = ",".join(  # With the model, this is enough to derive a prompt's keys.
+        f"{group.group_id}:{group.tokens_per_block * spec.blocks_per_chunk}"
+        for group in spec.config.groups
+    )
     layout = Layout(block_bytes, _digest(config), fields=fields)
     return lambda: replace(layout, hash_seed=get_none_hash_seed())
 

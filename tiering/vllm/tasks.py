@@ -7,6 +7,7 @@ from itertools import compress, islice
 
 from p2p.core.reasons import Reason
 from p2p.core.requests import Claim, Fetch
+from tiering.admission import too_large
 from tiering.fleet import Fleet
 from tiering.planner import SHARES_IN_FLIGHT, share_blocks
 from tiering.policy import Meter, Wager
@@ -67,7 +68,7 @@ class Survey(Task):
         self._deadline_at = context.now + context.settings.load_timeout_s
         self._wager = Wager(context, fleet.policy, len(self._keys))
         self._search = Search(fleet, self._keys, self._deadline_at, self._review, self._avoid)
-        if problem := fleet.too_long(self._keys):
+        if problem := too_large(len(self._keys), None, context.settings):
             self._end(Reason.TOO_LARGE, problem)
         else:
             self._search.start(self._hints)
@@ -141,7 +142,7 @@ class Job(Task):
         self._deadline_at = self._started_at + timeout_s
         if self._claim is None:
             self._wager = Wager(self._context, self._fleet.policy, self._size)
-        if problem := self._fleet.too_long(self._unassigned):
+        if problem := too_large(self._size, None, settings):
             self._blamed.update(self._holders)
             self._stop(Reason.TOO_LARGE, problem)
         self._advance()
