@@ -1,0 +1,125 @@
+"""Time to first token on a real model: by prompt length, and as the link slows and freezes."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kvpeer.bench.results import Options, Row, take_turns, timings
+from kvpeer.child import Child
+from kvpeer.console import Failure
+from kvpeer.models import load_model
+from p2p import Settings, open_transport
+from tiering import Parts
+from transports.faults import Fault, FaultyTransport, Plan, Rule
+
+LENGTHS = (64, 256, 1024, 2048)
+THROTTLED_LENGTH = 1024
+# The link's speed, as a multiple of the speed at which fetching and recomputing tie.
+LINK_SPEEDS = (16.0, 2.0, 0.5, 0.125)
+CAPACITY = "1GiB"
+
+
+def _prompt(model: Any) -> list[int]:
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=max(LENGTHS) + 1)
+    return [int(token) for token in tokens]
+
+
+class Prefiller:
+    """Holds the prompt's KV behind a link that can be throttled. Runs in a child."""
+
+    def __init__(self, model_name: str) -> None:
+        from tiering.transformers import PromptCache
+
+        def throttled(pool: memoryview, block_bytes: int, settings: Settings) -> FaultyTransport:
+            self._link = FaultyTransport(open_transport(pool, block_bytes, settings), Plan())
+            return self._link
+
+        model = load_model(model_name, "float32")
+        self._cache = PromptCache(model, CAPACITY, parts=Parts(transport=throttled))
+        self._cache.save(_prompt(model), self._cache.prefill(_prompt(model)))
+
+    def address(self) -> str:
+        return self._cache.tier.address
+
+    def throttle(self, bytes_per_s: float) -> None:
+        self._link.set_plan(Plan([Rule(Fault.THROTTLE, bytes_per_s=bytes_per_s)]))
+
+
+class Engine:
+    def __init__(self, model: Any, settings: dict[str, Any]) -> None:
+        from tiering.transformers import PromptCache
+
+        self._model, self._prompt = model, _prompt(model)
+        self.cache = PromptCache(model, CAPACITY, **settings)
+        self.first_tokens: set[tuple[int, int]] = set()
+
+    def first_token(self, length: int, peer: str | None) -> float:
+        import torch
+
+        from tiering.transformers import cache_argument
+
+        self.cache.tier.clear()
+        prompt = self._prompt[: length + 1]
+        started_at = time.perf_counter()
+        past = self.cache.restore(prompt, peer).past_key_values if peer else None
+        past = self.cache.prefill(prompt[:-1], past)
+        with torch.no_grad():
+            last = torch.tensor([prompt[-1:]], device=self._model.device)
+            logits = self._model(last, **cache_argument(self._model, past)).logits
+        self.first_tokens.add((length, int(logits[0, -1].argmax())))
+        return time.perf_counter() - started_at
+
+
+def run(options: Options) -> Iterator[Row]:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch spins on the transfer's cores.
+    model = load_model(options.model, "float32")
+    repeats = min(options.repeats, 3)
+    with ExitStack() as stack:
+        holder = stack.enter_context(Child(Prefiller, options.model))
+        # No pull loses to an engine this slow, so it always fetches.
+        stubborn = Engine(model, {"prefill_tokens_per_s": 1e-6, "load_timeout_s": 600})
+        adaptive = Engine(model, {})
+        for engine in (stubborn, adaptive):
+            stack.callback(engine.cache.tier.close)
+        address = holder.call("address")
+
+        def race(length: int) -> dict[str, list[float]]:
+            contestants: dict[str, Callable[[], float]] = {
+                "recompute": partial(adaptive.first_token, length, None),
+                "always fetch": partial(stubborn.first_token, length, address),
+                "kvpeer": partial(adaptive.first_token, length, address),
+            }
+            return take_turns(contestants, repeats, warm_ups=0)
+
+        for engine in (stubborn, adaptive):
+            engine.first_token(min(LENGTHS), address)
+        recompute_s = {}
+        for length in LENGTHS:
+            seconds = race(length)
+            recompute_s[length] = min(seconds["recompute"])
+            yield from timings("model", f"{length:,} tokens", seconds, "recompute")
+
+        identity = adaptive.cache.identity
+        size_bytes = THROTTLED_LENGTH // identity.block_tokens * identity.block_bytes
+        for speed in LINK_SPEEDS:
+            bytes_per_s = speed * size_bytes / recompute_s[THROTTLED_LENGTH]
+            holder.call("throttle", bytes_per_s)
+            yield from _rows(f"link at {bytes_per_s / 1e6:.3g} MB/s", race(THROTTLED_LENGTH))
+        holder.call("throttle", 1e12)
+        while adaptive.cache.restore(_prompt(model), address).result.reason != "complete":
+            time.sleep(0.5)  # Until it trusts the link again, or the freeze would cost it nothing.
+        holder.freeze()
+        yield from _rows("peer frozen", race(THROTTLED_LENGTH))
+        if len(stubborn.first_tokens | adaptive.first_tokens) != len(LENGTHS):
+            raise Failure("the first token differs between fetching and recomputing")
+
+
+def _rows(link: str, seconds: dict[str, list[float]]) -> list[Row]:
+    # The first request after a change is the one that pays to learn of it.
+    seconds["kvpeer, worst request"] = [max(seconds["kvpeer"])]
+    return timings("model", f"{THROTTLED_LENGTH:,} tokens, {link}", seconds, "recompute")
