@@ -64,10 +64,12 @@ def _peer_gauge(name: str, help: str, value: Callable[[PeerStatus], float | None
 
 
 def _labelled_peers(status: Status) -> list[PeerStatus]:
-    """Those in trouble, then those that were asked for blocks. Mere visitors get no series."""
-    peers = [p for p in status.peers if p.state in _UNHEALTHY or p.latency_s is not None]
-    peers.sort(key=lambda peer: (peer.state not in _UNHEALTHY, peer.address))
-    return peers[:MAX_LABELLED_PEERS]
+    """Those in trouble come first, then those that blocks are loaded from."""
+
+    def rank(peer: PeerStatus) -> tuple[bool, bool, str]:
+        return peer.state not in _UNHEALTHY, peer.latency_s is None, peer.address
+
+    return sorted(status.peers, key=rank)[:MAX_LABELLED_PEERS]
 
 
 def _loads(status: Status) -> Values:

@@ -1,5 +1,6 @@
 """The entry point: registers the subcommands, and turns a `Failure` into one line and a status."""
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -7,10 +8,12 @@ from typing import Annotated
 import typer
 
 from kvpeer.commands.demo import demo
+from kvpeer.commands.doctor import doctor
 from kvpeer.commands.fetch import fetch
 from kvpeer.commands.lookup import lookup
 from kvpeer.commands.replay import replay
 from kvpeer.commands.serve import serve
+from kvpeer.commands.status import status
 from kvpeer.console import Failure, note
 
 app = typer.Typer(
@@ -25,6 +28,8 @@ app.command()(demo)
 app.command()(serve)
 app.command()(fetch)
 app.command()(lookup)
+app.command()(status)
+app.command()(doctor)
 app.command()(replay)
 
 
@@ -47,6 +52,7 @@ def _kvpeer(
 
 
 def main() -> None:
+    os.environ.setdefault("UCX_LOG_FILE", "stderr")  # Its default is stdout, where results go.
     # Unwind on SIGTERM as on Ctrl-C, so that temporary files and child processes are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:

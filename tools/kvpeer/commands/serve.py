@@ -2,7 +2,8 @@
 
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from tiering import Tier
 
 DEFAULT_BLOCK_BYTES = "256KiB"
+
+# Gives a running tier, and how many blocks it holds.
+Filled = Generator[tuple["Tier", int], None, None]
 
 
 class Dtype(StrEnum):
@@ -46,6 +50,9 @@ def serve(
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="The dtype that --model runs in.")] = Dtype.AUTO,
     salt: Salt = "",
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+    ] = None,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -60,25 +67,35 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
+        from kvpeer.exporter import Exporter
+
+        exporter = None if metrics is None else Exporter(metrics)
         if load is not None:
-            _serve_snapshot(load, capacity_bytes, settings)
+            filled = _from_snapshot(load, capacity_bytes, settings)
         elif model is not None:
-            _serve_prompts(model, dtype, prompt_file or [], salt, capacity_bytes, settings)
+            filled = _from_prompts(model, dtype, prompt_file or [], salt, capacity_bytes, settings)
         else:
             size = size_of("--block-bytes", block_bytes or DEFAULT_BLOCK_BYTES)
-            _serve_nothing(size, capacity_bytes, settings)
+            filled = _empty(size, capacity_bytes, settings)
+        with filled as (tier, num_blocks):
+            if exporter:
+                exporter.export(tier)
+                note(f"metrics are at {exporter.url}")
+            _serve_for_ever(tier, num_blocks)
 
 
-def _serve_nothing(block_bytes: int, capacity: int, settings: GivenSettings) -> None:
+@contextmanager
+def _empty(block_bytes: int, capacity: int, settings: GivenSettings) -> Filled:
     from tiering import Layout, Tier
 
     with starting_node():
         tier = Tier(Layout(block_bytes), capacity, **settings)
     with tier:
-        _serve_for_ever(tier, num_blocks=0)
+        yield tier, 0
 
 
-def _serve_snapshot(path: Path, capacity: int, settings: GivenSettings) -> None:
+@contextmanager
+def _from_snapshot(path: Path, capacity: int, settings: GivenSettings) -> Filled:
     from kvpeer.snapshot import Snapshot
     from tiering import Tier
 
@@ -90,12 +107,13 @@ def _serve_snapshot(path: Path, capacity: int, settings: GivenSettings) -> None:
     with tier:
         tier.put(snapshot.keys, snapshot.blocks())
         del snapshot  # Unmaps the file.
-        _serve_for_ever(tier, num_blocks)
+        yield tier, num_blocks
 
 
-def _serve_prompts(
+@contextmanager
+def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
-) -> None:
+) -> Filled:
     from kvpeer.models import check_length, load_model, tokenize
     from kvpeer.textfile import read_prompt
 
@@ -116,7 +134,7 @@ def _serve_prompts(
             for count, token_ids in enumerate(prompts, start=1):
                 cache.save(token_ids, cache.prefill(token_ids), salt=salt)
                 show(count)
-        _serve_for_ever(cache.tier, len(keys))
+        yield cache.tier, len(keys)
 
 
 def _check_fit(whose: str, num_blocks: int, block_bytes: int, capacity: int) -> None:

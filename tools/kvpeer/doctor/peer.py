@@ -1,0 +1,136 @@
+"""The steps to a peer, in the order that a load takes them. The first to fail ends the check."""
+
+import os
+from collections.abc import Iterator
+
+from kvpeer.console import Failure, cause
+from kvpeer.doctor.findings import Finding, Verdict, failed, ok, warning
+from kvpeer.flags import GivenSettings
+from kvpeer.peers import Deadline, meet, open_tier
+from p2p import Layout, PeerError, PeerInfo, Reason, Settings
+from p2p.core.messages import PING_KEY
+from p2p.parts import SECRET_VARIABLE
+from tiering import Tier
+from tiering.sizes import format_size
+from transports.allow import AllowList
+from transports.zmq.knock import Door, Forbidden, knock
+
+_GIVE_PORT = "give the port of its `listen` setting, not an HTTP or metrics port"
+_GIVE_SECRET = f"give the peer's secret with --secret-file or {SECRET_VARIABLE}"
+
+
+class PeerCheck:
+    def __init__(self, peer: str, given: GivenSettings) -> None:
+        self._peer = peer
+        self._settings = settings = Settings.parse(given)
+        self._allow = AllowList(settings.allow)
+        self._has_secret = settings.secret_file is not None or SECRET_VARIABLE in os.environ
+        # This asks whether one peer works at all, however slowly. Its test block has no checksum.
+        self._given = {"stall_timeout_s": settings.load_timeout_s / 2, **given}
+        self._given |= {"peers": (), "prefill_tokens_per_s": None, "verify": False}
+        self.layout: Layout | None = None  # Set once the peer has stated it.
+
+    def run(self) -> Iterator[Finding]:
+        yield (reach := self._reach())
+        if reach.verdict is Verdict.FAILED:
+            return
+        try:
+            info, [address] = meet([self._peer], self._given, Deadline(None))
+        except PeerError as error:
+            yield _explain_inquiry(error)
+            return
+        self.layout = info.layout
+        yield ok("dial-back", f"it dialled back, as {info.address}")
+        if info.address != self._peer:
+            yield from self._check_own_name(info.address)
+        try:
+            tier = open_tier(info, address, 1, self._given)
+        except (Failure, PeerError, RuntimeError) as error:
+            text = f"no node with its layout can start here: {cause(error)}"
+            yield failed("handshake", text, "fix this machine's failures first")
+            return
+        with tier:
+            yield (handshake := _shake_hands(tier, info, address))
+            if handshake.verdict is not Verdict.FAILED:
+                yield _move_a_block(tier, info, address)
+
+    def _reach(self) -> Finding:
+        try:
+            door = knock(self._peer, self._allow, self._settings.peer_timeout_s)
+        except Forbidden as error:
+            return failed("reach", str(error), "add its address or its range to --allow")
+        except ConnectionRefusedError:
+            fix = "start it, and check its port and `listen`: the default is loopback only"
+            return failed("reach", "the connection was refused", fix)
+        except OSError as error:
+            fix = "check the host's name, the route to it, and that a firewall admits this port"
+            return failed("reach", cause(error), fix)
+
+        match door:
+            case Door.SILENT:
+                fix = f"resume or restart it if it is frozen; otherwise {_GIVE_PORT}"
+                return failed("reach", "it takes connections, but says nothing", fix)
+            case Door.FOREIGN:
+                return failed("reach", "what listens there is not a KV peer", _GIVE_PORT)
+            case Door.LOCKED if not self._has_secret:
+                return failed("reach", "it requires a secret, and none is set here", _GIVE_SECRET)
+            case Door.OPEN if self._has_secret:
+                fix = "set the secret on both or on neither; a stock peer cannot use one"
+                return failed("reach", "a secret is set here, and it has none", fix)
+        return ok("reach", f"it listens, with {'a' if self._has_secret else 'no'} secret")
+
+    def _check_own_name(self, name: str) -> Iterator[Finding]:
+        """Its own loads, and those that a directory sends to it, go by the name that it gives."""
+        try:
+            knock(name, self._allow, self._settings.peer_timeout_s)
+        except (Forbidden, OSError, ValueError) as error:
+            yield warning(
+                "own address",
+                f"it calls itself {name}, which cannot be dialled from here: {cause(error)}",
+                "set its `advertise` to an address that other nodes can reach",
+            )
+
+
+def _explain_inquiry(error: PeerError) -> Finding:
+    if error.reason is Reason.DENIED:
+        return failed("dial-back", str(error), _GIVE_SECRET)
+    if error.reason is Reason.INCOMPATIBLE:
+        return failed("handshake", str(error), "run the same version of kvpeer on both")
+    return failed(
+        "dial-back",
+        str(error),
+        "add this host to the peer's `allow`; behind a firewall or NAT, pass --listen with an "
+        "open port, and --advertise with the address that the peer can reach",
+    )
+
+
+def _shake_hands(tier: Tier, info: PeerInfo, address: str) -> Finding:
+    result = tier.lookup([], address).result()  # It needs a session, and asks for nothing.
+    if result.reason is Reason.COMPLETE:
+        kind = "stock vLLM" if info.is_stock else "kvpeer"
+        return ok("handshake", f"{kind}, with blocks of {format_size(info.layout.block_bytes)}")
+    fix = _overload_or(result.reason, "its log says why it refused or dropped the session")
+    return failed("handshake", f"{result.reason}: {result.detail}", fix)
+
+
+def _move_a_block(tier: Tier, info: PeerInfo, address: str) -> Finding:
+    if info.is_stock:
+        return warning("data path", "cannot be checked: a stock peer has no test block to send")
+    tier.memory[:] = 255
+    with tier.load([PING_KEY], address) as load:
+        result = load.result()
+        if result.reason is Reason.COMPLETE and not tier.memory.any():
+            return ok("data path", "it wrote a test block into this process")
+    if result.reason is Reason.COMPLETE:
+        fix = "do not load from it with `verify` off; try UCX_TLS=tcp on both, to find the bad path"
+        return failed("data path", "its test block arrived with wrong bytes", fix)
+    fix = (
+        "UCX uses ports of its own: open them (UCX_TCP_PORT_RANGE picks which), and give both "
+        "nodes a UCX_TLS and UCX_NET_DEVICES that reach each other"
+    )
+    text = f"{result.reason}: {result.detail}"
+    return failed("data path", text, _overload_or(result.reason, fix))
+
+
+def _overload_or(reason: Reason, fix: str) -> str:
+    return "try again, or raise the limit that it names" if reason is Reason.OVERLOADED else fix
