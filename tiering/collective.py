@@ -18,6 +18,8 @@ class Collective:
     def __init__(self, group: "ProcessGroup | None", timeout_s: float) -> None:
         if not 0.001 <= timeout_s <= 86_400:
             raise ValueError(f"timeout_s must be between a millisecond and a day, not {timeout_s}")
+        if group is not None and group.name().lower() != "gloo":
+            raise ValueError(f'make the group with backend="gloo", not {group.name()!r}')
         self._group = group
         self._timeout = timedelta(seconds=timeout_s)
         self._broken_by: str | None = None

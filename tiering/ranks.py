@@ -16,7 +16,7 @@ from p2p.core.reasons import Reason
 from tiering.collective import Collective, RankLost
 from tiering.handoff import Remote
 from tiering.load import Load
-from tiering.loader import too_large
+from tiering.admission import too_large
 from tiering.results import LoadResult
 from tiering.shard import Shard, route
 from tiering.tier import Tier
@@ -152,8 +152,9 @@ class RankLoad:
             load.cancel()
 
     def release(self) -> None:
-        """Cancel it if it is still running, and let this rank's blocks be evicted."""
-        self._is_cancelled = True
+        """Cancel it, and let this rank's blocks be evicted."""
+        # The other ranks must not count on blocks that may be evicted here.
+        self._best = _worst([self._best, replace(self._best, usable=0, reason=Reason.CANCELLED)])
         for load in self._loads:
             load.release()
 
