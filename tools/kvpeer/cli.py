@@ -13,6 +13,7 @@ from kvpeer.commands.fetch import fetch
 from kvpeer.commands.lookup import lookup
 from kvpeer.commands.replay import replay
 from kvpeer.commands.serve import serve
+from kvpeer.commands.simulate import simulate
 from kvpeer.commands.status import status
 from kvpeer.console import Failure, note
 
@@ -31,6 +32,7 @@ app.command()(lookup)
 app.command()(status)
 app.command()(doctor)
 app.command()(replay)
+app.command()(simulate)
 
 
 def _show_version(asked: bool) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import queue
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from transports.control import MAX_FRAME_BYTES, Loss, Lost, Received
@@ -28,6 +28,7 @@ class MemoryLink:
     def __init__(
         self, steps: Steps, listeners: dict[str, "MemoryLink"], address: str, aliases: Sequence[str]
     ) -> None:
+        self.on_wake: Callable[[], None] = lambda: None  # For a simulator, which cannot `wait`.
         self._steps = steps
         self._listeners = listeners
         self._names = [address, *aliases]
@@ -63,7 +64,7 @@ class MemoryLink:
             elif not connection.broken:
                 connection.frames.append(frame)
                 # A step delivers the oldest frame, so order holds however steps are shuffled.
-                self._steps.add(self, lambda: self._deliver_oldest(connection))
+                self._steps.add(self, connection.target, lambda: self._deliver_oldest(connection))
 
     def hang_up(self, peer: str) -> None:
         with self._steps.lock:
@@ -94,6 +95,7 @@ class MemoryLink:
     def wake(self) -> None:
         if self._bell.empty():
             self._bell.put(None)
+        self.on_wake()
 
     def close(self) -> None:
         """Frames already sent are still delivered. Call `MemoryNetwork.cut` first for a crash."""
@@ -117,7 +119,7 @@ class MemoryLink:
 
     def _notice_later(self, closed: "MemoryLink") -> None:
         if any(connection.target is closed for connection in self._connections.values()):
-            self._steps.add(closed, lambda: self.lose_connections_to(closed))
+            self._steps.add(closed, self, lambda: self.lose_connections_to(closed))
 
     def _deliver_oldest(self, connection: _Connection) -> None:
         if connection.broken:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Step:
-    """Call it once. `owner` is the link or transport that sends, so a schedule can freeze one."""
+    """Call it once. Its two ends are links or transports, so a schedule can freeze or part them."""
 
-    owner: object
+    owner: object  # The sender.
+    target: object  # None if nobody is there.
     _action: Callable[[], None]
     _lock: "threading.RLock"
 
@@ -26,9 +27,9 @@ class Steps:
         self._unscheduled: deque[Step] = deque()
         self._scheduling = False
 
-    def add(self, owner: object, action: Callable[[], None]) -> None:
+    def add(self, owner: object, target: object, action: Callable[[], None]) -> None:
         with self.lock:
-            self._unscheduled.append(Step(owner, action, self.lock))
+            self._unscheduled.append(Step(owner, target, action, self.lock))
             # A step that runs at once adds the next, and a long write must not recurse.
             if self._scheduling:
                 return

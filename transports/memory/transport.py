@@ -23,6 +23,9 @@ class MemoryTransport:
         pool: memoryview,
         block_len: int,
     ) -> None:
+        # For a simulator. Each is given a write and the index of one of its blocks.
+        self.on_read: Callable[[Write, int], None] = lambda write, index: None
+        self.may_land: Callable[[Write, int], bool] = lambda write, index: True
         self._steps = steps
         self._running = running
         self._name = name
@@ -54,7 +57,7 @@ class MemoryTransport:
             elif self._owner_of(write.target) is None:
                 self._end(write, Outcome.REFUSED, "the target cannot be reached")
             else:
-                self._steps.add(self, partial(self._read, write, 0))
+                self._next(write, partial(self._read, write, 0))
 
     def poll(self) -> list[Completion]:
         with self._steps.lock:
@@ -90,14 +93,18 @@ class MemoryTransport:
     def _slot(self, slot: int) -> memoryview:
         return self._pool[slot * self._block_len : (slot + 1) * self._block_len]
 
+    def _next(self, write: Write, step: Callable[[], None]) -> None:
+        self._steps.add(self, self._owner_of(write.target), step)
+
     def _read(self, write: Write, index: int) -> None:
         if self._writes.get(write.id) is not write:
             return
         if index == len(write.sources):
             self._end(write, Outcome.DONE)
         else:
+            self.on_read(write, index)
             block = bytes(self._slot(write.sources[index]))
-            self._steps.add(self, partial(self._land, write, index, block))
+            self._next(write, partial(self._land, write, index, block))
 
     def _land(self, write: Write, index: int, block: bytes) -> None:
         owner = self._owner_of(write.target)
@@ -105,9 +112,9 @@ class MemoryTransport:
             self._end(write, Outcome.BROKEN, "the target has gone")
             return
         # A fenced window swallows the block, and the writer cannot tell.
-        if write.target == owner._endpoint():
+        if write.target == owner._endpoint() and self.may_land(write, index):
             owner._slot(write.destinations[index])[:] = block
-        self._steps.add(self, partial(self._read, write, index + 1))
+        self._next(write, partial(self._read, write, index + 1))
 
     def _end(self, write: Write, outcome: Outcome, detail: str = "") -> None:
         if self._writes.get(write.id) is write:

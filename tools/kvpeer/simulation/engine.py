@@ -1,0 +1,100 @@
+"""A node's caller. It uses the tier as an engine would, and checks every answer."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from kvpeer.simulation.ledger import block_for
+from kvpeer.simulation.network import address_of
+from kvpeer.simulation.process import Process
+from tiering import Load, LoadResult, LookupResult, Offer, Reason, Remote
+
+# Deadlines are noticed in a sweep, which waits a moment after a pause.
+DEADLINE_SLACK_S = 0.1
+
+
+class Engine:
+    def __init__(self, process: Process) -> None:
+        self.process, self.tier = process, process.tier
+        self.name, self.address = process.name, address_of(process.name)
+        self.loads: list[Load] = []
+        self._numbers = itertools.count(1)
+
+    def put(self, keys: Sequence[bytes]) -> int:
+        self.process.note("puts", list(keys))
+        return self.tier.put(keys, self._blocks(keys))
+
+    def add(self, offer: Offer, keys: Sequence[bytes]) -> None:
+        self.process.note(f"adds to {offer.remote.id}", list(keys))
+        offer.add(keys, self._blocks(keys))
+
+    def load(self, keys: Sequence[bytes], *peers: str, timeout_s: float | None = None) -> Load:
+        name = f"load {next(self._numbers)}"
+        self.process.note(f"starts {name} from {' '.join(peers) or 'the fleet'}", list(keys))
+        timeout_s = self.tier.settings.load_timeout_s if timeout_s is None else timeout_s
+        return self._watch(name, self.tier.load(keys, peers, timeout_s), keys, timeout_s)
+
+    def claim(self, remote: Remote, keys: Sequence[bytes]) -> Load:
+        name = f"load {next(self._numbers)}"
+        self.process.note(f"starts {name}, claiming {remote.id} from {remote.address}", list(keys))
+        timeout_s = self.tier.settings.handoff_timeout_s
+        return self._watch(name, self.tier.claim(remote, keys), keys, timeout_s)
+
+    def lookup(self, keys: Sequence[bytes], peer: str) -> Future[LookupResult]:
+        self.process.note(f"looks up at {peer}", list(keys))
+        answer = self.tier.lookup(keys, peer)
+        self._expect("a lookup", answer.done, self.tier.settings.load_timeout_s)
+        return answer
+
+    # `Tier.clear` and `Tier.close` wait for the driver's thread. These do the same, and return.
+
+    def clear(self) -> None:
+        self.process.note("clears its cache")
+        self._reset(self.process.pool.clear)
+
+    def close(self) -> None:
+        self.process.note("closes")
+        self._reset(partial(self.process.later, 0.0, self.process.exit))
+
+    def _reset(self, then: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+
+        def on_done() -> None:
+            self.process.note("has reset")
+            done.set_result(then())
+
+        self.process.driver.call(partial(self.process.loader.reset, on_done))
+        self._expect("a reset", done.done, self.tier.settings.drain_timeout_s + 1)
+
+    def _blocks(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [block_for(key, self.tier.layout.block_bytes) for key in keys]
+
+    def _watch(self, name: str, load: Load, keys: Sequence[bytes], timeout_s: float) -> Load:
+        self.loads.append(load)
+        load.add_done_callback(partial(self._check_result, name, keys))
+        self._expect(name, load.done, timeout_s)
+        return load
+
+    def _expect(self, name: str, is_done: Callable[[], bool], within_s: float) -> None:
+        process = self.process
+
+        def check() -> None:
+            if is_done():
+                return
+            if process.now() - process.resumed_at < DEADLINE_SLACK_S:
+                process.later(DEADLINE_SLACK_S, check)
+            else:
+                process.fail(f"{name} has no result after its {within_s:g} s")
+
+        process.later(within_s + DEADLINE_SLACK_S, check)
+
+    def _check_result(self, name: str, keys: Sequence[bytes], result: LoadResult) -> None:
+        process, pool = self.process, self.process.pool
+        process.note(f"ends {name} with", result)
+        if result.reason is Reason.COMPLETE and result.usable != len(keys):
+            process.fail(f"{name} is complete with {result.usable} of {len(keys)} blocks")
+        usable = keys[: result.usable]
+        for key, slot in zip(usable, pool.find(usable), strict=True):
+            if slot is None or not pool.holds(slot, key):
+                process.fail(f"{name} reports {key.decode()}, which is missing or wrong")

@@ -1,0 +1,27 @@
+"""Finds every table in a node by walking its objects, so that a new one cannot be overlooked."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from p2p.core.node import Node
+
+_CONTAINERS = (dict, list, set, deque)
+# Not tables: a node's own addresses, its counters, and the parts that it is given.
+_SKIPPED = {"own_names", "context", "_context", "_fleet", "_pool", "_clock"}
+
+
+def table_sizes(node: Node) -> dict[str, int]:
+    """The length of each container that is not empty, by its path from the node."""
+    return dict(_walk(node, "node", {id(node)}))
+
+
+def _walk(part: object, path: str, seen: set[int]) -> Iterator[tuple[str, int]]:
+    for name, value in getattr(part, "__dict__", {}).items():
+        if name in _SKIPPED or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, _CONTAINERS):
+            if value:
+                yield f"{path}.{name}", len(value)
+        elif type(value).__module__.startswith(("p2p.", "tiering.")):
+            yield from _walk(value, f"{path}.{name}", seen)
