@@ -49,10 +49,13 @@ class Child:
         with suppress(BrokenPipeError):  # `finish` says why it ended.
             self._pipe.send((method, arguments))
 
-    def finish(self) -> Any:
+    def finish(self, timeout_s: float | None = None) -> Any:
+        if not self._pipe.poll(timeout_s):
+            raise Failure(f"a child process did not answer in {timeout_s} s")
         try:
             error, value = self._pipe.recv()
         except (EOFError, ConnectionResetError):
+            self._process.join()
             raise Failure(f"a child process ended with status {self._process.exitcode}") from None
         if error:
             raise Failure(f"a child process failed: {error}")
@@ -61,6 +64,9 @@ class Child:
     def freeze(self) -> None:
         os.kill(self.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def is_frozen(self) -> bool:
+        return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
 
     def thaw(self) -> None:
         os.kill(self.pid, signal.SIGCONT)

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from kvpeer.commands.bench import bench
+from kvpeer.commands.chaos import chaos
 from kvpeer.commands.demo import demo
 from kvpeer.commands.doctor import doctor
 from kvpeer.commands.fetch import fetch
@@ -32,6 +34,8 @@ app.command()(lookup)
 app.command()(status)
 app.command()(doctor)
 app.command()(replay)
+app.command()(chaos)
+app.command()(bench)
 app.command()(simulate)
 
 

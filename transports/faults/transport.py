@@ -65,6 +65,12 @@ class FaultyTransport:
         self._link_free_at = 0.0
         self.set_plan(plan)
 
+    @property
+    def writes_under_way(self) -> int:
+        """Those that are held back or running, even if their ending has been reported."""
+        with self._lock:
+            return len(self._held) + len(self._posted)
+
     def set_plan(self, plan: Plan) -> None:
         """Follow another plan from its start, from any thread. One without STALL also releases."""
         if plan.has(Fault.FLIP_BIT) and (self._pool is None or not self._spare_slots):

@@ -1,0 +1,1 @@
+"""`kvpeer chaos`: real tiers in real processes, put through faults and checked from outside."""

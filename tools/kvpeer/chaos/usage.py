@@ -1,0 +1,28 @@
+"""What a process is using, as the kernel sees it."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    memory_mib: int  # Private memory. The pool is shared, and its size is fixed.
+    mappings: int
+    descriptors: int
+    threads: int
+
+    @classmethod
+    def of(cls, pid: int) -> "Usage":
+        process = Path(f"/proc/{pid}")
+        private_kib = re.findall(r"RssAnon:\s*(\d+)", (process / "status").read_text())
+        return cls(
+            int(private_kib[0]) >> 10,
+            (process / "maps").read_bytes().count(b"\n"),
+            len(list((process / "fd").iterdir())),
+            len(list((process / "task").iterdir())),
+        )
+
+    def growth(self, before: "Usage", allowed: "Usage") -> dict[str, int]:
+        """How much each figure has grown, where that is more than is allowed."""
+        rows = zip(self._fields, self, before, allowed, strict=True)
+        return {name: now - then for name, now, then, most in rows if now - then > most}

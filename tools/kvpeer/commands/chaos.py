@@ -1,0 +1,131 @@
+"""`kvpeer chaos`: break real tiers in the ways that production does, and check what they do."""
+
+import json
+from dataclasses import asdict
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvpeer.console import BadInput, Failure, note, say, show_table
+from kvpeer.flags import Json
+
+if TYPE_CHECKING:
+    from kvpeer.chaos.runner import Report
+    from kvpeer.chaos.scenario import Scenario
+
+SOAK_MINUTES = 10.0
+MAX_SOAK_MINUTES = 24 * 60
+
+
+def chaos(
+    list_only: Annotated[bool, typer.Option("--list", help="Name the scenarios.")] = False,
+    names: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scenario",
+            metavar="NAME",
+            help="Run only this, or these if given again. A name without its /tcp runs every form.",
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seeds the data and the faults.")] = 0,
+    soak: Annotated[
+        bool, typer.Option("--soak", help="Run 8 clients under churn and random faults instead.")
+    ] = False,
+    minutes: Annotated[
+        float | None, typer.Option(metavar="M", help=f"How long to soak [{SOAK_MINUTES:g}].")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Put real tiers through faults, and check every byte.
+
+    Starts its own processes on loopback, then fails their writes and messages, and freezes, kills
+    and restarts them. Exits with 0 only if every scenario passes.
+    """
+    if soak and names:
+        raise BadInput("give --soak or --scenario, not both")
+    if minutes is not None and not soak:
+        raise BadInput("--minutes goes with --soak")
+    if minutes is not None and not 0 < minutes <= MAX_SOAK_MINUTES:
+        raise BadInput(f"--minutes must be above 0 and at most {MAX_SOAK_MINUTES}, not {minutes}")
+
+    from kvpeer.chaos import soak as soaking
+    from kvpeer.chaos.runner import Runner
+
+    scenarios = [soaking.soak(minutes or SOAK_MINUTES)] if soak else _choose(names or [])
+    if list_only:
+        _show_list(scenarios, as_json)
+        return
+
+    reports = []
+    with Runner(seed) as runner:
+        for number, scenario in enumerate(scenarios, 1):
+            reports.append(report := runner.run(scenario))
+            progress = f"[{number}/{len(scenarios)}] {report.name}"
+            note(f"{progress}: {_verdict(report)} in {report.seconds:.1f} s")
+            for problem in report.problems:
+                note(f"    {problem}")
+
+    if as_json:
+        rows = [asdict(report) for report in reports]
+        print(json.dumps({"seed": seed, "scenarios": rows}), flush=True)
+    else:
+        _show_reports(reports)
+    if failed := [report.name for report in reports if not report.passed]:
+        raise Failure(f"{len(failed)} of {len(reports)} scenarios failed: {', '.join(failed)}")
+
+
+def _choose(names: list[str]) -> list["Scenario"]:
+    from kvpeer.chaos.scenarios import SCENARIOS
+
+    def is_named(scenario: "Scenario", name: str) -> bool:
+        return f"{scenario.name}/".startswith(f"{name}/")
+
+    for name in names:
+        if not any(is_named(scenario, name) for scenario in SCENARIOS):
+            [nearest] = get_close_matches(name, [s.name for s in SCENARIOS], n=1, cutoff=0)
+            raise BadInput(f"there is no scenario {name!r}; did you mean {nearest!r}? See --list")
+    return [s for s in SCENARIOS if not names or any(is_named(s, name) for name in names)]
+
+
+def _show_list(scenarios: list["Scenario"], as_json: bool) -> None:
+    if as_json:
+        rows = [{"name": scenario.name, "summary": scenario.summary} for scenario in scenarios]
+        print(json.dumps({"scenarios": rows}), flush=True)
+        return
+    width = max(len(scenario.name) for scenario in scenarios)
+    for scenario in scenarios:
+        say(f"{scenario.name:{width}}  {scenario.summary}")
+
+
+def _show_reports(reports: list["Report"]) -> None:
+    show_table(
+        ["Scenario", "Verdict", "Fell back", "Slots back", "Blocks kept", "Wrong bytes", "Leaks"],
+        [
+            (
+                report.name,
+                _verdict(report),
+                _duration(report.fallback_s),
+                _duration(report.slots_back_s),
+                "-" if report.blocks_kept is None else _kept(report),
+                f"{report.wrong_bytes:,}",
+                ", ".join(f"{count} {name}" for name, count in report.leaks.items()) or "none",
+            )
+            for report in reports
+        ],
+    )
+    for report in reports:
+        for name, figure in report.figures.items():
+            say(f"{report.name}, {name}: {json.dumps(figure)}")
+
+
+def _verdict(report: "Report") -> str:
+    return "passed" if report.passed else "FAILED"
+
+
+def _duration(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:,.0f} ms"
+
+
+def _kept(report: "Report") -> str:
+    return f"{report.blocks_kept} of {report.blocks_requested}"
