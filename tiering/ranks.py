@@ -13,10 +13,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from p2p.core.reasons import Reason
+from tiering.admission import too_large
 from tiering.collective import Collective, RankLost
 from tiering.handoff import Remote
 from tiering.load import Load
-from tiering.admission import too_large
 from tiering.results import LoadResult
 from tiering.shard import Shard, route
 from tiering.tier import Tier

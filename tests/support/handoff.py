@@ -5,7 +5,7 @@ from hashlib import shake_128
 
 from p2p.parts import open_link, open_transport
 from tests.support.waiting import wait_until
-from tiering import Layout, Parts, Remote, Tier
+from tiering import Layout, Parts, Tier
 from transports.faults import Fault, FaultyLink, FaultyTransport, Plan, Rule
 
 # No timeout ends anything within a test's own, unless the test shortens it.
@@ -94,14 +94,14 @@ class BlockSide(Side):
     def start(self, block_bytes, slots, settings):
         return self.open(Layout(block_bytes), slots, settings)
 
-    def start_on_gloo(self, store, rank, block_bytes, slots):
+    def start_on_gloo(self, store, rank, block_bytes, slots, settings):
         from transports.distributed import DistributedTransport
 
         def transport(pool, block_bytes, settings):
             return DistributedTransport(pool, block_bytes, group, timeout_s=600)
 
         group = join_gloo(store, rank, 2)
-        return self.open(Layout(block_bytes), slots, {}, transport)
+        return self.open(Layout(block_bytes), slots, settings, transport)
 
     def blocks(self, keys):
         return [shake_128(key).digest(self.tier.layout.block_bytes) for key in keys]
@@ -135,7 +135,7 @@ class BlockSide(Side):
 
     # As a consumer
 
-    def claim(self, remote: Remote, keys):
+    def claim(self, remote, keys):
         self.loads[remote.id] = self.tier.claim(remote, keys)
 
     def result(self, id):
