@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
+from transports.data import BLANK
+
 
 def checksums(
     pool: memoryview, block_bytes: int, keys: Sequence[bytes], slots: Sequence[int]
@@ -12,7 +14,8 @@ def checksums(
     """Eight little-endian bytes for each block."""
     digests = [
         xxh3_64_intdigest(
-            pool[slot * block_bytes : (slot + 1) * block_bytes], xxh3_64_intdigest(key)
+            bytes(block_bytes) if slot == BLANK else pool[slot * block_bytes :][:block_bytes],
+            xxh3_64_intdigest(key),
         )
         for key, slot in zip(keys, slots, strict=True)
     ]

@@ -136,8 +136,8 @@ class Driver(ABC):
                 self._submit(effect)
             case Checksum():
                 self._sum(effect)
-            case Find(keys, _, reply) if keys == [PING_KEY]:
-                reply([BLANK], None)
+            case Find(keys, _, reply) if all(key.startswith(PING_KEY) for key in keys):
+                reply([BLANK] * len(keys), None)
             case Find():
                 self.node.owner.find(effect)
             case Receive():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-# As a write's only source: a block of zeros from outside the pool, for testing a path without
+# As all of a write's sources: a block of zeros from outside the pool, for testing a path without
 # sending anyone's KV. A transport that has no such block refuses it, as any slot out of range.
 BLANK = -2
 

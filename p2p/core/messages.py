@@ -18,7 +18,7 @@ MAX_KEY_BYTES = 256
 MAX_ID_CHARS = 512
 MAX_READERS = 1024
 
-# Every kvpeer node serves a block of zeros under this key, to a client that does not verify it.
+# Every kvpeer node serves a block of zeros under any key that begins with this.
 PING_KEY = b"\0kvpeer: is the data path open?\0"
 
 Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]

@@ -36,8 +36,9 @@ class Job:
             )
         if len(set(write.destinations)) != len(write.destinations):
             raise ValueError("a destination is repeated")
-        if len(write.sources) == 1 and write.sources[0] == BLANK:
-            sources = np.array([num_blocks], dtype=np.int32)  # An agent lists it after the pool.
+        if all(source == BLANK for source in write.sources):
+            # An agent lists the blank block after its pool.
+            sources = np.full(len(write.sources), num_blocks, dtype=np.int32)
         else:
             sources = _narrow(write.sources, num_blocks, "source")
         destinations = _narrow(write.destinations, target.num_blocks, "destination")

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from kvpeer.bench.results import Options, Row, take_turns, timings
+from kvpeer.bench.tiers import Throttle
 from kvpeer.child import Child
 from kvpeer.console import Failure
 from kvpeer.models import load_model
-from p2p import Settings, open_transport
-from tiering import Parts
-from transports.faults import Fault, FaultyTransport, Plan, Rule
 
 LENGTHS = (64, 256, 1024, 2048)
 THROTTLED_LENGTH = 1024
@@ -35,19 +33,14 @@ class Prefiller:
     def __init__(self, model_name: str) -> None:
         from tiering.transformers import PromptCache
 
-        def throttled(pool: memoryview, block_bytes: int, settings: Settings) -> FaultyTransport:
-            self._link = FaultyTransport(open_transport(pool, block_bytes, settings), Plan())
-            return self._link
-
+        link = Throttle()
+        self.throttle = link.set
         model = load_model(model_name, "float32")
-        self._cache = PromptCache(model, CAPACITY, parts=Parts(transport=throttled))
+        self._cache = PromptCache(model, CAPACITY, parts=link.parts)
         self._cache.save(_prompt(model), self._cache.prefill(_prompt(model)))
 
     def address(self) -> str:
         return self._cache.tier.address
-
-    def throttle(self, bytes_per_s: float) -> None:
-        self._link.set_plan(Plan([Rule(Fault.THROTTLE, bytes_per_s=bytes_per_s)]))
 
 
 class Engine:

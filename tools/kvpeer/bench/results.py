@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tiering.sizes import format_size
 
@@ -12,6 +12,8 @@ class Options:
     repeats: int
     most_bytes: int  # No load is larger.
     model: str
+    peer: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)  # For the link to `peer`.
 
 
 @dataclass(frozen=True)

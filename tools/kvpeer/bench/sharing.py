@@ -1,4 +1,4 @@
-"""One server, several loads at once."""
+"""Several loads from one server, and one load from several."""
 
 import time
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from kvpeer.console import Failure
 BLOCK_BYTES = 256 << 10
 CLIENTS = 4
 SMALL_BLOCKS = 4
+THROTTLED_BYTES_PER_S = 100e6
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -22,6 +23,7 @@ def run(options: Options) -> Iterator[Row]:
         address = holder.call("address")
         yield from _several_clients(options, address, large // CLIENTS)
         yield from _small_beside_large(options, address, large)
+    yield from _two_holders(options, max(large // 16, CLIENTS))
 
 
 def _several_clients(options: Options, address: str, count: int) -> Iterator[Row]:
@@ -65,3 +67,21 @@ def _small_beside_large(options: Options, address: str, large: int) -> Iterator[
             puller.check(len(keys))
     case = f"{describe(SMALL_BLOCKS, BLOCK_BYTES)} during {describe(large, BLOCK_BYTES)}"
     yield from timings("sharing", case, seconds, "the large load")
+
+
+def _two_holders(options: Options, count: int) -> Iterator[Row]:
+    with (
+        Child(Holder, count, BLOCK_BYTES, count, True) as first,
+        Child(Holder, count, BLOCK_BYTES, count, True) as second,
+        closing(Puller(count, BLOCK_BYTES, {})) as puller,
+    ):
+        addresses = [holder.call("address") for holder in (first, second)]
+        for holder in (first, second):
+            holder.call("throttle", THROTTLED_BYTES_PER_S)
+        contestants = {
+            "one holder": partial(puller.pull, addresses[0], count),
+            "two holders": partial(puller.pull, addresses, count),
+        }
+        seconds = take_turns(contestants, options.repeats, warm_ups=1)
+    case = f"{describe(count, BLOCK_BYTES)}, links of {THROTTLED_BYTES_PER_S / 1e6:g} MB/s"
+    yield from timings("sharing", case, seconds, "one holder", count * BLOCK_BYTES)

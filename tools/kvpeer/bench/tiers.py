@@ -5,18 +5,35 @@ from collections.abc import Mapping
 
 from kvpeer.bench import contents
 from kvpeer.console import Failure
-from tiering import Layout, Reason, Tier
+from p2p import Settings, open_transport
+from tiering import Layout, Parts, Reason, Tier
+from transports.faults import Fault, FaultyTransport, Plan, Rule
 
 
-def open_tier(slots: int, block_bytes: int, settings: Mapping[str, object]) -> Tier:
-    return Tier(Layout(block_bytes), slots * block_bytes, parts=None, **settings)
+class Throttle:
+    """The parts for a tier whose sending can be slowed."""
+
+    def __init__(self) -> None:
+        self.parts = Parts(transport=self._open)
+
+    def set(self, bytes_per_s: float) -> None:
+        self._transport.set_plan(Plan([Rule(Fault.THROTTLE, bytes_per_s=bytes_per_s)]))
+
+    def _open(self, pool: memoryview, block_bytes: int, settings: Settings) -> FaultyTransport:
+        self._transport = FaultyTransport(open_transport(pool, block_bytes, settings), Plan())
+        return self._transport
 
 
 class Holder:
     """A server with `count` blocks in scattered slots. Runs in a child."""
 
-    def __init__(self, count: int, block_bytes: int, slots: int = 0) -> None:
-        self._tier = open_tier(slots or count, block_bytes, {})
+    def __init__(
+        self, count: int, block_bytes: int, slots: int = 0, is_throttled: bool = False
+    ) -> None:
+        link = Throttle()
+        self.throttle = link.set
+        parts = link.parts if is_throttled else None
+        self._tier = Tier(Layout(block_bytes), (slots or count) * block_bytes, parts=parts)
         keys = contents.keys_of(count)
         for number in contents.scattered(count):
             self._tier.put([keys[number]], [contents.block(number, block_bytes)])
@@ -34,14 +51,14 @@ class Puller:
     """A client that starts each load with an empty cache."""
 
     def __init__(self, slots: int, block_bytes: int, settings: Mapping[str, object]) -> None:
-        self.tier = open_tier(slots, block_bytes, settings)
+        self.tier = Tier(Layout(block_bytes), slots * block_bytes, parts=None, **settings)
 
-    def pull(self, peer: str, count: int) -> float:
+    def pull(self, peer: str | list[str], count: int) -> float:
         seconds = self.load(peer, count)
         self.check(count)
         return seconds
 
-    def load(self, peer: str, count: int) -> float:
+    def load(self, peer: str | list[str], count: int) -> float:
         keys = contents.keys_of(count)
         started_at = time.perf_counter()
         with self.tier.load(keys, peer) as load:

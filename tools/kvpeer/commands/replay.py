@@ -45,8 +45,9 @@ def replay(
     Serves the trace on real tiers in this process, once alone and once with peers, and checks
     every block. Exits with 1 if any block was wrong.
     """
+    from kvpeer.plots import check_plot
     from kvpeer.replay import routing
-    from kvpeer.replay.plot import check_plot, save_plot
+    from kvpeer.replay.plot import save_plot
     from kvpeer.replay.trace import read_trace
 
     if not 1 <= nodes <= MAX_NODES:
