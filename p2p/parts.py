@@ -1,6 +1,7 @@
 """The real link and transport, as the settings describe them."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from p2p.core.settings import Settings
@@ -51,6 +52,9 @@ def _read_secret(settings: Settings) -> bytes | None:
     if len(secret) > MAX_SECRET_BYTES:
         raise ValueError(f"{source} is longer than {MAX_SECRET_BYTES} bytes")
     # An editor's byte-order mark or final newline must not make two copies of a secret differ.
+    if secret.startswith((b"\xff\xfe", b"\xfe\xff")):
+        with suppress(UnicodeDecodeError):  # Then it is binary, and began so by chance.
+            secret = secret.decode("utf-16").encode()
     secret = secret.removeprefix(b"\xef\xbb\xbf").strip()
     if not secret:
         raise ValueError(f"{source} is empty")

@@ -79,8 +79,12 @@ class Loader:
                 self._node.cancel(push.fetch)
 
     def reset(self, on_done: Callable[[], None]) -> None:
+        def finish() -> None:
+            self.cancel_all()  # A load begun meanwhile has counted blocks that are about to go.
+            on_done()
+
         self.cancel_all()
-        self._node.reset(on_done)
+        self._node.reset(finish)
 
     def cancel_all(self) -> None:
         for load in [*self._queued, *self._running]:

@@ -118,6 +118,7 @@ class Meter:
             record.failures = 0
         elif reason in _PEERS_FAULT and not self._is_silent():  # Sessions track the silent ones.
             record.failures += 1
+            record.retry_at = self._context.now + record.retry_after_s
         if self._first_at is not None:
             if record.is_warm:
                 record.latency_s = _blend(record.latency_s, self._first_at - self._started_at)

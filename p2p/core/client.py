@@ -33,6 +33,7 @@ from p2p.core.messages import (
     SliceDone,
     TransferDone,
     Window,
+    too_long_for_a_frame,
 )
 from p2p.core.reasons import Reason
 from p2p.core.requests import Fetch
@@ -108,6 +109,8 @@ class Client:
 
     def start(self, fetch: Fetch) -> None:
         progress = self._fetches[fetch] = _Progress(fetch, list(range(len(fetch.keys))))
+        if problem := too_long_for_a_frame(fetch.keys):
+            self._note(progress, Reason.TOO_LARGE, problem)
         self._review_fetch(progress)
 
     def adopt(self, fetch: Fetch, session: Session, id: str, verify: bool) -> None:

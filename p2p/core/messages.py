@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from p2p.core.layout import Layout
 from transports import Endpoint
+from transports.control import MAX_FRAME_BYTES
 
 VERSION = 1
 MAX_KEYS = 1 << 20
@@ -190,6 +191,15 @@ class _Header(Struct):
     kv_request_id: Id
     round_seq: Number
     stamp: tuple[Number, Number, Number] | None = None
+
+
+def too_long_for_a_frame(keys: list[bytes]) -> str:
+    """Why no message can carry these keys, or nothing."""
+    # Each key also has a header and a slot, and a fetch may describe a window.
+    room = MAX_FRAME_BYTES - (2 << 20) - 13 * len(keys)
+    if len(keys) * MAX_KEY_BYTES <= room or sum(map(len, keys)) <= room:
+        return ""
+    return f"the keys do not fit a message of {MAX_FRAME_BYTES >> 20} MiB"
 
 
 encode = msgspec.msgpack.encode

@@ -6,7 +6,7 @@ from functools import partial
 from p2p.core import stock
 from p2p.core.effects import Context
 from p2p.core.lobby import Lobby, Visit
-from p2p.core.messages import Ending, Lookup, LookupResp
+from p2p.core.messages import Ending, Lookup, LookupResp, too_long_for_a_frame
 from p2p.core.reasons import Reason
 from p2p.core.requests import Probe
 from p2p.core.session import Session, State
@@ -37,6 +37,9 @@ class Prober:
     def start(self, probe: Probe) -> None:
         id = self._context.new_id()
         asking = self._asking[id] = _Asking(probe)
+        if problem := too_long_for_a_frame(probe.keys):
+            self._end(id, Reason.TOO_LARGE, problem)
+            return
         asking.visit = Visit(probe.peer, partial(self._ask, id), partial(self._end, id))
         self._lobby.enter(asking.visit)
 

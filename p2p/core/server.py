@@ -20,6 +20,7 @@ from p2p.core.messages import (
     Push,
     TransferDone,
     Working,
+    too_long_for_a_frame,
 )
 from p2p.core.offers import Offers
 from p2p.core.pace import MAX_WRITES_IN_FLIGHT, Pace
@@ -68,7 +69,10 @@ class Server:
         return any(slice.round.session is session for slice in self._writes.values())
 
     def queued_bytes(self) -> int:
-        blocks = sum(round.unsent_blocks for round in self.rounds())
+        return sum(map(self._queued_for, self._busy.values()))
+
+    def _queued_for(self, client: _Client) -> int:
+        blocks = sum(round.unsent_blocks for round in client.rounds.values())
         return blocks * self._context.endpoint.block_len
 
     # What clients ask
@@ -149,10 +153,11 @@ class Server:
     def _backlog(self, client: _Client) -> str:
         """Only what is already queued counts, so a prompt of any length can be served."""
         limit = self._context.settings.max_queued_bytes
-        blocks = sum(round.unsent_blocks for round in client.rounds.values())
-        if blocks * self._context.endpoint.block_len * 2 >= limit:
+        half = (limit + 1) // 2
+        if self._queued_for(client) >= half:
             return f"this peer has half of max_queued_bytes ({limit}) waiting"
-        if self.queued_bytes() >= limit:
+        # One peer's one huge fetch must not shut the others out.
+        if sum(min(self._queued_for(other), half) for other in self._busy.values()) >= limit:
             return f"max_queued_bytes ({limit}) are waiting"
         return ""
 
@@ -182,7 +187,12 @@ class Server:
         assert session.theirs is not None
         client, settings = self._client(session), self._context.settings
         claimed = any(r.order and r.order.offer == offer for r in client.rounds.values())
-        if claimed or session.is_stock or self._overload(client, len(keys)):
+        if (
+            claimed
+            or session.is_stock
+            or too_long_for_a_frame(keys)
+            or self._overload(client, len(keys))
+        ):
             return
         id, target = self._context.new_id(), session.theirs.endpoint
         session.send(Push(id, offer, keys, settings.verify))

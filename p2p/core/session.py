@@ -30,6 +30,7 @@ class Session:
     acknowledged: bool = False
     failure: tuple[Reason, str] | None = None  # Set when dialling again would not help.
     predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
+    ousted: int | None = None  # The peer's incarnation in the session that this one replaced.
     wanted: bool = False  # Someone asked for this peer while the session was resting.
     heard_at: float = -math.inf
     used_at: float = 0.0

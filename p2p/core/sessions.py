@@ -7,6 +7,9 @@
 Each kvpeer node names its half of a session with a token. A `connect` with a new token means that
 the peer has started afresh, so we do too, but we keep our own token: if each side answered a new
 token with a new token, two nodes that dial at once could chase each other for ever.
+
+Incarnations have no order, so a `connect` from another one may be a dead node's last word. We take
+a new token then, and write the old incarnation off only once the new one has acknowledged it.
 """
 
 import math
@@ -136,7 +139,7 @@ class Sessions:
         if hello and hello.answers in self._by_token:
             self._learn_name(self._by_token[hello.answers], sender)
         session = self._by_name.get(sender)
-        if hello and hello.token < (self._newest_token.get(hello.incarnation) or 0):
+        if hello and self._is_outdated(hello, session):
             if session and session.window and not hello.answers:
                 # It may have dialled us under two names. The answer tells it that they are one.
                 self._send_greeting(session, answers=hello.token)
@@ -152,6 +155,12 @@ class Sessions:
         if session.theirs and not repeated:
             session = self._start_afresh(session, hello)
         self._accept(session, connect, repeated)
+
+    def _is_outdated(self, hello: Hello, session: Session | None) -> bool:
+        current = session.hello if session else None
+        if current and current.incarnation == hello.incarnation:
+            return hello.token < current.token
+        return hello.token < (self._newest_token.get(hello.incarnation) or 0)
 
     def _accept(self, session: Session, connect: Connect, repeated: bool) -> None:
         session.theirs = connect
@@ -171,8 +180,11 @@ class Sessions:
     def _start_afresh(self, session: Session, hello: Hello | None) -> Session:
         old = session.hello
         if old and (hello is None or hello.incarnation != old.incarnation):
-            self._newest_token.put(old.incarnation, math.inf)
-        fresh = self._open(session.address, session.names, session.token)
+            del self._by_token[session.token]
+            fresh = self._open(session.address, session.names)
+            fresh.ousted = old.incarnation
+        else:
+            fresh = self._open(session.address, session.names, session.token)
         self._closed(session)
         return fresh
 
@@ -238,6 +250,8 @@ class Sessions:
     def _maybe_ready(self, session: Session) -> None:
         if session.state is State.HANDSHAKE and session.theirs and session.acknowledged:
             session.state = State.READY
+            if session.ousted is not None:
+                self._newest_token.put(session.ousted, math.inf)
             self._roles.session_changed(session)
 
     def _make_room(self) -> bool:

@@ -43,7 +43,7 @@ def starting_node() -> Iterator[None]:
         yield
     except ValueError as error:
         raise BadInput(cause(error)) from None
-    except (OSError, MemoryError) as error:
+    except (OSError, MemoryError, RuntimeError) as error:
         raise Failure(cause(error)) from None
 
 
