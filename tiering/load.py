@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class LoadState:
     keys: list[bytes]
-    hints: Sequence[str]
-    claim: Claim | None  # Set for a hand-off.
     started_at: float
     deadline_at: float
+    hints: Sequence[str] = ()
+    claim: Claim | None = None  # Set for a hand-off.
+    in_turn: bool = False
     result: Future[LoadResult] = field(default_factory=Future)
     retired: threading.Event = field(default_factory=threading.Event)
     pins: dict[bytes, int] = field(default_factory=dict)

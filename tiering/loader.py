@@ -52,7 +52,7 @@ class Loader:
             self._end(load, Reason.TOO_LARGE, problem)
         elif len(self._running) >= MAX_LOADS:
             self._end(load, Reason.OVERLOADED, f"{MAX_LOADS} loads are running")
-        elif load.claim is None or None not in self._pool.find(load.keys):
+        elif load.claim is None or not (load.in_turn or None in self._pool.find(load.keys)):
             self._run(load)
         elif len(self._queued) >= MAX_QUEUED_HANDOFFS:
             self._end(load, Reason.OVERLOADED, f"{MAX_QUEUED_HANDOFFS} hand-offs are queued")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from p2p.core.layout import Layout
 from p2p.core.messages import MAX_KEYS
 from p2p.core.reasons import Reason
-from p2p.core.requests import Claim, Probe
+from p2p.core.requests import Probe
 from p2p.core.settings import Settings
 from p2p.core.status import Status
 from p2p.threaded import ask
@@ -115,8 +115,9 @@ class Tier:
     ) -> Load:
         """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting."""
         hints = [peer] if isinstance(peer, str) else peer or []
-        hints = [str(Address.parse(hint)) for hint in hints]
-        return self._start(keys, hints, None, timeout_s, self.settings.load_timeout_s)
+        state = self._new_load(keys, timeout_s, self.settings.load_timeout_s)
+        state.hints = [str(Address.parse(hint)) for hint in hints]
+        return self._start(state)
 
     def lookup(self, keys: Iterable[bytes], peer: str) -> Future[LookupResult]:
         """Which of `keys` a peer holds. Nothing stays pinned there."""
@@ -145,9 +146,22 @@ class Tier:
         """Begin a hand-off, as its producer."""
         return Offer(self._driver, self._pool, uuid.uuid4().hex if id is None else id)
 
-    def claim(self, remote: Remote, keys: Iterable[bytes], timeout_s: float | None = None) -> Load:
-        """Receive a hand-off, before or after it is offered. Its end releases the producer."""
-        return self._start(keys, [], remote._claim(), timeout_s, self.settings.handoff_timeout_s)
+    def claim(
+        self,
+        remote: Remote,
+        keys: Iterable[bytes],
+        timeout_s: float | None = None,
+        *,
+        in_turn: bool = False,
+    ) -> Load:
+        """Receive a hand-off, before or after it is offered. Its end releases the producer.
+
+        `in_turn` is for one part of a larger hand-off. It queues even if its blocks are here,
+        since pinning them could starve an earlier hand-off that its other parts wait behind.
+        """
+        state = self._new_load(keys, timeout_s, self.settings.handoff_timeout_s)
+        state.claim, state.in_turn = remote._claim(), in_turn
+        return self._start(state)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""
@@ -180,19 +194,16 @@ class Tier:
         atexit.unregister(self.close)
         self._fleet.close(self._loader.reset)
 
-    def _start(
-        self,
-        keys: Iterable[bytes],
-        hints: Sequence[str],
-        claim: Claim | None,
-        timeout_s: float | None,
-        default_timeout_s: float,
-    ) -> Load:
+    def _new_load(
+        self, keys: Iterable[bytes], timeout_s: float | None, default_timeout_s: float
+    ) -> LoadState:
         timeout_s = default_timeout_s if timeout_s is None else timeout_s
         if not 0 <= timeout_s <= 86_400:
             raise ValueError(f"timeout_s must be between 0 and a day, not {timeout_s}")
         now = self._driver.now()
-        state = LoadState(checked_keys(keys), hints, claim, now, now + timeout_s)
+        return LoadState(checked_keys(keys), now, now + timeout_s)
+
+    def _start(self, state: LoadState) -> Load:
         self._call(partial(self._loader.start, state))
         return Load(self._loader, state)
 
