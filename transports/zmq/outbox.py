@@ -9,6 +9,7 @@ the peer discard what it had not yet read from the first.
 """
 
 import itertools
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from transports.zmq.frames import Socket, try_send
 from transports.zmq.names import Resolver
 
 LINGER_S = 0.5
+_QUIET_S = 10.0
+
+logger = logging.getLogger("kvpeer")
 
 
 @dataclass(slots=True)
@@ -48,6 +52,7 @@ class Outbox:
         # Each kind of deadline has one duration, so insertion order is also expiry order.
         self._connect_by: dict[str, float] = {}
         self._free_at: dict[str, float] = {}
+        self._quiet_until = 0.0
         self.losses: dict[str, Lost] = {}  # Not yet told to the caller.
 
     def send(self, peer: str, frame: bytes) -> None:
@@ -117,7 +122,7 @@ class Outbox:
         """Dial the very IP that was checked, so that a name cannot change its meaning between."""
         allowed = [ip for ip in ips if self._allow.objection(ip) is None]
         if not allowed:
-            self._lose(way, Loss.DENIED, str(self._allow.objection(ips[0])))
+            self._forbid(way, str(self._allow.objection(ips[0])))
             return
         try:
             way.dealer = self._dealers.open(way.ticket, allowed[0], way.address.port)
@@ -129,6 +134,13 @@ class Outbox:
             if not try_send(way.dealer, frame):
                 break
         way.backlog.clear()
+
+    def _forbid(self, way: _Way, objection: str) -> None:
+        """A peer that is not dialled back hears nothing, so only this log can say why."""
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_S
+            logger.warning("did not dial %s: %s", way.peer, objection)
+        self._lose(way, Loss.DENIED, objection)
 
     def _read_reports(self) -> None:
         for report in self._dealers.reports():
