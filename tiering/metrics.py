@@ -96,7 +96,8 @@ def _peers(status: Status) -> Values:
 
 
 def _queues(status: Status) -> Values:
-    return {(name,): size for name, size in status.tables.items()}
+    sizes = {**status.tables, "finds_waiting": status.counts.get("finds_waiting", 0)}
+    return {(name,): size for name, size in sizes.items()}
 
 
 METRICS = (

@@ -1,6 +1,7 @@
 """`kvpeer status`: what a live node says of itself."""
 
 import json
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -44,6 +45,8 @@ def status(
             return error
 
     if watch:
+        # A shell starts background jobs with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             _watch(ask, as_json)
         return
