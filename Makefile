@@ -7,7 +7,7 @@ export UCX_NET_DEVICES := lo
 # Importing torch without cached bytecode takes many seconds, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test lint demo
+.PHONY: install test test-install lint demo
 
 install: $(VENV)/installed
 
@@ -19,6 +19,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 test: install
 	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal
+
+# A wheel and a git URL, each installed into a clean environment.
+test-install:
+	PYTHON=$(PYTHON) tests/install/check.sh
 
 lint: install
 	$(BIN)/ruff check .
