@@ -72,7 +72,8 @@ class Ranks:
         else:
             mine = route(shard, producers)
             for remote, groups in mine.reads.items():
-                loads[tier.claim(remote, shard.keys(keys, groups), timeout_s)] = len(groups)
+                load = tier.claim(remote, shard.keys(keys, groups), timeout_s, in_turn=True)
+                loads[load] = len(groups)
             for remote in mine.unread:
                 tier.release(remote)
             outcome = LoadResult(len(keys), len(keys), len(keys), 0.0, Reason.COMPLETE)

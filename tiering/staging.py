@@ -54,7 +54,8 @@ class Staging:
             raise ValueError(f"the tensors have {heads} heads, and the shard {len(shard.heads)}")
         self._groups = len(shard.groups)
         # Each is now [block][group][kv][head][token][dim], and still the engine's memory.
-        self._layers = [view.unflatten(2, (self._groups, -1)).transpose(1, 2) for view in views]
+        grouped = (torch.unflatten(view, 2, (self._groups, -1)) for view in views)
+        self._layers = [view.transpose(1, 2) for view in grouped]
         slot_shape = (len(layers), *self._layers[0].shape[2:])
         self.block_bytes = int(np.prod(slot_shape)) * self._dtype.itemsize
 
@@ -65,7 +66,9 @@ class Staging:
         if self._device.type != "cpu":
             self._host_batch = torch.empty_like(self._batch, device="cpu", pin_memory=is_cuda)
         self._rows = self._host_batch.numpy().view(np.uint8).reshape(-1, self.block_bytes)
-        self._stream = torch.cuda.Stream(self._device) if is_cuda else None
+        self._stream: torch.cuda.Stream | None = None
+        if is_cuda:
+            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
         self._lock = threading.Lock()  # There is one batch.
 
     def model(self, name: str, **fields: str) -> Model:

@@ -36,6 +36,9 @@ class Rank(Side):
         dist.barrier()  # Start-up may take longer than `timeout_s`.
         self.ranks = Ranks(self.tier, shard, self.group, timeout_s)
 
+    def layout(self):
+        return self.tier.layout
+
     def prefill(self, id, keys):
         """The parameters for the consumer."""
         with self.tier.offer(id) as offer:

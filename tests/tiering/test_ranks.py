@@ -9,11 +9,11 @@ import pytest
 
 from kvpeer.console import Failure
 from tests.support.forked import forked, together
-from tests.support.handoff import STALL, WAIT_S, prompt
+from tests.support.handoff import PATIENT, STALL, WAIT_S, prompt
 from tests.support.paged import paged
 from tests.support.rank import BLOCKS, Rank, block_table, model_kv
 from tests.support.waiting import wait_until
-from tiering import Layout, Ranks, Reason, Shard, Tier
+from tiering import Layout, Ranks, Reason, Shard, Tier, parse_params
 from tiering.staging import HEAD_MAJOR, LATENT, TOKEN_MAJOR
 from transports.faults import Fault, Rule
 
@@ -193,6 +193,26 @@ def test_a_hand_off_is_refused_if_only_its_parts_would_fit(start):
     assert engines.decode() == (Reason.TOO_LARGE, 0, False)
     assert engines.blocks_sent() == [0, 0]
     engines.await_idle()
+
+
+def test_a_part_that_is_cached_does_not_take_the_room_of_an_earlier_hand_off(start):
+    engines = start(2, 1, kv_heads=4)
+    small, filler = prompt("small", 2), prompt("filler", 22)
+    offers = {"main": engines.prefill(), "small": engines.prefill("small", small)}
+    layout = engines.producers[0].call("layout")
+    with Tier(layout, 26 * layout.block_bytes, **PATIENT) as tier:  # The first needs 24 slots.
+        ranks, zeros = Ranks(tier, Shard(4)), bytes(layout.block_bytes)
+        tier.put(Shard(4, 0, 2).keys(small), [zeros] * 4)
+        tier.put(filler, [zeros] * 22)
+        with tier.get(filler):
+            first = ranks.claim(parse_params(offers["main"]).producers, KEYS)
+            second = ranks.claim(parse_params(offers["small"]).producers, small)
+            assert tier.status().tables["queued_handoffs"] == 4
+        for load in (first, second):
+            with load:
+                result = load.agree(WAIT_S)
+                assert result and result.reason is Reason.COMPLETE
+        engines.await_idle()
 
 
 @pytest.mark.parametrize(
