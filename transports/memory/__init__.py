@@ -2,7 +2,8 @@
 
 from transports.memory.link import MemoryLink
 from transports.memory.network import MemoryNetwork
+from transports.memory.ordered import MemoryOrderedTransport
 from transports.memory.steps import Step
 from transports.memory.transport import MemoryTransport
 
-__all__ = ["MemoryLink", "MemoryNetwork", "MemoryTransport", "Step"]
+__all__ = ["MemoryLink", "MemoryNetwork", "MemoryOrderedTransport", "MemoryTransport", "Step"]

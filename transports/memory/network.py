@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from transports.memory.link import MemoryLink
+from transports.memory.ordered import MemoryOrderedTransport
 from transports.memory.steps import Step, Steps
 from transports.memory.transport import MemoryTransport
 
@@ -22,8 +23,11 @@ class MemoryNetwork:
         return MemoryLink(self._steps, self._links, address, aliases)
 
     def transport(self, pool: memoryview, block_len: int) -> MemoryTransport:
-        name = b"memory-%d" % next(self._serials)
-        return MemoryTransport(self._steps, self._transports, name, pool, block_len)
+        return MemoryTransport(self._steps, self._transports, self._new_name(), pool, block_len)
+
+    def ordered_transport(self, pool: memoryview, block_len: int) -> MemoryOrderedTransport:
+        name = self._new_name()
+        return MemoryOrderedTransport(self._steps, self._transports, name, pool, block_len)
 
     def cut(self, a: str, b: str) -> None:
         """Break the connections between two nodes, losing the frames on them. Both may redial."""
@@ -32,3 +36,6 @@ class MemoryNetwork:
             if first is not None and second is not None:
                 first.lose_connections_to(second)
                 second.lose_connections_to(first)
+
+    def _new_name(self) -> bytes:
+        return b"memory-%d" % next(self._serials)

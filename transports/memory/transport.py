@@ -119,5 +119,8 @@ class MemoryTransport:
     def _end(self, write: Write, outcome: Outcome, detail: str = "") -> None:
         if self._writes.get(write.id) is write:
             del self._writes[write.id]
-            self._completions.append(Completion(write.id, outcome, detail))
-            self._wake()
+            self._report(Completion(write.id, outcome, detail))
+
+    def _report(self, completion: Completion) -> None:
+        self._completions.append(completion)
+        self._wake()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kvpeer.simulation.ledger import Lease, LedgerPool
 from p2p.core.messages import AbortAck, FetchBlocks, Message, SliceDone, TransferDone
 from transports import Endpoint, Outcome, Write
+from transports.ordered import Receive
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class Audit:
         self._fail = fail
         self._writes: dict[int, _Posted] = {}
         self._unended: dict[int, _Posted] = {}
+        self._receives: dict[int, list[Lease | None]] = {}
         self._ended_rounds: set[str] = set()
 
     # Frames
@@ -68,7 +70,7 @@ class Audit:
             self._fail(f"round {round} was ended twice")
         self._ended_rounds.add(round)
         for id, posted in self._unended.items():
-            if (ask := posted.asks[0]) and ask.round == round:
+            if any(ask and ask.round == round for ask in posted.asks):
                 self._fail(f"round {round} was ended before its write #{id}")
 
     # Writes
@@ -100,6 +102,14 @@ class Audit:
             return False
         self._fail(f"write #{write.id} landed in slot {slot}, which is not taken for it")
         return True
+
+    def receiving(self, receive: Receive) -> None:
+        self._receives[receive.id] = list(map(self._pool.leases.get, receive.slots or ()))
+
+    def landing(self, receive: Receive) -> None:
+        for lease in self._receives[receive.id]:
+            if lease is None or self._pool.leases.get(lease.slot) is not lease:
+                self._fail(f"receive #{receive.id} landed in a slot that is not taken for it")
 
     def summing(self, keys: Sequence[bytes], slots: Sequence[int]) -> None:
         for key, slot in zip(keys, slots, strict=True):

@@ -12,6 +12,7 @@ from tiering import Load, LoadResult, LookupResult, Offer, Reason, Remote
 
 # Deadlines are noticed in a sweep, which waits a moment after a pause.
 DEADLINE_SLACK_S = 0.1
+RESET_S = 1.0
 
 
 class Engine:
@@ -65,7 +66,10 @@ class Engine:
             done.set_result(then())
 
         self.process.driver.call(partial(self.process.loader.reset, on_done))
-        self._expect("a reset", done.done, self.tier.settings.drain_timeout_s + 1)
+        # A transport that cannot poll or fence gives no evidence, so the reset has to wait.
+        transport = self.process.transport
+        before = transport.breakdowns
+        self._expect("a reset", lambda: done.done() or transport.breakdowns > before, RESET_S)
 
     def _blocks(self, keys: Sequence[bytes]) -> list[bytes]:
         return [block_for(key, self.tier.layout.block_bytes) for key in keys]

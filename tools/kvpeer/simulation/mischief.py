@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from kvpeer.simulation.engine import Engine
@@ -22,11 +23,13 @@ class Mischief:
     def __init__(self, world: World, stall_timeout_s: float, may_lie: bool) -> None:
         self._world, self._dice = world, world.dice
         self._stall_timeout_s = stall_timeout_s
+        self._specs = {name: engine.process.spec for name, engine in world.engines.items()}
         faults = [fault for fault in Fault if may_lie or fault not in LIES]
         self._faults = self._dice.sample(faults, self._dice.randint(1, 6))
-        mishaps = [self._freeze, self._freeze, self._kill, self._close, self._partition, self._cut]
+        mishaps = [self._freeze, self._freeze, self._partition, self._cut, self._spoil_a_fence]
+        mishaps += [self._kill, self._close, self._misconfigure]
         self._mishaps: list[Callable[[Engine], None]] = [self._inject, self._inject]
-        self._mishaps += self._dice.sample(mishaps, self._dice.randint(0, 4))
+        self._mishaps += self._dice.sample(mishaps, self._dice.randint(0, 5))
 
     def do_something(self) -> None:
         engine = self._dice.choice(list(self._world.engines.values()))
@@ -40,6 +43,7 @@ class Mischief:
             engine.process.resume()
             if engine.process.is_alive:
                 engine.process.inject()
+                engine.process.transport.fences_to_fail = 0
 
     def _while_s(self) -> float:
         """From far inside a stall timeout to past a drain timeout."""
@@ -52,7 +56,7 @@ class Mischief:
     def _rule(self, fault: Fault) -> Rule:
         dice, probability = self._dice, self._dice.choice([0.05, 0.2, 0.5, 1.0])
         is_aimed = fault in FRAME_FAULTS and dice.random() < 0.5
-        block_bytes = next(iter(self._world.engines.values())).tier.layout.block_bytes
+        block_bytes = next(iter(self._specs.values())).layout.block_bytes
         return Rule(
             fault,
             times=dice.choice([None, 1, 5]),
@@ -70,6 +74,20 @@ class Mischief:
         self._world.kill(engine.name)
         self._world.timeline.after(self._while_s(), partial(self._restart, engine))
 
+    def _misconfigure(self, engine: Engine) -> None:
+        """It comes back with another hash seed for a while, and then as it was."""
+        spec = engine.process.spec
+        self._world.kill(engine.name)
+        self._world.launch(replace(spec, layout=replace(spec.layout, hash_seed="wrong")))
+        self._world.timeline.after(self._while_s(), partial(self._reconfigure, engine.name))
+
+    def _reconfigure(self, name: str) -> None:
+        self._world.kill(name)
+        self._world.launch(self._specs[name])
+
+    def _spoil_a_fence(self, engine: Engine) -> None:
+        engine.process.transport.fences_to_fail += 1
+
     def _close(self, engine: Engine) -> None:
         engine.process.later(0.0, engine.close)
         self._restart(engine)
@@ -78,7 +96,7 @@ class Mischief:
         if engine.process.is_alive:
             self._world.timeline.after(self._while_s() + 0.01, partial(self._restart, engine))
         elif self._world.engines[engine.name] is engine:
-            self._world.launch(engine.process.spec)
+            self._world.launch(self._specs[engine.name])
 
     def _partition(self, engine: Engine) -> None:
         network, other = self._world.network, self._other_than(engine)

@@ -1,4 +1,4 @@
-"""When the in-memory network's steps happen: after a delay, and not across a freeze or a partition."""
+"""When the network's steps happen: after a delay, and never across a freeze or a partition."""
 
 import random
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ class Wires:
     block_s: float = 0.001
     jitter: float = 0.0  # Every delay is off by up to this share of itself.
     writes_need_target: bool = False  # As on TCP. With CMA or RDMA a frozen node is written to.
+    is_ordered: bool = False  # Every write needs a receive, as on `torch.distributed`.
 
 
 @dataclass(eq=False)
@@ -28,12 +29,13 @@ class Network:
     def __init__(self, timeline: Timeline, wires: Wires, dice: random.Random) -> None:
         self.memory = MemoryNetwork(self._schedule)
         self.places: dict[object, Place] = {}  # By link and by transport.
-        self._timeline, self._wires, self._dice = timeline, wires, dice
+        self.wires = wires
+        self._timeline, self._dice = timeline, dice
         self._partitions: set[frozenset[str]] = set()
         self._held: list[Step] = []
 
     def after_about(self, delay_s: float, action: Action) -> None:
-        spread = self._wires.jitter * (2 * self._dice.random() - 1)
+        spread = self.wires.jitter * (2 * self._dice.random() - 1)
         self._timeline.after(delay_s * (1 + spread), action)
 
     def is_parted(self, a: str, b: str) -> bool:
@@ -62,14 +64,14 @@ class Network:
 
     def _schedule(self, step: Step) -> None:
         is_frame = isinstance(step.owner, MemoryLink)
-        delay_s = self._wires.frame_s if is_frame else self._wires.block_s / 2  # Read, then land.
+        delay_s = self.wires.frame_s if is_frame else self.wires.block_s / 2  # Read, then land.
         self.after_about(delay_s, partial(self._take, step, is_frame))
 
     def _take(self, step: Step, is_frame: bool) -> None:
         sender, target = self.places[step.owner], self.places.get(step.target)
         is_held = sender.is_frozen
         if target and not is_held:
-            is_unread = target.is_frozen and self._wires.writes_need_target and not is_frame
+            is_unread = target.is_frozen and self.wires.writes_need_target and not is_frame
             is_held = is_unread or self.is_parted(sender.name, target.name)
         if is_held:
             self._held.append(step)

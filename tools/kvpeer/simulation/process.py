@@ -20,6 +20,7 @@ from tiering import Parts, Tier
 from tiering.loader import Loader
 from transports import ControlLink, DataTransport, Write
 from transports.faults import Fault, Plan, Rule
+from transports.memory import MemoryTransport
 
 WAKE_S = 0.0001
 
@@ -71,7 +72,12 @@ class Process:
         return self.link
 
     def _open_transport(self, pool: memoryview, block_bytes: int, _: Settings) -> DataTransport:
-        inner = self._network.memory.transport(pool, block_bytes)
+        inner: MemoryTransport
+        if self._network.wires.is_ordered:
+            inner = self._network.memory.ordered_transport(pool, block_bytes)
+            inner.on_landing = self.audit.landing
+        else:
+            inner = self._network.memory.transport(pool, block_bytes)
         inner.on_read, inner.may_land = self._on_read, self.audit.may_land
         self._network.places[inner] = self._place
         self.transport = TappedTransport(self, inner, pool)

@@ -1,18 +1,22 @@
 """One seed: random work under random faults, then calm, in which everything must recover."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
+from kvpeer.simulation.engine import Engine
 from kvpeer.simulation.mischief import Mischief
 from kvpeer.simulation.network import Wires, address_of
 from kvpeer.simulation.timeline import Timeline, Violation
 from kvpeer.simulation.work import Work
 from kvpeer.simulation.world import World
-from p2p import Layout, Reason
+from tiering import Layout, LoadResult, Reason
+from tiering.policy import LAST_RETRY_S
 
 ACTIONS = 24
 MISHAPS = 12
-FAULT_FREE_SHARE = 0.05
+FAULT_FREE_SHARE = 0.1
+ORDERED_SHARE = 0.2
 
 # Slices and shares are sized in bytes, so only large blocks make a fetch take several of them.
 _BLOCK_BYTES = (64, 64, 64 << 10, 64 << 10, 256 << 10)
@@ -33,6 +37,7 @@ def run_seed(seed: int) -> Outcome:
         block_s=dice.choice([0.0001, 0.001, 0.004]),
         jitter=0.9,
         writes_need_target=dice.random() < 0.5,
+        is_ordered=dice.random() < ORDERED_SHARE,
     )
     with World(wires, dice.getrandbits(64)) as world:
         world.timeline.note("-", f"seed {seed}:", wires)
@@ -69,6 +74,9 @@ class _Run:
             self._check_nobody_was_blamed()
         else:
             self._work(Mischief(self._world, self._stall_s, may_lie=self._all_verify))
+            self._world.drain()
+            if self._world.network.wires.is_ordered:
+                self._regroup()
         self._recover()
 
     def _settings(self) -> dict[str, object]:
@@ -114,17 +122,33 @@ class _Run:
                 if (result := load.result()).reason in _ONLY_AFTER_FAULTS:
                     raise Violation(f"{engine.name}: with no faults, a load ended with {result}")
 
+    def _regroup(self) -> None:
+        """A fault ends an ordered link for good, so its nodes start again as a new group."""
+        for name, engine in list(self._world.engines.items()):
+            self._world.kill(name)
+            self._world.launch(engine.process.spec)
+
     def _recover(self) -> None:
         world = self._world
-        world.drain()
+        # A peer that kept failing is skipped for a while, but no longer than this.
+        forgiven_at = self._timeline.now + LAST_RETRY_S
+        if self._dice.random() < 0.3:
+            self._timeline.run(LAST_RETRY_S)
         engines = list(world.engines.values())
-        for holder, client in zip(engines, [*engines[1:], engines[0]], strict=True):
-            keys = [b"fresh-%b.%d" % (holder.name.encode(), at) for at in range(2)]
-            holder.put(keys)
-            load = client.load(keys, holder.address)
-            world.wait_for("a fresh load", load.done)
-            # A node that has learnt to prefill quickly may rightly prefer to.
-            if (result := load.result()).reason not in (Reason.COMPLETE, Reason.TOO_SLOW):
+        for holder, client in itertools.permutations(engines, 2):
+            result = self._fresh_load(holder, client)
+            if result.reason is Reason.PEER_DOWN and self._timeline.now < forgiven_at:
+                self._timeline.run(LAST_RETRY_S)
+                result = self._fresh_load(holder, client)
+            if result.reason is not Reason.COMPLETE:
                 raise Violation(f"{client.name}: after the faults, a load ended with {result}")
-            world.drain()
         world.settle()
+
+    def _fresh_load(self, holder: Engine, client: Engine) -> LoadResult:
+        keys = [f"fresh-{holder.name}{client.name}.{at}".encode() for at in range(2)]
+        holder.put(keys)
+        client.tier.record_prefill(1, 1e6)  # So that it does not prefer to recompute.
+        load = client.load(keys, holder.address)
+        self._world.wait_for("a fresh load", load.done)
+        self._world.drain()
+        return load.result()

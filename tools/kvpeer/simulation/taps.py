@@ -17,7 +17,8 @@ from transports import (
     Received,
     Write,
 )
-from transports.faults import FaultyLink, FaultyTransport, InjectedFault, Plan
+from transports.faults import Fault, FaultyLink, FaultyTransport, InjectedFault, Plan
+from transports.ordered import Receive
 
 if TYPE_CHECKING:
     from kvpeer.simulation.process import Process
@@ -54,7 +55,14 @@ class TappedLink(FaultyLink):
 class TappedTransport(FaultyTransport):
     def __init__(self, process: "Process", inner: DataTransport, pool: memoryview) -> None:
         super().__init__(inner, Plan(), pool=pool, clock=process.now, timer=process.later)
+        self.fences_to_fail = 0
+        self._failed_fences = 0
         self._process = process
+
+    @property
+    def breakdowns(self) -> int:
+        """Polls and fences that have raised."""
+        return self.fired[Fault.RAISE_ON_POLL] + self._failed_fences
 
     def submit(self, write: Write) -> None:
         process = self._process
@@ -70,11 +78,15 @@ class TappedTransport(FaultyTransport):
     def poll(self) -> list[Completion]:
         completions = super().poll()
         for completion in completions:
-            self._process.note("is told that write", completion)
+            self._process.note("is told that", completion)
             self._process.audit.write_ended(completion.write_id, completion.outcome)
         return completions
 
     def fence_window(self) -> Endpoint:
+        if self.fences_to_fail:
+            self.fences_to_fail -= 1
+            self._failed_fences += 1
+            raise InjectedFault("injected fault: no new window")
         window = super().fence_window()
         self._process.note("fences, and opens", window.metadata)
         return window
@@ -102,4 +114,7 @@ class SimulatedDriver(Driver):
     def _apply(self, effect: Effect) -> None:
         if isinstance(effect, Checksum):
             self._process.audit.summing(effect.keys, effect.slots)
+        elif isinstance(effect, Receive):
+            self._process.note(f"posts receive #{effect.id} into", effect.slots or "scratch")
+            self._process.audit.receiving(effect)
         super()._apply(effect)

@@ -145,6 +145,10 @@ class Work:
         else:
             added = self._dice.randint(added + 1, len(keys))
             producer.add(offer, keys[:added])
+            consumer = self._engine(other_than=producer)
+            if self._world.network.wires.is_ordered and self._dice.random() < 0.4:
+                process.note(f"pushes {offer.remote.id} to", consumer.name)
+                offer.push(self._dial(consumer))
             process.later(self._pause_s() / 3, partial(self._produce, producer, offer, keys, added))
 
     def _consume(self, consumer: Engine, remote: Remote, keys: list[bytes]) -> None:

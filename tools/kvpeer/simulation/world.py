@@ -89,6 +89,8 @@ class World:
             process = engine.process
             if left := table_sizes(process.node) | process.leftovers():
                 raise Violation(f"{engine.name} sleeps with {left}")
+            if not all(load.wait_until_retired(0) for load in engine.loads):
+                raise Violation(f"{engine.name} has a load that never retired")
             results = sum(process.loader.status().loads.values())
             if results != len(engine.loads):
                 raise Violation(f"{engine.name} had {results} results of {len(engine.loads)} loads")
