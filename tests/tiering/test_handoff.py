@@ -67,9 +67,6 @@ def pair(process):
     pair.producer("close")
 
 
-# Producer and consumer
-
-
 def test_an_offer_is_held_until_it_has_been_claimed(pair):
     pair.start()
     remote = pair.offer()
@@ -385,9 +382,6 @@ def test_aborting_a_moving_hand_off_replies_at_once_and_retires_when_its_writes_
     assert pair.consumer.intact(others) == 16 - 5
     assert pair.results() == {"cancelled": 1}
     pair.recovers()
-
-
-# Bad input
 
 
 def test_bad_ids_and_readers_are_named(pair):
