@@ -1,0 +1,69 @@
+"""The tables in docs/operations.md and docs/security.md say what the code does."""
+
+import re
+from pathlib import Path
+
+from prometheus_client import REGISTRY
+
+from p2p import Reason, Status
+from p2p.core import messages, offers, server
+from tiering import loader
+from tiering.metrics import METRICS, PEER_STATES
+from transports.control import MAX_FRAME_BYTES
+from transports.zmq.dealers import MAX_QUEUED_FRAMES
+
+DOCS = Path(__file__).parents[2] / "docs"
+OPERATIONS = (DOCS / "operations.md").read_text()
+
+
+def table(heading, page=OPERATIONS):
+    """The rows of the table whose first column has this heading."""
+    lines = page.partition(f"\n| {heading} |")[2].partition("\n\n")[0].splitlines()[2:]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_every_reason_is_listed_with_what_to_do():
+    rows = table("Reason")
+
+    assert [reason for reason, _, _ in rows] == list(Reason)
+    assert all(what and remedy for _, what, remedy in rows)
+
+
+def test_every_metric_is_listed_with_its_labels():
+    listed = [(name, labels) for name, labels, _ in table("Metric")]
+
+    assert listed == [(metric.name, "`, `".join(metric.labels)) for metric in METRICS]
+
+
+def test_every_state_of_a_peer_and_every_field_of_a_status_is_listed():
+    fields = {name for names, _ in table("Field") for name in names.split("`, `")}
+
+    assert {state for state, _ in table("A peer's state")} == set(PEER_STATES)
+    assert fields == {*Status.__struct_fields__, "is_stock", "layout"}
+
+
+def test_the_example_registers_a_tier(monkeypatch):
+    collectors, names = [], {}
+    monkeypatch.setattr(REGISTRY, "register", collectors.append)
+    [example] = re.findall(r"```python\n(.*?)```", OPERATIONS, re.DOTALL)
+
+    exec(example, names)
+
+    with names["tier"]:
+        assert len(list(collectors[0].collect())) == len(METRICS)
+
+
+def test_the_stated_limits_are_those_enforced():
+    rows = table("Limit", (DOCS / "security.md").read_text())
+
+    assert {name: int(value.replace(",", "")) for name, value, _ in rows if value[0].isdigit()} == {
+        "Bytes in a message": MAX_FRAME_BYTES,
+        "Keys in a request": messages.MAX_KEYS,
+        "Bytes in a key": messages.MAX_KEY_BYTES,
+        "Rounds of one peer": server.MAX_ROUNDS_PER_PEER,
+        "Keys, and so pins, in one peer's rounds": server.MAX_KEYS_PER_PEER,
+        "Messages waiting for a peer that does not read": MAX_QUEUED_FRAMES,
+        "Loads running in one tier": loader.MAX_LOADS,
+        "Hand-offs waiting for room in one tier": loader.MAX_QUEUED_HANDOFFS,
+        "Open offers": offers.MAX_OFFERS,
+    }
