@@ -8,6 +8,7 @@ from tiering import Layout, Reason, Tier
 
 BLOCK_BYTES = 64
 PATIENT = {"stall_timeout_s": 60, "load_timeout_s": 120, "peer_timeout_s": 120}
+SETTINGS = PATIENT | {"allow_cma": False}  # Without CMA, a tier closes with no settling time.
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def stack():
 @pytest.fixture
 def tier(stack):
     def tier(slots=64, **settings):
-        started = Tier(Layout(BLOCK_BYTES), slots * BLOCK_BYTES, **PATIENT | settings)
+        started = Tier(Layout(BLOCK_BYTES), slots * BLOCK_BYTES, **SETTINGS | settings)
         return stack.enter_context(started)
 
     return tier

@@ -1,6 +1,5 @@
 """Each limit at its real value: the sender is refused at once, and other peers carry on."""
 
-import pytest
 import zmq
 
 from p2p import Settings, inquire
@@ -51,15 +50,14 @@ def test_an_oversized_message_closes_only_its_own_connection(serve, tier, stack)
     assert server.serves(other)
 
 
-@pytest.mark.parametrize("ask", ["load", "lookup"])
-def test_a_tier_says_when_its_keys_do_not_fit_a_message(serve, tier, ask):
+def test_a_tier_says_when_its_keys_do_not_fit_a_message(serve, tier):
     count = MAX_FRAME_BYTES // MAX_KEY_BYTES
     keys = [index.to_bytes(MAX_KEY_BYTES, "big") for index in range(count)]
     server, node = serve(), tier(slots=count)
 
-    result = getattr(node, ask)(keys, server.address).result()
+    results = [ask(keys, server.address).result() for ask in (node.load, node.lookup)]
 
-    assert result.reason is Reason.TOO_LARGE, result.detail
+    assert [result.reason for result in results] == [Reason.TOO_LARGE] * 2
     assert server.serves(node)
 
 
@@ -73,19 +71,16 @@ def test_a_tier_refuses_a_load_over_its_own_limit(serve, tier):
     assert server.serves(node)
 
 
-@pytest.mark.parametrize(
-    ("count", "length", "limit"),
-    [(MAX_KEYS + 1, 1, MAX_KEYS), (1, MAX_KEY_BYTES + 1, MAX_KEY_BYTES)],
-    ids=["keys in a request", "bytes in a key"],
-)
-def test_a_request_out_of_bounds_is_refused(serve, rogue, tier, count, length, limit):
+def test_too_many_keys_or_too_long_a_key_is_refused(serve, rogue, tier):
     server = serve()
     (sender := rogue(server)).shake_hands()
 
-    sender.send(Lookup("big", [bytes(length)] * count, 0))
+    sender.send(Lookup("many", [b"x"] * (MAX_KEYS + 1), 0))
+    sender.send(Lookup("long", [bytes(MAX_KEY_BYTES + 1)], 0))
     sender.send(Lookup("fine", server.keys, 0, pin=False))
 
-    assert_refused(sender.receive(), "big", Reason.DENIED, f"<= {limit}")
+    assert_refused(sender.receive(), "many", Reason.DENIED, f"<= {MAX_KEYS}")
+    assert_refused(sender.receive(), "long", Reason.DENIED, f"<= {MAX_KEY_BYTES}")
     assert all(sender.receive().hits)
     assert server.serves(tier())
 

@@ -1,5 +1,6 @@
 import logging
 import os
+from itertools import product
 
 import pytest
 
@@ -22,29 +23,24 @@ def server(serve, secret_file):
     return serve("--secret-file", secret_file)
 
 
-def test_a_file_and_the_environment_give_the_same_secret(server, tier, monkeypatch):
+def test_a_secret_is_the_same_however_it_is_given(server, tier, tmp_path, monkeypatch):
     monkeypatch.setenv("KVPEER_SECRET", SECRET)
-
     assert server.serves(tier())
 
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_secret_is_the_same_however_an_editor_saved_it(server, tier, tmp_path, encoding):
-    (tmp_path / "copy").write_bytes(f"{SECRET} \r\n\r\n".encode(encoding))
-
-    assert server.serves(tier(secret_file=str(tmp_path / "copy")))
+    monkeypatch.setenv("KVPEER_SECRET", "a file wins over this")
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "copy").write_bytes(f"{SECRET} \r\n\r\n".encode(encoding))
+        assert server.serves(tier(secret_file=str(tmp_path / "copy")))
 
 
-@pytest.mark.parametrize(
-    ("secret", "cause"), [(None, "requires a secret"), (b"a guess", "secret differs")]
-)
-def test_an_outsider_gets_no_answer(server, rogue, tier, tripwire, secret_file, secret, cause):
-    for inquiry in (False, True):
+def test_an_outsider_gets_no_answer(server, rogue, tier, tripwire, secret_file):
+    causes = {None: "requires a secret", b"a guess": "secret differs"}
+    for secret, inquiry in product(causes, (False, True)):
         outsider = rogue(server, secret=secret, advertise=tripwire.address)
         outsider.greet(inquiry)
         lost = outsider.receive()
         assert lost.loss is Loss.DENIED
-        assert cause in lost.detail
+        assert causes[secret] in lost.detail
 
     assert server.serves(tier(secret_file=secret_file))
     assert not tripwire.was_dialled()  # Metadata, status and blocks would all go that way.

@@ -40,21 +40,21 @@ def model(dtype):
     return Model("tiny", 1024, 16, {"dtype": dtype})
 
 
-def test_two_healthy_peers_pass_and_two_that_differ_fail():
+def test_a_healthy_peer_passes_and_two_that_differ_fail():
     with Tier(model("float16"), "4KiB") as half, Tier(model("float32"), "4KiB") as full:
         flags = ("--peer-timeout-s", 60, "--load-timeout-s", 120)
-        alike = kvpeer("doctor", half.address, half.address, *flags)
-        unlike = kvpeer("doctor", half.address, full.address, *flags)
+        alone = kvpeer("doctor", half.address, *flags)
+        both = kvpeer("doctor", half.address, full.address, *flags)
 
-    assert (alike.returncode, alike.stderr) == (0, "")
-    assert "FAIL" not in alike.stdout
+    assert (alone.returncode, alone.stderr) == (0, "")
+    assert "FAIL" not in alone.stdout
     for step in ("NIXL", "path", "fence", "locked memory", "reach", "dial-back", "handshake"):
-        assert f" {step} " in alike.stdout
-    assert "UCX picked cma" in alike.stdout
-    assert unlike.returncode == 1
-    assert unlike.stdout.count("it wrote a test block") == 2
-    assert "'float16' on the first, and 'float32' on the second" in unlike.stdout
-    assert "fix: start both with the same dtype" in unlike.stdout
+        assert f" {step} " in alone.stdout
+    assert "UCX picked cma" in alone.stdout
+    assert both.returncode == 1
+    assert both.stdout.count("it wrote a test block") == 2
+    assert "'float16' on the first, and 'float32' on the second" in both.stdout
+    assert "fix: start both with the same dtype" in both.stdout
 
 
 def test_it_names_tcp_when_cma_is_refused():
@@ -184,3 +184,9 @@ def test_layouts_are_compared_field_by_field():
         "fingerprint": WARNING,
     }
     assert "PYTHONHASHSEED" in found["hash_seed"].fix
+
+
+def test_equal_fingerprints_cover_the_fields_that_a_stock_peer_leaves_out():
+    findings = compare_layouts(Layout(64, "abc", "0", {"model": "tiny"}), Layout(64, "abc", "0"))
+
+    assert [finding.verdict for finding in findings] == [OK] * 3

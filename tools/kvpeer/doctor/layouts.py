@@ -22,7 +22,7 @@ def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
             yield failed(name, text, _FIXES.get(name, f"start both with the same {name}"))
         elif name in stated[0] and name in stated[1]:
             yield ok(name, repr(stated[0][name]))
-        else:
+        elif not (first.fingerprint and second.fingerprint):  # Or those speak for it.
             who, values = ("first", stated[0]) if name in stated[0] else ("second", stated[1])
             yield warning(name, f"only the {who} states it, as {values[name]!r}")
 

@@ -1,0 +1,25 @@
+"""`kvpeer status` and `kvpeer doctor` against tiers inside an idle vLLM."""
+
+import json
+
+from tests.support.command import kvpeer
+from tests.vllm.nodes import TIERS
+
+PATIENT = ("--peer-timeout-s", 60, "--load-timeout-s", 120)
+
+
+def test_status_and_doctor_see_both_kinds_of_tier_and_harm_neither(host):
+    ours, stock = host(TIERS["kvpeer"]), host(TIERS["stock"])
+    stock.fill(4)
+
+    statuses = [kvpeer("status", node.address(), "--json", *PATIENT) for node in (ours, stock)]
+    doctor = kvpeer("doctor", ours.address(), stock.address(), *PATIENT)
+
+    our_status, stock_status = (json.loads(done.stdout) for done in statuses)
+    assert our_status["pool"]["slots"] == 16
+    assert stock_status["is_stock"]
+    assert stock_status["layout"]["fingerprint"] == our_status["layout"]["fingerprint"]
+    assert doctor.returncode == 0, doctor.stdout
+    assert doctor.stdout.count("it wrote a test block") == 1
+    assert doctor.stdout.count("a stock peer has no test block") == 1
+    assert ours.try_pull(stock.address(), 4) == 4
