@@ -92,8 +92,8 @@ class Client:
         self._claims = claims
         self._fetches: dict[Fetch, _Progress] = {}
         self.rounds: dict[tuple[Session, str], Round] = {}
-        self._fencing = False
         self._window_is_open = True
+        self._fence_again_at = math.inf  # After a failed fence, which leaves no window open.
 
     def __len__(self) -> int:
         return len(self._fetches)
@@ -348,7 +348,11 @@ class Client:
                 self._stop(round.progress, Reason.STALLED, f"{round.session.address} went silent")
 
         oldest_at = min((round.abandoned_at for round in self.rounds.values()), default=math.inf)
-        if self._fencing or oldest_at == math.inf:
+        if not self._window_is_open:
+            if clock.passed(self._fence_again_at):
+                self._fence()
+            return
+        if oldest_at == math.inf:
             return
         patience_s = settings.drain_timeout_s
         if self.quarantined_slots() > LARGE_QUARANTINE * self._context.endpoint.num_blocks:
@@ -357,7 +361,7 @@ class Client:
             self._fence()
 
     def _fence(self) -> None:
-        self._fencing, self._window_is_open = True, False
+        self._window_is_open, self._fence_again_at = False, math.inf
         for round in list(self.rounds.values()):
             if round.state is State.ABANDONED or round.writes_ended:
                 continue
@@ -371,15 +375,12 @@ class Client:
         self._context.emit(FenceWindow(self._fenced))
 
     def _fenced(self, window: Endpoint | None) -> None:
-        self._fencing = False
-        rounds = list(self.rounds.values())
         if window is None:
-            for round in rounds:
-                round.abandoned_at = self._context.now  # Keep holding them, and try again.
+            self._fence_again_at = self._context.now + self._context.settings.stall_timeout_s
             return
         self._context.endpoint = window
         self._context.counts["fences"] += 1
-        for round in rounds:
+        for round in list(self.rounds.values()):
             round.writes_ended, round.needs_fence = True, False
             self._review_round(round)
         self._window_is_open = True

@@ -45,6 +45,7 @@ class Hello(Struct, omit_defaults=True):
     stall_timeout_s: Seconds
     fields: Annotated[dict[Text, Text], Meta(max_length=64)] = {}
     answers: Number = 0  # The token of the `connect` that this one replies to.
+    doubts: bool = False  # The sender has another session with us, and wants an answer first.
     inquiry: bool = False  # The sender wants a description, not a session.
 
 

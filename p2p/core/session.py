@@ -30,7 +30,7 @@ class Session:
     acknowledged: bool = False
     failure: tuple[Reason, str] | None = None  # Set when dialling again would not help.
     predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
-    ousted: int | None = None  # The peer's incarnation in the session that this one replaced.
+    proven: int = 0  # The peer's latest token seen in a stamp. It and older ones cannot return.
     wanted: bool = False  # Someone asked for this peer while the session was resting.
     heard_at: float = -math.inf
     used_at: float = 0.0
@@ -46,6 +46,10 @@ class Session:
     @property
     def is_stock(self) -> bool:
         return self.theirs is not None and self.theirs.kvpeer is None
+
+    def carry_on_from(self, old: "Session") -> None:
+        """This session has the token of `old`, and the peer remembers what went with that."""
+        self.window, self.proven, self._sent = old.window, old.proven, old._sent
 
     def send(self, message: Message) -> None:
         """Does nothing once the session is closed, so rounds that outlive it need not check."""
@@ -66,5 +70,5 @@ class Session:
         sender, receiver, count = message.stamp
         if (sender, receiver) != (self.hello.token, self.token) or count <= self._received:
             return False
-        self._received = count
+        self._received, self.proven = count, sender
         return True

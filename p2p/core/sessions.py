@@ -4,15 +4,15 @@
     HANDSHAKE → REFUSED → CLOSED      the layouts differ; remembered for a while
     RESTING → HANDSHAKE               the session that follows one with a stock peer
 
-Each kvpeer node names its half of a session with a token. A `connect` with a new token means that
-the peer has started afresh, so we do too, but we keep our own token: if each side answered a new
-token with a new token, two nodes that dial at once could chase each other for ever.
+Each kvpeer node names its half of a session with a token. A `connect` with another token may mean
+that the peer has started afresh. It may also be a dead node's last word, or the same peer dialling
+us under a second name. So it replaces a session only if it answers our own token. If it does not,
+we answer it with doubts, and a peer that means it says so again.
 
-Incarnations have no order, so a `connect` from another one may be a dead node's last word. We take
-a new token then, and write the old incarnation off only once the new one has acknowledged it.
+The fresh session keeps our token: if each side answered a new token with a new token, two nodes
+could chase each other for ever. Only a new incarnation gets a new one, which the old cannot know.
 """
 
-import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -43,7 +43,6 @@ class Sessions:
         self._by_name: dict[str, Session] = {}
         self._by_token: dict[int, Session] = {}
         keep_s = context.settings.idle_timeout_s
-        self._newest_token: Recent[int, float] = Recent(context.clock, keep_s)  # By incarnation.
         self._silent: Recent[str, None] = Recent(context.clock, keep_s)
         self.own_names = {context.address}
 
@@ -70,10 +69,11 @@ class Sessions:
         session = self._by_name.get(name)
         return (session.address if session else name) in self._silent
 
-    def greeting(self, token: int = 0, answers: int = 0) -> Connect:
+    def greeting(self, token: int = 0, answers: int = 0, doubts: bool = False) -> Connect:
         context, layout, window = self._context, self._layout(), self._context.endpoint
         stall_s = context.settings.stall_timeout_s
-        hello = Hello(VERSION, context.incarnation, token, stall_s, dict(layout.fields), answers)
+        hello = Hello(VERSION, context.incarnation, token, stall_s, dict(layout.fields))
+        hello.answers, hello.doubts = answers, doubts
         return Connect(
             peer_id=context.address,
             agent_metadata=window.metadata,
@@ -139,11 +139,6 @@ class Sessions:
         if hello and hello.answers in self._by_token:
             self._learn_name(self._by_token[hello.answers], sender)
         session = self._by_name.get(sender)
-        if hello and self._is_outdated(hello, session):
-            if session and session.window and not hello.answers:
-                # It may have dialled us under two names. The answer tells it that they are one.
-                self._send_greeting(session, answers=hello.token)
-            return
         if session is None and not self._make_room():
             self._turn_away(sender, hello)
             return
@@ -152,24 +147,22 @@ class Sessions:
             session.theirs = connect
             return
         repeated = session.theirs is not None and _same_session(session.theirs, connect)
+        if hello and session.hello and not repeated:
+            if hello.answers != session.token:
+                self._send_greeting(session, answers=hello.token, doubts=True)
+                return
+            if hello.incarnation == session.hello.incarnation and hello.token <= session.proven:
+                return
         if session.theirs and not repeated:
             session = self._start_afresh(session, hello)
         self._accept(session, connect, repeated)
 
-    def _is_outdated(self, hello: Hello, session: Session | None) -> bool:
-        current = session.hello if session else None
-        if current and current.incarnation == hello.incarnation:
-            return hello.token < current.token
-        return hello.token < (self._newest_token.get(hello.incarnation) or 0)
-
     def _accept(self, session: Session, connect: Connect, repeated: bool) -> None:
         session.theirs = connect
         hello = connect.kvpeer
-        if hello:
-            self._newest_token.put(hello.incarnation, hello.token)
         # A second `connect` is fatal to a stock peer, and an answer needs no answer.
-        if session.window is None or (hello and not hello.answers):
-            self._greet(session, answers=hello.token if hello else 0)
+        if session.window is None or (hello and (hello.doubts or hello.answers != session.token)):
+            self._greet(session)
         self._heard(session)
         if not repeated and (differences := self._layout().differences(connect.layout)):
             self._refuse(session, differences)
@@ -178,25 +171,23 @@ class Sessions:
             self._maybe_ready(session)
 
     def _start_afresh(self, session: Session, hello: Hello | None) -> Session:
-        old = session.hello
-        if old and (hello is None or hello.incarnation != old.incarnation):
+        if hello and session.hello and hello.incarnation == session.hello.incarnation:
+            fresh = self._open(session.address, session.names, session.token)
+            fresh.carry_on_from(session)
+        else:
             del self._by_token[session.token]
             fresh = self._open(session.address, session.names)
-            fresh.ousted = old.incarnation
-        else:
-            fresh = self._open(session.address, session.names, session.token)
         self._closed(session)
         return fresh
 
     def _learn_name(self, dialled: Session, name: str) -> None:
-        """The peer that we dialled calls itself `name`. The newer session speaks for both."""
-        other = self._by_name.get(name, dialled)
-        older, newer = sorted((dialled, other), key=lambda session: session.token)
-        newer.names |= {name, *older.names}
-        self._by_name.update(dict.fromkeys(newer.names, newer))
-        if older is not newer:
-            older.names = set()
-            self._remove(older)
+        """The peer that we dialled calls itself `name`. A session with that name serves both."""
+        known = self._by_name.get(name, dialled)
+        known.names |= {name, *dialled.names}
+        self._by_name.update(dict.fromkeys(known.names, known))
+        if dialled is not known:
+            dialled.names = set()
+            self._remove(dialled)
 
     def _met_ourselves(self, hello: Hello) -> None:
         if session := self._by_token.get(hello.token):
@@ -235,23 +226,21 @@ class Sessions:
         self._by_name.update(dict.fromkeys(names, session))
         return session
 
-    def _greet(self, session: Session, answers: int = 0) -> None:
+    def _greet(self, session: Session) -> None:
         waited_s = self._context.now - session.started_at
         session.greet_at = self._context.now + max(FIRST_RETRY_S, waited_s)
-        self._send_greeting(session, answers)
+        self._send_greeting(session, answers=session.hello.token if session.hello else 0)
 
-    def _send_greeting(self, session: Session, answers: int) -> None:
+    def _send_greeting(self, session: Session, answers: int, doubts: bool = False) -> None:
         # The peer keeps whichever copy came first, so all copies name the same window.
         session.window = window = session.window or self._context.endpoint
-        connect = self.greeting(session.token, answers)
+        connect = self.greeting(session.token, answers, doubts)
         connect.agent_metadata, connect.base_addr = window.metadata, window.base_addr
         self._context.emit(Send(session.address, connect))
 
     def _maybe_ready(self, session: Session) -> None:
         if session.state is State.HANDSHAKE and session.theirs and session.acknowledged:
             session.state = State.READY
-            if session.ousted is not None:
-                self._newest_token.put(session.ousted, math.inf)
             self._roles.session_changed(session)
 
     def _make_room(self) -> bool:
@@ -304,7 +293,6 @@ class Sessions:
     # Time
 
     def sweep(self) -> None:
-        self._newest_token.sweep()
         self._silent.sweep()
         passed, settings = self._context.clock.passed, self._context.settings
         for session in self.all():
