@@ -4,6 +4,7 @@ Before a pull, `Policy.objection` skips a peer that is predicted to lose. During
 cuts it short when it is losing. With no estimate of the prefill rate, neither ever objects.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ class PeerRecord:
     bytes_per_s: float | None = None  # From then on.
     is_warm: bool = False  # The first fetch pays for connecting, so its latency says nothing.
     failures: int = 0
+    failed_at: float = -math.inf
     retry_at: float | None = None  # Set while it is being skipped.
     retry_after_s: float = FIRST_RETRY_S
 
@@ -65,9 +67,7 @@ class Policy:
         elif record.retry_at is None:
             record.retry_at = now + record.retry_after_s
         elif now >= record.retry_at:
-            record.retry_after_s = min(2 * record.retry_after_s, LAST_RETRY_S)
-            record.retry_at = now + record.retry_after_s
-            return None
+            return None  # The retry is spent only when a fetch begins.
         return objection
 
     def _objection(self, peer: str, record: PeerRecord, blocks: int) -> tuple[Reason, str] | None:
@@ -100,10 +100,13 @@ class Meter:
     ) -> None:
         self._context = context
         self._is_silent = is_silent
-        self._record = policy.record(peer)
+        self._record = record = policy.record(peer)
         self._started_at = self.moved_at = context.now
         self._first_at: float | None = None
         self._later_bytes = 0
+        if record.retry_at is not None and context.now >= record.retry_at:
+            record.retry_after_s = min(2 * record.retry_after_s, LAST_RETRY_S)
+            record.retry_at = context.now + record.retry_after_s
 
     def arrived(self, blocks: int) -> None:
         self.moved_at = self._context.now
@@ -117,7 +120,8 @@ class Meter:
         if reason in (Reason.COMPLETE, Reason.MISS):
             record.failures = 0
         elif reason in _PEERS_FAULT and not self._is_silent():  # Sessions track the silent ones.
-            record.failures += 1
+            record.failures += self._started_at >= record.failed_at  # One incident counts once.
+            record.failed_at = self._context.now
             record.retry_at = self._context.now + record.retry_after_s
         if self._first_at is not None:
             if record.is_warm:

@@ -50,6 +50,8 @@ def test_a_losing_peer_is_skipped_probed_now_and_then_and_used_again_when_it_rec
     assert policy.objection(PEER, 100)[0] is Reason.TOO_SLOW
     clock.now += FIRST_RETRY_S
     assert policy.objection(PEER, 100) is None
+    assert policy.objection(PEER, 100) is None  # Asking, with no fetch, spends nothing.
+    fetch(policy, context, BLOCK_S * 4)
     assert policy.objection(PEER, 100)[0] is Reason.TOO_SLOW
 
     fetch(policy, context, BLOCK_S / 10)
