@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+VLLM_VENV := .venv-vllm
 
 # Tests and the demo keep their data plane on loopback.
 export UCX_NET_DEVICES := lo
 # Importing torch without cached bytecode takes many seconds, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-install lint demo
+.PHONY: install test test-chaos test-install test-vllm lint demo
 
 install: $(VENV)/installed
 
@@ -18,11 +19,25 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal -m "not slow"
+
+# Every chaos scenario, proof that they can fail, and a network partition (which needs root).
+test-chaos: install
+	$(BIN)/pytest --ignore tests/vllm -m slow
 
 # A wheel and a git URL, each installed into a clean environment.
 test-install:
 	PYTHON=$(PYTHON) tests/install/check.sh
+
+# vLLM pins its own versions of many packages, so its tests have their own environment.
+$(VLLM_VENV)/installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt torch
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-deps -r tests/vllm/requirements.txt -e .
+	touch $@
+
+test-vllm: $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/pytest tests/vllm
 
 lint: install
 	$(BIN)/ruff check .

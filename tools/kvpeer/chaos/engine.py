@@ -17,7 +17,18 @@ from kvpeer.chaos.rig import Rig
 from kvpeer.chaos.spy import Mishap, NixlSpy
 from kvpeer.chaos.tap import Fields
 from kvpeer.chaos.traffic import Tally, Traffic
-from tiering import Blocks, Layout, Load, LoadResult, LookupResult, Offer, Remote, Tier
+from tiering import (
+    Blocks,
+    Layout,
+    Load,
+    LoadResult,
+    LookupResult,
+    Offer,
+    Ranks,
+    Remote,
+    Shard,
+    Tier,
+)
 from transports.faults import Plan
 
 
@@ -102,6 +113,10 @@ class Engine:
     def progress(self, load: int) -> int:
         return self._requests[load].load.progress
 
+    def has_begun(self, load: int) -> bool:
+        """Whether its first block is here, or never will be."""
+        return bool(self._tier.match(self._requests[load].keys[:1])) or self.has_result(load)
+
     def has_result(self, load: int) -> bool:
         return bool(self._requests[load].ended_at)
 
@@ -116,7 +131,8 @@ class Engine:
         request, tier = self._requests[load], self._tier
         with request.load:
             found = tier.match(request.keys), wrong_bytes(tier, request.keys)
-            return Outcome(request.load.result(), request.started_at, request.ended_at[0], *found)
+        tier.status()  # The tier's thread answers this only after it has taken the release.
+        return Outcome(request.load.result(), request.started_at, request.ended_at[0], *found)
 
     def offer(self, id: str, keys: list[bytes], cached: int = 0) -> Remote:
         """Begin an offer or add to it. The first `cached` blocks are in the pool already."""
@@ -137,6 +153,12 @@ class Engine:
 
     def release(self, remote: Remote) -> None:
         self._tier.release(remote)
+
+    def claim_replicated(self, producers: list[Remote], keys: list[bytes]) -> LoadResult | None:
+        """Receive KV that every producer rank holds whole, as an engine of one rank."""
+        self._known.update(Shard().keys(keys))
+        with Ranks(self._tier, Shard()).claim(producers, keys) as load:
+            return load.agree()
 
     def start_traffic(self, prompts: list[list[bytes]], seed: int, pause_s: float) -> None:
         self._known.update(*prompts)

@@ -1,6 +1,7 @@
 """Runs scenarios one after another, and gives each a verdict."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -13,7 +14,7 @@ from kvpeer.console import Failure
 
 # The allocator keeps memory and mappings, but a closed tier has no use for anything else.
 _KEPT_AFTER_CLOSING = Usage(memory_mib=1 << 30, mappings=1 << 30, descriptors=0, threads=0)
-SPARE_PROCESSES = 3
+SPARE_PROCESSES = 5
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,8 @@ class Runner:
         return self._spare.pop()
 
     def _close_tiers(self, trial: Trial) -> None:
-        for peer in trial.peers:
-            if peer.is_open:
-                peer.stop()
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(Peer.stop, [peer for peer in trial.peers if peer.is_open]))
         for peer in trial.peers:
             if peer.is_alive:
                 trial.count_leaks(partial(peer.growth, self._unused[peer], _KEPT_AFTER_CLOSING))

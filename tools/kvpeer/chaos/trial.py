@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvpeer.chaos.content import BLOCK_BYTES
 from kvpeer.chaos.engine import Outcome
@@ -29,6 +30,7 @@ SHORT_STALL_S = 1.5  # For scenarios about stalls that also need a healthy peer 
 
 AT_ONCE_S = 5.0  # Far above a round trip, and far below those timeouts.
 SLOTS_BACK_S = 15.0
+TRIES = 3
 MOST_LOG_LINES = 20
 LOG_LINES_PER_S = 2
 
@@ -104,20 +106,27 @@ class Trial:
     def inject(self, peer: Peer, *rules: Rule, mishaps: dict[Mishap, int] | None = None) -> None:
         peer.inject(Plan(rules, self.random.getrandbits(32)), mishaps or {})
 
-    def stall(self, server: Peer) -> None:
-        """Let two slices through, and hold the rest just above NIXL until the server is healed."""
-        self.inject(server, Rule(Fault.STALL, skip=2))
-
-    def catch_midway(self, server: Peer, client: Peer, load: int) -> int:
-        """Wait until a load from a stalled server has part of its blocks."""
-        wait_for("the first blocks", lambda: client.progress(load))
-        wait_for("a write to be held", lambda: server.fired()[Fault.STALL] and server.is_writing())
-        return load
+    def catch_midway(self, server: Peer, client: Peer, start: Callable[[], int]) -> int:
+        """Start a load, let two slices through, and hold the rest until the server is healed."""
+        for _ in range(TRIES):
+            self.inject(server, Rule(Fault.STALL, skip=2))
+            load = start()
+            wait_for("the first block", partial(client.has_begun, load))
+            if not client.has_result(load):
+                wait_for("a write to be held", server.is_writing)
+                return load
+            # A loaded machine kept someone waiting past a short stall timeout.
+            result = self.outcome(client, load).result
+            require(result.reason is Reason.STALLED, f"a load ended before its fault: {result}")
+            server.heal()
+            self.fetch_works(server, client)
+        raise Breach("every load stalled before its fault")
 
     def load_midway(self, server: Peer, client: Peer, blocks: int = BLOCKS) -> int:
-        keys = self.prompt(server, blocks=blocks)
-        self.stall(server)
-        return self.catch_midway(server, client, client.load(keys, [server.address]))
+        def start() -> int:
+            return client.load(self.prompt(server, blocks=blocks), [server.address])
+
+        return self.catch_midway(server, client, start)
 
     # Judging
 

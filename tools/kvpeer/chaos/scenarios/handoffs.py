@@ -6,8 +6,7 @@ from dataclasses import replace
 from kvpeer.chaos.peer import Peer, wait_for
 from kvpeer.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.chaos.trial import BLOCKS, LAYOUT, SLOTS, Trial, require
-from tiering import Reason, Remote
-from tiering.params import parse_params
+from tiering import Reason, Remote, Shard, parse_params
 from transports.faults import Fault, Rule
 
 table = Table()
@@ -80,8 +79,7 @@ def handoff_released_again(trial: Trial) -> None:
     trial.inject(producer, Rule(Fault.REFUSE))
     trial.falls_back(consumer, consumer.claim(remote, keys), Reason.TRANSFER_FAILED)
     wait_for("the failed round to end", lambda: not producer.is_writing())
-    trial.stall(producer)
-    retry = trial.catch_midway(producer, consumer, consumer.claim(remote, keys))
+    retry = trial.catch_midway(producer, consumer, lambda: consumer.claim(remote, keys))
     for _ in range(2):
         consumer.release(remote)
     consumer.lookup(keys, producer.address)  # Its answer shows that the releases have been read.
@@ -117,6 +115,23 @@ def handoff_from_bare_request(trial: Trial) -> None:
     require(named == ["bare", "nulls"] * 2, f"the notices named {named}")
 
 
+@table.add()
+def handoff_of_replicated_kv(trial: Trial) -> None:
+    """Four producer ranks hold the same KV, as with MLA. One is read, and all are released."""
+    producers, consumer = [trial.node(slots=BLOCKS) for _ in range(4)], trial.node()
+    keys = trial.prompt()
+    remotes = [producer.offer("replicated", Shard().keys(keys)) for producer in producers]
+    for producer in producers:
+        producer.seal("replicated")
+    claimed_at = time.monotonic()
+    result = consumer.claim_replicated(remotes, keys)
+    require(result and result.usable == BLOCKS, f"the hand-off fell short: {result}")
+    for producer in producers:
+        trial.slots_come_back(producer, since=claimed_at)
+    senders = sum(bool(producer.said("slice_done")) for producer in producers)
+    require(senders == 1, f"{senders} ranks sent blocks")
+
+
 @table.add(cases={"pool": (BLOCKS, SLOTS), "limit": (SLOTS, BLOCKS)})
 def handoff_too_large(trial: Trial, case: tuple[int, int]) -> None:
     """A hand-off can never fit. It is refused on arrival, and the next one goes on."""
@@ -147,8 +162,8 @@ def handoff_aborted_in_queue(trial: Trial) -> None:
 def handoff_aborted_while_moving(trial: Trial) -> None:
     """A moving hand-off is aborted. It ends at once, but retires only when its writes have."""
     producer, consumer = trial.pair(drain_timeout_s=60)
-    trial.stall(producer)
-    load = trial.catch_midway(producer, consumer, consumer.claim(*sealed_offer(trial, producer)))
+    remote, keys = sealed_offer(trial, producer)
+    load = trial.catch_midway(producer, consumer, lambda: consumer.claim(remote, keys))
     aborted_at = time.monotonic()
     consumer.cancel(load)
     trial.falls_back(consumer, load, Reason.CANCELLED, since=aborted_at, keeps=range(1, BLOCKS))

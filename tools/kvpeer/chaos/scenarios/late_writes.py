@@ -48,18 +48,19 @@ def frozen_server(trial: Trial) -> None:
 def frozen_server_resumes_early(trial: Trial) -> None:
     """A server resumes before any fence, so only the quarantine keeps its writes harmless."""
     server, client = trial.pair(drain_timeout_s=60)
-    client.cancel(load := freeze_mid_write(trial, server, client))
-    trial.falls_back(client, load, Reason.CANCELLED, keeps=range(1, BLOCKS))
+    load, frozen_at = freeze_mid_write(trial, server, client), time.monotonic()
+    client.cancel(load)
+    trial.falls_back(client, load, Reason.CANCELLED, since=frozen_at, keeps=range(1, BLOCKS))
     client.squat()
     trial.late_writes_are_harmless(server, client)
-    trial.slots_come_back(client, since=time.monotonic())
+    trial.slots_come_back(client, since=frozen_at)
 
 
 @table.add(BOTH_PATHS)
 def frozen_at_random(trial: Trial) -> None:
     """Ten times over, a server freezes at a random moment of a load that runs at full speed."""
     server, client = trial.pair(drain_timeout_s=0.05)
-    span_s, interrupted = 0.02, 0
+    span_s, interrupted = 0.02, 0  # The span shrinks until freezes fall inside loads.
     for _ in range(200):
         load = client.load(trial.prompt(server, blocks=MANY_BLOCKS), [server.address])
         time.sleep(trial.random.uniform(0, span_s))
@@ -105,16 +106,17 @@ def killed_server(trial: Trial) -> None:
     trial.restart(server)
 
 
-@table.add(BOTH_PATHS, {"before-fence": 60, "after-fence": 0.2})
-def control_link_drops(trial: Trial, case: float) -> None:
+@table.add(BOTH_PATHS, {"before-fence": False, "after-fence": True})
+def control_link_drops(trial: Trial, case: bool) -> None:
     """The control link breaks mid-load, and the server's writes land all the same."""
-    server, client = trial.node(drain_timeout_s=60), trial.node(drain_timeout_s=case)
+    server, client = trial.node(drain_timeout_s=60), trial.node(drain_timeout_s=0.2 if case else 60)
     load = trial.load_midway(server, client)
     trial.inject(client, Rule(Fault.DROP_LINK, times=1))
+    cut_at = time.monotonic()
     client.cancel(load)  # The link breaks under the abort.
-    trial.falls_back(client, load, Reason.CANCELLED, keeps=range(1, BLOCKS))
+    trial.falls_back(client, load, Reason.CANCELLED, since=cut_at, keeps=range(1, BLOCKS))
     wait_for("the link to break", client.fired)
-    if case < AT_ONCE_S:
+    if case:
         trial.slots_come_back(client)
     client.squat()
     trial.late_writes_are_harmless(server, client)
@@ -140,10 +142,10 @@ def client_resets(trial: Trial) -> None:
     load = freeze_mid_write(trial, server, client)
     reset_at = time.monotonic()
     client.clear()
-    require(client.squat() == 0, "the reset left slots in use")
-    trial.slots_come_back(client, since=reset_at)
-    require(time.monotonic() - reset_at < AT_ONCE_S, "the reset was slow")
+    trial.findings.slots_back_s = took_s = time.monotonic() - reset_at
+    require(took_s < AT_ONCE_S, f"the reset took {took_s:.1f} s")
     require(client.finish(load).result.reason is Reason.CANCELLED, "the load was not cancelled")
+    require(client.squat() == 0, "the reset left slots in use")
     trial.late_writes_are_harmless(server, client)
 
 

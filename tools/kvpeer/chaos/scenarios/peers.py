@@ -94,6 +94,23 @@ def loads_queue_up(trial: Trial) -> None:
     require_one_session(client, server)
 
 
+@table.add()
+def failed_peer_is_tried_again(trial: Trial) -> None:
+    """A server fails twice and heals. Loads that it could not serve do not use up its retry."""
+    server = trial.node()
+    client = trial.node(peers=[server.address])
+    trial.inject(server, Rule(Fault.REFUSE))
+    for _ in range(2):
+        trial.falls_back(client, client.load(trial.prompt(server)), Reason.TRANSFER_FAILED)
+    server.heal()
+
+    def is_asked() -> bool:
+        return trial.outcome(client, client.load(trial.prompt())).result.reason is Reason.MISS
+
+    wait_for("the server to be asked again", is_asked)
+    trial.completes(client, client.load(trial.prompt(server)))
+
+
 @table.add(BOTH_PATHS)
 def half_the_fleet_is_replaced(trial: Trial) -> None:
     """Two of four servers are killed and restarted under load. The client recovers by itself."""

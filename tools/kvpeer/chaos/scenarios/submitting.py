@@ -140,8 +140,13 @@ def goes_silent(trial: Trial, case: str) -> None:
     server, client = trial.pair(warm=case != "handshake", stall_timeout_s=SHORT_STALL_S)
     healthy = trial.node()
     keys, other_keys = trial.prompt(server), trial.prompt(healthy)
-    trial.inject(server, Rule(Fault.DROP, skip=2 if case == "slices" else 0))
-    # Given two peers, a client looks the blocks up before it fetches them.
-    load = client.load(keys, [server.address, healthy.address][: 2 if case == "lookup" else 1])
+    if case == "slices":
+        load = trial.load_midway(server, client)
+        trial.inject(server, Rule(Fault.DROP), Rule(Fault.STALL))
+    else:
+        trial.inject(server, Rule(Fault.DROP))
+        # Given two peers, a client looks the blocks up before it fetches them.
+        load = client.load(keys, [server.address, healthy.address][: 2 if case == "lookup" else 1])
     trial.completes(client, client.load(other_keys, [healthy.address]))
-    trial.falls_back(client, load, Reason.STALLED, within_s=SHORT_STALL_S + AT_ONCE_S)
+    keeps = A_PREFIX if case == "slices" else [0]
+    trial.falls_back(client, load, Reason.STALLED, within_s=SHORT_STALL_S + AT_ONCE_S, keeps=keeps)

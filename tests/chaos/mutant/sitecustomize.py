@@ -1,0 +1,68 @@
+"""Takes one safeguard out of every Python process that has this folder on its PYTHONPATH."""
+
+import os
+
+
+def quarantine():
+    """An abandoned round's slots are freed at once."""
+    from p2p.core.client import Client
+
+    abandon = Client._abandon
+
+    def abandon_and_free(self, round):
+        abandon(self, round)
+        round.writes_ended, round.needs_fence = True, False
+
+    Client._abandon = abandon_and_free
+
+
+def fence():
+    """The fence reports success, and leaves the old window open."""
+    from transports.nixl import NixlTransport
+
+    start = NixlTransport.start
+
+    def start_for_good(self, wake):
+        endpoint = start(self, wake)
+        self.fence_window = lambda: endpoint
+        return endpoint
+
+    NixlTransport.start = start_for_good
+
+
+def cover():
+    """The fence destroys the agent, and leaves the window's addresses on the pool."""
+    from transports.nixl.window import Window
+
+    Window.cover = lambda self: None
+
+
+def checksum():
+    import p2p.driver
+
+    p2p.driver.checksums = lambda pool, block_bytes, keys, slots: bytes(8 * len(keys))
+
+
+def finalize_once():
+    """A failed write ends its round there and then, and the round's own ending follows."""
+    from p2p.core.messages import TransferDone
+    from p2p.core.server_round import Round
+    from transports import Outcome
+
+    completed = Round.completed
+
+    def end_and_complete(self, slice, completion):
+        if completion.outcome is not Outcome.DONE:
+            self.session.send(TransferDone(self.id, False, self.seq))
+        completed(self, slice, completion)
+
+    Round.completed = end_and_complete
+
+
+def handle_release():
+    from transports.nixl import Agent
+
+    Agent.release = lambda self, handle: None
+
+
+globals()[os.environ["REMOVED_SAFEGUARD"]]()

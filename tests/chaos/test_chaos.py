@@ -1,0 +1,108 @@
+"""`kvpeer chaos` passes the real tier, and fails one that lacks any of its safeguards."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kvpeer.chaos.scenarios import SCENARIOS
+from tests.support.command import KVPEER, kvpeer
+
+MUTANT = Path(__file__).with_name("mutant")
+
+
+def without(safeguard, scenario):
+    """Returns the exit status and the reports."""
+    environment = os.environ | {"PYTHONPATH": str(MUTANT), "REMOVED_SAFEGUARD": safeguard}
+    run = kvpeer("chaos", "--json", "--scenario", scenario, env=environment)
+    return run.returncode, json.loads(run.stdout)["scenarios"]
+
+
+def test_the_list_has_each_scenario_once_with_a_summary():
+    listed = json.loads(kvpeer("chaos", "--list", "--json").stdout)["scenarios"]
+    assert len({row["name"] for row in listed if row["summary"]}) == len(SCENARIOS)
+
+
+def test_a_name_picks_its_forms_and_no_longer_names():
+    lines = kvpeer("chaos", "--list", "--scenario", "frozen-server").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["frozen-server/cma", "frozen-server/tcp"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--scenario", "hold-expired"], "did you mean 'hold-expires'"),
+        (["--soak", "--scenario", "corrupt"], "not both"),
+        (["--minutes", "1"], "goes with --soak"),
+        (["--soak", "--minutes", "nan"], "must be above 0"),
+    ],
+)
+def test_bad_flags_name_their_cause(flags, cause):
+    run = kvpeer("chaos", *flags)
+    assert (run.returncode, run.stdout) == (2, "")
+    assert cause in run.stderr
+
+
+def test_the_table_gives_a_verdict_for_each_scenario():
+    run = kvpeer("chaos", "--scenario", "client-resets", "--scenario", "corrupt/flipped-bit/tcp")
+    assert run.returncode == 0, run.stderr
+    rows = [line.split() for line in run.stdout.splitlines()[2:]]
+    assert [(row[0], row[1], *row[-2:]) for row in rows] == [
+        (name, "passed", "0", "none")
+        for name in ("client-resets/cma", "client-resets/tcp", "corrupt/flipped-bit/tcp")
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_every_scenario_passes():
+    run = subprocess.run([*KVPEER, "chaos", "--json"], stdout=subprocess.PIPE, text=True)
+    reports = json.loads(run.stdout)["scenarios"]
+    assert [report for report in reports if not report["passed"]] == []
+    assert (run.returncode, len(reports)) == (0, len(SCENARIOS))
+
+
+@pytest.mark.slow
+def test_a_short_soak_passes():
+    run = kvpeer("chaos", "--soak", "--minutes", "0.25", "--json")
+    [report] = json.loads(run.stdout)["scenarios"]
+    assert (run.returncode, report["passed"]) == (0, True), report
+    assert report["figures"]["loads"]["complete"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("safeguard", "scenario"),
+    [
+        ("quarantine", "frozen-server-resumes-early"),
+        ("fence", "client-resets"),
+        ("checksum", "corrupt/flipped-bit"),
+    ],
+)
+def test_wrong_bytes_are_found_on_both_paths_without(safeguard, scenario):
+    status, reports = without(safeguard, scenario)
+    assert status == 1
+    assert [(r["passed"], r["wrong_bytes"] > 0) for r in reports] == [(False, True)] * 2
+
+
+@pytest.mark.slow
+def test_only_cma_needs_the_cover():
+    """This also shows that the two paths of a scenario really differ."""
+    _, (on_cma, on_tcp) = without("cover", "client-resets")
+    assert on_cma["wrong_bytes"] and not on_tcp["wrong_bytes"]
+
+
+@pytest.mark.slow
+def test_a_round_that_ends_twice_is_found():
+    status, [report] = without("finalize_once", "submit-fails-after-seal/tcp")
+    assert status == 1
+    assert "1 rounds were ended twice" in report["problems"]
+
+
+@pytest.mark.slow
+def test_a_leaked_handle_is_found():
+    status, [report] = without("handle_release", "poll-raises-once/tcp")
+    assert status == 1
+    assert report["leaks"]["handles"]
