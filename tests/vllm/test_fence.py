@@ -1,0 +1,94 @@
+"""A server that freezes in the middle of a write, and wakes after the slots have been reused."""
+
+import pytest
+
+from kvpeer.vllm_host import PEER_TIER, STOCK
+from tests.support.waiting import wait_until
+from tests.vllm.nodes import PATIENT, TIERS, assert_idle
+
+BLOCKS, BLOCK_BYTES = 128, 1 << 20
+FREEZES = 3
+PATHS = {"cma": {}, "tcp": {"UCX_TLS": "tcp"}}
+
+
+@pytest.fixture(params=PATHS)
+def big_host(request, host):
+    return lambda tier: host(tier, BLOCKS, BLOCK_BYTES, environment=PATHS[request.param])
+
+
+def recover(server, client):
+    wait_until(lambda: client.try_pull(server.address(), BLOCKS) == BLOCKS, timeout_s=60)
+    assert_idle(server, client)
+
+
+def freeze_mid_write(server, client):
+    for _ in range(20):
+        recover(server, client)
+        if client.begin_and_freeze(server.address(), BLOCKS, server.pid):
+            return
+        server.thaw()
+        client.finish()
+    pytest.fail("the server always finished before it could be frozen")
+
+
+def bytes_that_land_late(server, client):
+    client.paint()
+    server.thaw()
+    wait_until(lambda: not server.slots_in_use(), timeout_s=60)  # Its writes have ended.
+    return client.bytes_over_paint()
+
+
+@pytest.mark.parametrize("server_tier", TIERS)
+def test_nothing_lands_after_drain_jobs(big_host, server_tier):
+    server, client = big_host(TIERS[server_tier]), big_host(PATIENT)
+    server.fill(BLOCKS)
+    for _ in range(FREEZES):
+        freeze_mid_write(server, client)
+        fences = client.status().counts.get("fences", 0)
+        client.end_request()
+        client.reset()
+
+        assert client.status().counts["fences"] == fences + 1
+        assert bytes_that_land_late(server, client) == 0
+    recover(server, client)
+
+
+@pytest.mark.parametrize("server_tier", TIERS)
+def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
+    big_host, server_tier
+):
+    server, client = big_host(TIERS[server_tier]), big_host(PEER_TIER)
+    server.fill(BLOCKS)
+    freeze_mid_write(server, client)
+
+    assert client.finish() < BLOCKS
+    assert client.loads()[-1].is_deferred
+    wait_until(lambda: not client.slots_in_use())
+    assert bytes_that_land_late(server, client) == 0
+    recover(server, client)
+
+
+def test_a_server_gets_its_pins_back_from_a_frozen_client(host):
+    server, client = (host(PATIENT, BLOCKS, BLOCK_BYTES, environment=PATHS["tcp"]) for _ in "sc")
+    server.fill(BLOCKS)
+    freeze_mid_write(server, client)
+    client.freeze()
+    server.thaw()
+
+    server.reset()
+    server.paint()
+    client.thaw()
+    assert client.finish() < BLOCKS  # It checks the bytes that it was given.
+    assert_idle(server, client)
+    server.fill(BLOCKS)
+    recover(server, client)
+
+
+def test_these_tests_see_the_late_writes_of_a_client_with_no_fence(host):
+    server, client = (host(STOCK, BLOCKS, BLOCK_BYTES) for _ in "sc")
+    server.fill(BLOCKS)
+    freeze_mid_write(server, client)
+    client.end_request()
+    client.reset()
+
+    assert bytes_that_land_late(server, client) > BLOCKS * BLOCK_BYTES / 4

@@ -1,0 +1,167 @@
+"""Two real `vllm serve` processes with SmolLM2 and PeerTier, which all of these tests share."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from transformers import AutoTokenizer
+
+from kvpeer.snapshot import Snapshot
+from kvpeer.vllm_host import PEER_TIER, free_port
+from p2p import inquire
+from tests.support.command import kvpeer
+from tests.support.waiting import wait_until
+from tests.vllm.prompts import handoff_from, pull_from
+from tests.vllm.servers import BLOCK_TOKENS, MODEL, START_LIMIT_S, Server
+
+pytestmark = pytest.mark.timeout(START_LIMIT_S + 180)
+
+ANIMALS = ["otter", "heron", "badger", "lynx", "toad", "moth", "viper", "stoat", "crane", "newt"]
+
+_random = random.Random(0)
+
+
+@pytest.fixture(scope="module")
+def servers(vllm_variables, tmp_path_factory):
+    """Only the first lists the other in `peers`, so the second loads only when it is told to."""
+    folder = tmp_path_factory.mktemp("servers")
+    first, second = ({**PEER_TIER, "host": "127.0.0.1", "port": free_port()} for _ in range(2))
+    first["peers"] = [f"127.0.0.1:{second['port']}"]
+    with ExitStack() as stack:
+        started = []
+        for name, tier in [("first", first), ("second", second)]:
+            started.append(Server(tier, vllm_variables, folder / f"{name}.log"))
+            stack.callback(started[-1].kill)
+        for server in started:
+            server.wait_until_ready()
+        yield started
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture
+def story(tokenizer):
+    """A new prompt, whose answer is in its first block, and how many of its tokens can load."""
+
+    def make():
+        code = str(_random.randrange(10_000, 100_000))
+        walks = (f"On day {day} we saw a {_random.choice(ANIMALS)}." for day in range(1, 25))
+        text = f"The door's code is {code}. {' '.join(walks)} Remember: The door's code is"
+        return text, code, (len(tokenizer.encode(text)) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+
+    return make
+
+
+def status(server):
+    return inquire(server.address).status
+
+
+def computed_on(server, prompt, code, params=None):
+    text, cached = server.complete(prompt, params)
+    assert cached == 0
+    assert code in text  # So an equal text elsewhere shows that the KV arrived.
+    return text
+
+
+def test_a_pull_is_cached_and_gives_the_same_text(servers, story):
+    (first, second), (prompt, code, loadable) = servers, story()
+    text = computed_on(first, prompt, code)
+
+    assert second.complete(prompt, pull_from(first.address)) == (text, loadable)
+
+
+def test_a_handoff_with_prefill_first(servers, story):
+    (first, second), (prompt, code, loadable) = servers, story()
+    prefill, decode = handoff_from(first.address)
+    text = computed_on(first, prompt, code, prefill)
+
+    assert second.complete(prompt, decode) == (text, loadable)
+    wait_until(lambda: status(first).pool.pinned == 0)
+
+
+def test_a_handoff_with_decode_first(servers, story):
+    (first, second), (prompt, code, loadable) = servers, story()
+    prefill, decode = handoff_from(first.address)
+    with ThreadPoolExecutor() as pool:
+        decoding = pool.submit(second.complete, prompt, decode)
+        wait_until(lambda: status(second).tables["loads"])
+        text = computed_on(first, prompt, code, prefill)
+
+        assert decoding.result() == (text, loadable)
+    wait_until(lambda: status(first).pool.pinned == 0)
+
+
+def test_peers_share_a_prefix_without_any_parameters(servers, story):
+    (first, second), (prompt, code, loadable) = servers, story()
+    text = computed_on(second, prompt, code)
+
+    assert first.complete(prompt) == (text, loadable)
+
+
+def test_with_its_peer_frozen_a_server_gives_the_same_text(servers, story):
+    (first, second), (prompt, code, _) = servers, story()
+    text = computed_on(first, prompt, code)
+    with first.frozen():
+        assert second.complete(prompt, pull_from(first.address)) == (text, 0)
+
+    def a_pull_hits():
+        prompt, _, loadable = story()
+        text, _ = first.complete(prompt)
+        return second.complete(prompt, pull_from(first.address)) == (text, loadable)
+
+    wait_until(a_pull_hits, timeout_s=120)
+
+
+def test_malformed_parameters_are_named_in_the_log(servers, story):
+    (_, second), (prompt, code, _) = servers, story()
+    computed_on(second, prompt, code, {"remote_kv_source": {"remote_host": 5}})
+
+    wait_until(lambda: "remote_kv_source.remote_host" in second.log())
+
+
+def test_metrics_appear_on_vllms_own_page(servers, story):
+    (first, second), (prompt, code, loadable) = servers, story()
+    computed_on(first, prompt, code)
+    assert second.complete(prompt, pull_from(first.address))[1] == loadable
+
+    counted = status(second)
+    received = counted.counts["blocks_received"]
+    wait_until(lambda: second.metric("kvpeer_blocks_total", direction="received") == received)
+    assert second.metric("kvpeer_loads_total", reason="complete") == counted.loads["complete"]
+    assert second.metric("kvpeer_load_seconds_count") == sum(counted.loads.values())
+    assert second.metric("kvpeer_pool_slots") == counted.pool.slots
+    by_source = second.metric("vllm:prompt_tokens_cached_by_source_total", source="p2p")
+    assert by_source == received * BLOCK_TOKENS
+
+
+def test_status_shows_an_idle_server(servers, story):
+    (first, _), (prompt, code, _) = servers, story()
+    computed_on(first, prompt, code)
+    wait_until(lambda: first.metric("vllm:num_requests_running") == 0)
+
+    ran = kvpeer("status", first.address, "--json")
+    assert ran.returncode == 0, ran.stderr
+    assert MODEL in ran.stdout
+    shown = json.loads(ran.stdout)
+    assert shown["address"] == first.address
+    assert shown["pool"]["block_bytes"] == 30 * 2 * 3 * 64 * 4 * BLOCK_TOKENS
+    assert shown["prefill_tokens_per_s"] > 0
+
+
+def test_lookup_and_fetch_derive_the_servers_keys(servers, story, tmp_path):
+    (first, second), (prompt, _, loadable) = servers, story()
+    second.complete(prompt, cache_salt="tenant")
+    (tmp_path / "prompt.txt").write_text(prompt)
+    wanted = ["--model", MODEL, "--prompt-file", tmp_path / "prompt.txt", "--salt", "tenant"]
+
+    ran = kvpeer("fetch", second.address, *wanted, "--out", tmp_path / "kv", "--json")
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout)["fetched"] >= loadable // BLOCK_TOKENS
+    assert Snapshot(tmp_path / "kv").layout.fields["model"] == MODEL
+    assert kvpeer("lookup", second.address, "--keys", tmp_path / "kv").returncode == 0
+    assert kvpeer("lookup", first.address, "--keys", tmp_path / "kv").returncode == 3

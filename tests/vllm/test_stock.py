@@ -1,0 +1,119 @@
+"""PeerTier and vLLM's own tier, each as the other's client."""
+
+import pytest
+
+from tests.support.waiting import wait_until
+from tests.vllm.nodes import TIERS, assert_idle
+from tests.vllm.prompts import BLOCK_TOKENS, blocks, handoff_from, loadable, prompt, pull_from
+
+
+@pytest.fixture(
+    params=[("stock", "kvpeer"), ("kvpeer", "stock")], ids=["stock_serves", "kvpeer_serves"]
+)
+def pair(request, engine):
+    """A server and a client that have met. A stock client misses until then."""
+    server, client = (engine(TIERS[name]) for name in request.param)
+
+    def a_pull_hits():
+        server.run(tokens := prompt(1))
+        return client.run(tokens, pull_from(server.address()))
+
+    wait_until(a_pull_hits)
+    yield server, client
+    assert_idle(server, client)
+
+
+def test_pulls_hit_wholly_partly_or_not_at_all(pair):
+    server, client = pair
+    whole, start = prompt(80), blocks(20)
+    server.run(whole)
+    server.run(start)
+
+    assert client.run(whole, pull_from(server.address())) == loadable(whole)
+    assert client.run(start + prompt(20), pull_from(server.address())) == len(start)
+    assert client.run(prompt(20), pull_from(server.address())) == 0
+
+
+def test_handoffs_work_with_either_leg_first(pair):
+    producer, consumer = pair
+    tokens, (prefill, decode) = prompt(80), handoff_from(producer.address())
+    producer.run(tokens, prefill)
+    assert producer.slots_in_use() == 80
+    assert consumer.run(tokens, decode) == loadable(tokens)
+
+    tokens, (prefill, decode) = prompt(80), handoff_from(producer.address())
+    loads = len(consumer.loads())
+    waiting = consumer.submit(tokens, decode)
+    wait_until(lambda: len(consumer.loads()) > loads)
+    producer.run(tokens, prefill)
+    assert consumer.finish(waiting) == [loadable(tokens)]
+
+
+def test_a_handoff_of_which_the_consumer_has_a_part(pair):
+    producer, consumer = pair
+    tokens, (prefill, decode) = prompt(40), handoff_from(producer.address())
+    consumer.run(tokens[: 10 * BLOCK_TOKENS])
+    producer.run(tokens, prefill)
+
+    assert consumer.run(tokens, decode) == loadable(tokens)
+    assert len(consumer.loads()[-1].keys) == 30
+
+
+def test_pulls_run_both_ways_in_one_session(pair):
+    one, other = pair
+    for server, client in [(other, one), (one, other), (other, one)]:
+        server.run(tokens := prompt(8))
+        assert client.run(tokens, pull_from(server.address())) == loadable(tokens)
+
+
+def test_many_pulls_at_once(pair):
+    server, client = pair
+    prompts = [prompt(8) for _ in range(32)]
+    for tokens in prompts:
+        server.run(tokens)
+    ids = [client.submit(tokens, pull_from(server.address())) for tokens in prompts]
+    assert [client.finish(id) for id in ids] == [[8 * BLOCK_TOKENS]] * 32
+
+
+def test_the_first_pull_from_a_stock_server_hits(engine):
+    server, client = engine(TIERS["stock"]), engine()
+    server.run(tokens := prompt(8))
+    assert client.run(tokens, pull_from(server.address())) == loadable(tokens)
+    assert [peer.is_stock for peer in client.status().peers] == [True]
+    assert_idle(server, client)
+
+
+def test_a_consumer_that_loads_nothing_releases_a_stock_producer(engine):
+    producer, consumer = engine({**TIERS["stock"], "unbound_store_timeout_s": 600}), engine()
+    tokens, (prefill, decode) = prompt(8), handoff_from(producer.address())
+    consumer.run(tokens)
+    producer.run(tokens, prefill)
+    assert producer.slots_in_use() == 8
+
+    assert consumer.run(tokens, decode) == loadable(tokens)
+    assert_idle(producer, consumer)
+    assert consumer.loads() == []
+
+
+@pytest.mark.parametrize("names", [("stock", "kvpeer"), ("kvpeer", "stock")], ids="-".join)
+def test_a_peer_with_another_hash_seed_is_refused(engine, names):
+    server = engine(TIERS[names[0]], environment={"PYTHONHASHSEED": "1"})
+    client = engine(TIERS[names[1]], environment={"PYTHONHASHSEED": "2"})
+    ours = server if names[0] == "kvpeer" else client
+    server.run(tokens := prompt(8))
+
+    assert client.run(tokens, pull_from(server.address())) == 0
+    wait_until(lambda: any("hash_seed" in line for line in ours.warnings()))
+    assert_idle(server, client)
+
+
+@pytest.mark.parametrize("names", [("stock", "kvpeer"), ("kvpeer", "stock")], ids="-".join)
+@pytest.mark.parametrize("path", ["cma", "tcp"])
+def test_a_pull_of_many_slices(host, names, path):
+    environment = {"UCX_TLS": "tcp"} if path == "tcp" else {}
+    server, client = (host(TIERS[name], 160, 1 << 20, environment=environment) for name in names)
+    server.fill(150)
+    client.connect(server.address())
+
+    assert client.try_pull(server.address(), 160) == 150
+    assert_idle(server, client)
