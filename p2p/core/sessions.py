@@ -166,9 +166,9 @@ class Sessions:
         self._heard(session)
         if not repeated and (differences := self._layout().differences(connect.layout)):
             self._refuse(session, differences)
-        if session.state is not State.REFUSED:
+        if session.state is State.READY or (hello and session.state is State.HANDSHAKE):
             session.send(ConnectAck(self._context.address))
-            self._maybe_ready(session)
+        self._maybe_ready(session)
 
     def _start_afresh(self, session: Session, hello: Hello | None) -> Session:
         if hello and session.hello and hello.incarnation == session.hello.incarnation:
@@ -241,6 +241,8 @@ class Sessions:
     def _maybe_ready(self, session: Session) -> None:
         if session.state is State.HANDSHAKE and session.theirs and session.acknowledged:
             session.state = State.READY
+            if session.is_stock:
+                session.send(ConnectAck(self._context.address))
             self._roles.session_changed(session)
 
     def _make_room(self) -> bool:

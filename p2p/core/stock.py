@@ -5,6 +5,7 @@ It offers no extensions, and the roles make up for that with the rules here.
 - It confirms nothing before a round's end, so a pull is cut into rounds, each with a fresh id.
   It serves a pull only from blocks that a lookup has pinned.
 - A hand-off is a fetch with no lookup, under the offer's id, and each id is good for one fetch.
+- Once acknowledged, its requests can overtake its own acknowledgement, so ours goes second.
 - It never says that it is busy, so its silence is not taken for death.
 - It frees its slots when a session ends, so it is never disconnected while we write to it.
 - It learns a window only from `connect`, so after a fence its session must be renewed.
