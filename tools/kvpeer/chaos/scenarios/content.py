@@ -29,17 +29,6 @@ def corrupt(trial: Trial, case: tuple[Fault, range]) -> None:
     require(BLOCKS - result.fetched in spoiled, f"{BLOCKS - result.fetched} blocks were refused")
 
 
-@table.add(BOTH_PATHS)
-def done_before_landing(trial: Trial) -> None:
-    """A write is reported done a second before it lands. Its slots are refused, and fenced."""
-    server, client = trial.pair()
-    trial.inject(server, Rule(Fault.LATE_DONE, skip=2, times=1, delay_s=1))
-    load = client.load(trial.prompt(server), [server.address])
-    trial.falls_back(client, load, Reason.CORRUPT, keeps=range(1, BLOCKS))
-    trial.slots_come_back(client)
-    trial.late_writes_are_harmless(server, client)
-
-
 @table.add()
 def hold_expires(trial: Trial) -> None:
     """On vLLM's wire, which has no checksums, a fetch comes after its lookup's slots are reused."""

@@ -124,13 +124,20 @@ def control_link_drops(trial: Trial, case: bool) -> None:
     trial.fetch_works(server, client)
 
 
-@table.add(BOTH_PATHS)
-def write_lands_after_failing(trial: Trial) -> None:
-    """A write is reported broken, and its bytes arrive a second later."""
+@table.add(
+    BOTH_PATHS,
+    {
+        "broken": (Fault.LATE_BROKEN, Reason.TRANSFER_FAILED),
+        "done": (Fault.LATE_DONE, Reason.CORRUPT),
+    },
+)
+def write_lands_late(trial: Trial, case: tuple[Fault, Reason]) -> None:
+    """A write is reported broken or done, and its bytes arrive two seconds later."""
+    fault, reason = case
     server, client = trial.pair()
-    trial.inject(server, Rule(Fault.LATE_BROKEN, skip=2, times=1, delay_s=1))
+    trial.inject(server, Rule(fault, skip=2, times=1, delay_s=2))
     load = client.load(trial.prompt(server), [server.address])
-    trial.falls_back(client, load, Reason.TRANSFER_FAILED, keeps=range(1, BLOCKS))
+    trial.falls_back(client, load, reason, keeps=range(1, BLOCKS))
     trial.slots_come_back(client)
     trial.late_writes_are_harmless(server, client)
 

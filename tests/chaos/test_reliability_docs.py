@@ -1,0 +1,28 @@
+import re
+from functools import partialmethod
+
+import pytest
+
+from kvpeer.chaos.scenarios import SCENARIOS
+from tests.tiering.test_library_docs import DOCS, examples
+from tiering import Tier
+from transports.faults import Fault
+
+PAGE = (DOCS / "reliability.md").read_text()
+
+
+@pytest.mark.parametrize("example", examples("reliability.md"), ids=["faults", "conformance"])
+def test_the_examples_pass_their_own_assertions(example, monkeypatch):
+    monkeypatch.setattr(Tier, "__init__", partialmethod(Tier.__init__, stall_timeout_s=60))
+    assert "assert " in example
+    exec(example, {})
+
+
+def test_every_fault_is_explained():
+    assert [fault for fault in Fault if f"`{fault.name}`" not in PAGE] == []
+
+
+def test_every_measured_scenario_exists():
+    measured = set(re.findall(r"^\| [^|`]+ \| `([a-z/-]+)` \|", PAGE, re.MULTILINE))
+    stems = {re.sub(r"/(cma|tcp)$", "", scenario.name) for scenario in SCENARIOS}
+    assert measured and measured <= stems
