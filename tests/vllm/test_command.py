@@ -47,7 +47,7 @@ def test_blocks_fetched_from_a_stock_server_can_be_served_to_an_engine(engine, t
     ("tier", "options", "flags", "count"),
     [
         (PATIENT, {}, VllmFlags(), 12),
-        (PATIENT, {"window": 64}, VllmFlags(), 24),
+        (PATIENT, {"window": 64}, VllmFlags(), 12 + 4),
         (PATIENT, {"block_size": 48}, VllmFlags(), 4),
         (PATIENT, {"hashing": "xxhash_cbor"}, VllmFlags(hash="xxhash_cbor"), 12),
         (STOCK, {"block_size": 48}, VllmFlags(BLOCK_TOKENS, 48), 4),

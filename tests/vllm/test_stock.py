@@ -21,6 +21,7 @@ def pair(request, engine):
     wait_until(a_pull_hits)
     yield server, client
     assert_idle(server, client)
+    assert not [line for node in (server, client) for line in node.warnings() if "P2P" in line]
 
 
 def test_pulls_hit_wholly_partly_or_not_at_all(pair):
@@ -81,6 +82,15 @@ def test_the_first_pull_from_a_stock_server_hits(engine):
     assert client.run(tokens, pull_from(server.address())) == loadable(tokens)
     assert [peer.is_stock for peer in client.status().peers] == [True]
     assert_idle(server, client)
+
+
+def test_the_first_request_of_a_stock_consumer_is_served(engine):
+    """It sends its fetch as soon as it is acknowledged, which may be before its own ack."""
+    producer, consumer = engine(), engine(TIERS["stock"])
+    tokens, (prefill, decode) = prompt(8), handoff_from(producer.address())
+    producer.run(tokens, prefill)
+    assert consumer.run(tokens, decode) == loadable(tokens)
+    assert_idle(producer, consumer)
 
 
 def test_a_consumer_that_loads_nothing_releases_a_stock_producer(engine):

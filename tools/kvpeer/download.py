@@ -59,7 +59,8 @@ def download(
     limits = Settings.parse(settings)
     try:
         first, sources = meet(peers, settings, deadline, namespace)
-        keys = keys_for(wanted, first)
+        with deadline.paused():
+            keys = keys_for(wanted, first)
         report.requested = len(keys)
         num_slots = max(1, PIECE_BYTES // first.layout.block_bytes)
         num_slots = min(num_slots, PIECE_BLOCKS, limits.max_load_blocks, len(keys))

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
+from contextlib import contextmanager
 from functools import partial
 from threading import Thread
 from typing import TypeVar
@@ -30,6 +31,13 @@ class Deadline:
 
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started_at
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work of our own, such as importing vLLM to derive keys."""
+        elapsed_s = self.elapsed_s()
+        yield
+        self._started_at = time.monotonic() - elapsed_s
 
     def left_s(self, at_most_s: float = 86_400) -> float:
         return max(0, min(self._timeout_s - self.elapsed_s(), at_most_s))

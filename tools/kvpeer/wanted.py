@@ -7,6 +7,7 @@ from kvpeer.console import BadInput, Failure
 from kvpeer.keyfile import read_keys
 from kvpeer.models import tokenize
 from kvpeer.textfile import read_prompt
+from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
 from p2p import PeerInfo
 from tiering import Model
 
@@ -17,20 +18,28 @@ class Prompt:
     model_name: str
     token_ids: list[int]
     salt: str
+    vllm: VllmFlags
 
 
 Wanted = list[bytes] | Prompt
 
 
 def read_wanted(
-    key_file: Path | None, model_name: str | None, prompt_file: Path | None, salt: str
+    key_file: Path | None,
+    model_name: str | None,
+    prompt_file: Path | None,
+    salt: str,
+    vllm: VllmFlags,
 ) -> Wanted:
     """Check everything that can be checked without a peer."""
+    if key_file and vllm:
+        raise BadInput("the --vllm flags derive keys from a prompt, so they do not go with --keys")
     if key_file and not (model_name or prompt_file or salt):
         return read_keys(key_file)
     if key_file or not (model_name and prompt_file):
         raise BadInput("give either --keys, or --model with --prompt-file (and perhaps --salt)")
-    return Prompt(prompt_file, model_name, tokenize(model_name, read_prompt(prompt_file)), salt)
+    token_ids = tokenize(model_name, read_prompt(prompt_file))
+    return Prompt(prompt_file, model_name, token_ids, salt, vllm)
 
 
 def keys_for(wanted: Wanted, peer: PeerInfo) -> list[bytes]:
@@ -44,12 +53,15 @@ def keys_for(wanted: Wanted, peer: PeerInfo) -> list[bytes]:
 
 def derive_keys(prompt: Prompt, peer: PeerInfo) -> list[bytes]:
     """The keys that `peer` gives to a prompt. It states its identity, so no weights are needed."""
+    served = peer.layout.fields.get("model")
+    if served and _last_part(served) != _last_part(prompt.model_name):
+        raise Failure(f"{peer.address} serves {served!r}, not {prompt.model_name!r}")
+    if is_vllm(peer.layout):
+        return vllm_keys(prompt.token_ids, prompt.salt, peer.address, peer.layout, prompt.vllm)
     try:
         model = Model.from_layout(peer.layout)
     except ValueError:
         raise Failure(f"{peer.address} does not say which model it serves; use --keys") from None
-    if _last_part(model.name) != _last_part(prompt.model_name):
-        raise Failure(f"{peer.address} serves {model.name!r}, not {prompt.model_name!r}")
     return model.keys(prompt.token_ids, prompt.salt)
 
 

@@ -17,6 +17,7 @@ from kvpeer.flags import (
     Timeout,
     with_settings,
 )
+from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, VllmFlags
 
 
 @with_settings
@@ -36,6 +37,9 @@ def fetch(
     ] = None,
     timeout: Timeout = None,
     as_json: Json = False,
+    vllm_block_size: BlockSize = None,
+    vllm_chunk_size: ChunkSize = None,
+    vllm_hash: Hash = None,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -57,7 +61,8 @@ def fetch(
         settings, peer = {**settings, "peers": peer.strip()}, None
     peers = [] if peer is None and "peers" in settings else parse_peers(peer or "")
     check_output(out, inputs=[keys, prompt_file])
-    wanted = read_wanted(keys, model, prompt_file, salt)
+    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash)
+    wanted = read_wanted(keys, model, prompt_file, salt, vllm)
     if namespace is None and not peers and keys and is_snapshot(keys):
         namespace = namespace_of(Snapshot(keys).layout)
     report = download(peers, wanted, out, settings, timeout, namespace)

@@ -16,6 +16,7 @@ from kvpeer.flags import (
     Timeout,
     with_settings,
 )
+from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, VllmFlags
 from p2p.core.reasons import Reason
 from p2p.core.settings import Settings
 
@@ -35,6 +36,9 @@ def lookup(
     salt: Salt = "",
     timeout: Timeout = None,
     as_json: Json = False,
+    vllm_block_size: BlockSize = None,
+    vllm_chunk_size: ChunkSize = None,
+    vllm_hash: Hash = None,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -49,7 +53,8 @@ def lookup(
 
     if "://" in peer or len(peers := parse_peers(peer)) > 1 or "peers" in settings:
         raise BadInput("lookup asks one peer; name it as HOST:PORT")
-    wanted = read_wanted(keys, model, prompt_file, salt)
+    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash)
+    wanted = read_wanted(keys, model, prompt_file, salt, vllm)
 
     asked = wanted if isinstance(wanted, list) else []
     hits: list[bool] = []
@@ -58,7 +63,8 @@ def lookup(
     try:
         info, [address] = meet(peers, settings, deadline)
         namespace = namespace_of(info.layout)
-        asked = keys_for(wanted, info)
+        with deadline.paused():
+            asked = keys_for(wanted, info)
         hits = _ask(info, address, asked, settings, deadline)
         reason, detail = (Reason.COMPLETE if all(hits) else Reason.MISS), ""
     except PeerError as error:
