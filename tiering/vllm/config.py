@@ -65,6 +65,11 @@ def describe_blocks(spec: OffloadingSpec, block_bytes: int) -> Callable[[], Layo
         f"{group.group_id}:{group.tokens_per_block * spec.blocks_per_chunk}"
         for group in spec.config.groups
     )
+    fields["group_windows"] = ",".join(
+        f"{group.group_id}:{window}"
+        for group in spec.config.groups
+        if (window := group.sliding_window_size_in_chunks) is not None
+    )
     layout = Layout(block_bytes, _digest(config), fields=fields)
     return lambda: replace(layout, hash_seed=get_none_hash_seed())
 
