@@ -28,7 +28,7 @@ from p2p.core.layout import Layout
 from p2p.core.messages import PING_KEY, encode
 from p2p.core.node import Node, Owner
 from p2p.core.settings import Settings
-from transports import Completion, ControlLink, DataTransport, Lost, Outcome, Write
+from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
 from transports.data import BLANK
 from transports.ordered import OrderedTransport, Receive
 
@@ -55,6 +55,7 @@ class Driver(ABC):
         self._pool = pool.cast("B")
         self._calls: deque[Callable[[], object]] = deque()
         self._catching_up = False
+        self._out_of_step: set[Endpoint] = set()
         endpoint = transport.start(link.wake)
         ordered = isinstance(transport, OrderedTransport)
         clock = Clock(self.now())
@@ -153,10 +154,15 @@ class Driver(ABC):
                 self.in_background(partial(self._fence_window, effect), urgent=False)
 
     def _submit(self, write: Write) -> None:
+        if write.target in self._out_of_step:
+            self.node.completed(Completion(write.id, Outcome.REFUSED, "the link is out of step"))
+            return
         try:
             self.transport.submit(write)
         except Exception as error:
             # The transport broke its contract, so who knows how far the write got.
+            if self.node.context.ordered:
+                self._out_of_step.add(write.target)  # The next write might get this one's receive.
             self.node.completed(Completion(write.id, Outcome.BROKEN, repr(error)))
             self.transport.fence_writes([write.id])
 
