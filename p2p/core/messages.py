@@ -18,12 +18,13 @@ MAX_KEYS = 1 << 20
 MAX_KEY_BYTES = 256
 MAX_ID_CHARS = 512
 MAX_READERS = 1024
+MAX_NUMBER = (1 << 63) - 1
 
 # Every kvpeer node serves a block of zeros under any key that begins with this.
 PING_KEY = b"\0kvpeer: is the data path open?\0"
 
-Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Size = Annotated[int, Meta(ge=1, le=(1 << 63) - 1)]
+Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
+Size = Annotated[int, Meta(ge=1, le=MAX_NUMBER)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
 Text = Annotated[str, Meta(max_length=4096)]

@@ -16,6 +16,9 @@ from p2p.core.session import Session
 from transports import Completion, Outcome
 from transports.ordered import Receive
 
+# A server has far fewer writes in flight. Past this, its link is left to fall out of step.
+MAX_RECEIVES_PER_LINK = 1024
+
 
 def _link(session: Session) -> int:
     return session.hello.incarnation if session.hello else 0
@@ -39,6 +42,7 @@ class Pairing:
         self._context = context
         self._deliver = deliver
         self._received: Counter[int] = Counter()
+        self._waiting: Counter[int] = Counter()  # Pending receives, by link.
         # For each round: its pending receives, and the messages behind them, in one order.
         self._backlogs: dict[tuple[Session, str], deque[int | RoundMessage]] = {}
         self._pending: dict[int, tuple[Session, str]] = {}
@@ -53,22 +57,28 @@ class Pairing:
             # One was lost, and its size with it. No later receive could be trusted.
             self._fail(session, id, "a slice's announcement was lost, so the link is out of step")
             return
+        if self._waiting[_link(session)] >= MAX_RECEIVES_PER_LINK:
+            self._fail(session, id, "it has announced too many slices that it has not sent")
+            return
         self._received[_link(session)] += 1
+        self._waiting[_link(session)] += 1
         receive_id = self._context.serial()
         self._pending[receive_id] = (session, id)
         self._backlogs.setdefault((session, id), deque()).append(receive_id)
         self._context.emit(Receive(receive_id, session.theirs.endpoint, slice.count, slots))
 
     def receive(self, session: Session, message: RoundMessage) -> None:
-        if backlog := self._backlogs.get((session, message.kv_request_id)):
-            backlog.append(message)
-        else:
+        backlog = self._backlogs.get((session, message.kv_request_id))
+        if not backlog:
             self._deliver(session, message)
+        elif len(backlog) < 2 * MAX_RECEIVES_PER_LINK:  # A lost message only stalls its round.
+            backlog.append(message)
 
     def completed(self, completion: Completion) -> None:
         if completion.write_id not in self._pending or completion.outcome is Outcome.UNKNOWN:
             return
         session, id = self._pending.pop(completion.write_id)
+        self._waiting -= Counter([_link(session)])
         if completion.outcome is not Outcome.DONE:
             self._fail(session, id, f"a receive failed: {completion.detail}")
         entries = self._backlogs[session, id]

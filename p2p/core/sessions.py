@@ -20,7 +20,7 @@ from p2p.core import stock
 from p2p.core.effects import Context, HangUp, Send
 from p2p.core.layout import Layout
 from p2p.core.log import printable
-from p2p.core.messages import VERSION, Connect, ConnectAck, Disconnect, Hello, Message
+from p2p.core.messages import MAX_NUMBER, VERSION, Connect, ConnectAck, Disconnect, Hello, Message
 from p2p.core.reasons import Reason
 from p2p.core.recent import Recent
 from p2p.core.session import Session, State
@@ -97,7 +97,7 @@ class Sessions:
             self._fail(self._by_token[message.answers], Reason.OVERLOADED, full)
         elif session is None:
             if message.stamp and not isinstance(message, Disconnect):
-                self.reach(sender)  # It believes in a session that is gone. Our `connect` tells it.
+                self._disown(sender, theirs=message.stamp[0], ours=message.stamp[1])
         elif session.accepts(message):
             return self._on_message(session, message)
         return None
@@ -139,6 +139,9 @@ class Sessions:
         if hello and hello.answers in self._by_token:
             self._learn_name(self._by_token[hello.answers], sender)
         session = self._by_name.get(sender)
+        if session is None and hello and hello.answers:
+            self._disown(sender, theirs=hello.token, ours=hello.answers)
+            return
         if session is None and not self._make_room():
             self._turn_away(sender, hello)
             return
@@ -208,6 +211,14 @@ class Sessions:
         self._context.warn("max_peers reached", f"turned {sender} away")
         self._context.emit(Send(sender, Disconnect(answers=hello.token if hello else 0)))
         self._context.emit(HangUp(sender))
+
+    def _disown(self, sender: str, theirs: int, ours: int) -> None:
+        """The peer believes in a session that is gone. Opening a new one might evict another,
+        whose late messages would do the same, and a full fleet would never come to rest.
+        """
+        if ours not in self._by_token:
+            self._context.emit(Send(sender, Disconnect(stamp=(ours, theirs, MAX_NUMBER))))
+            self._context.emit(HangUp(sender))
 
     def _heard(self, session: Session) -> None:
         session.heard_at = session.used_at = self._context.now
