@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from transports import Completion, Loss, Outcome, Received, Write
+from transports import Completion, Loss, Outcome, Received, Write, conformance
 from transports.memory import MemoryNetwork
 
 
@@ -141,3 +141,11 @@ def test_a_long_write_runs_at_once_by_default():
     target = network.transport(memoryview(destination), 1).start(lambda: None)
     writer.submit(Write(1, target, range(5000), range(5000)))
     assert destination == source
+
+
+@pytest.mark.parametrize("check", conformance.checks(ordered=True), ids=lambda c: c.__name__)
+def test_the_ordered_transport_conforms(check):
+    network = MemoryNetwork()
+    conformance.run_check(
+        check, lambda pools, size: [network.ordered_transport(pool, size) for pool in pools]
+    )

@@ -73,6 +73,13 @@ class MemoryOrderedTransport(MemoryTransport):
                     self._end_receive(receive, Outcome.BROKEN, "the window was fenced")
             return self._endpoint()
 
+    def time_out(self, receive: Receive) -> None:
+        """Give up on a peer if this receive is still waiting."""
+        with self._steps.lock:
+            for peer, pairing in list(self._pairings.items()):
+                if receive in pairing.receives:
+                    self._break(peer, "nothing moved for too long")
+
     def close(self) -> None:
         with self._steps.lock:
             for peer in list(self._pairings):

@@ -38,7 +38,7 @@ class Audit:
     def __init__(self, pool: LedgerPool, asks: Asks, fail: Callable[[str], None]) -> None:
         self._pool = pool
         self._asks = asks
-        self._fail = fail
+        self.fail = fail
         self._writes: dict[int, _Posted] = {}
         self._unended: dict[int, _Posted] = {}
         self._receives: dict[int, list[Lease | None]] = {}
@@ -51,9 +51,9 @@ class Audit:
             case FetchBlocks():
                 self._asked(message, window)
             case SliceDone(kv_request_id=round) if round in self._ended_rounds:
-                self._fail(f"round {round} confirmed a slice after its end")
+                self.fail(f"round {round} confirmed a slice after its end")
             case TransferDone(success=False, reason=""):
-                self._fail(f"round {message.kv_request_id} failed without saying why")
+                self.fail(f"round {message.kv_request_id} failed without saying why")
             # An unsettled acknowledgement is also the answer about a round that is not there.
             case TransferDone() | AbortAck(settled=True):
                 self._round_ended(message.kv_request_id)
@@ -63,15 +63,15 @@ class Audit:
             if lease := self._pool.leases.get(slot):
                 self._asks[window.metadata, slot] = Ask(fetch.kv_request_id, key, lease, self._pool)
             else:
-                self._fail(f"a fetch names slot {slot}, which is not taken")
+                self.fail(f"a fetch names slot {slot}, which is not taken")
 
     def _round_ended(self, round: str) -> None:
         if round in self._ended_rounds:
-            self._fail(f"round {round} was ended twice")
+            self.fail(f"round {round} was ended twice")
         self._ended_rounds.add(round)
         for id, posted in self._unended.items():
             if any(ask and ask.round == round for ask in posted.asks):
-                self._fail(f"round {round} was ended before its write #{id}")
+                self.fail(f"round {round} was ended before its write #{id}")
 
     # Writes
 
@@ -88,7 +88,7 @@ class Audit:
         slot, posted = write.sources[index], self._unended.get(write.id)
         is_pinned = slot in self._pool.pin_counts
         if posted and not (is_pinned and self._pool.key_in[slot] in posted.keys):
-            self._fail(f"write #{write.id} read slot {slot} after it was unpinned")
+            self.fail(f"write #{write.id} read slot {slot} after it was unpinned")
 
     def may_land(self, write: Write, index: int) -> bool:
         """A block is about to land in an open window. False makes the network lose it."""
@@ -100,7 +100,7 @@ class Audit:
         # nothing could have told the client to keep the slot.
         if ask and posted.ending is Outcome.DONE and not ask.lease.failed_checksum:
             return False
-        self._fail(f"write #{write.id} landed in slot {slot}, which is not taken for it")
+        self.fail(f"write #{write.id} landed in slot {slot}, which is not taken for it")
         return True
 
     def receiving(self, receive: Receive) -> None:
@@ -109,7 +109,7 @@ class Audit:
     def landing(self, receive: Receive) -> None:
         for lease in self._receives[receive.id]:
             if lease is None or self._pool.leases.get(lease.slot) is not lease:
-                self._fail(f"receive #{receive.id} landed in a slot that is not taken for it")
+                self.fail(f"receive #{receive.id} landed in a slot that is not taken for it")
 
     def summing(self, keys: Sequence[bytes], slots: Sequence[int]) -> None:
         for key, slot in zip(keys, slots, strict=True):

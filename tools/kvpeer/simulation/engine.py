@@ -63,7 +63,8 @@ class Engine:
 
         def on_done() -> None:
             self.process.note("has reset")
-            done.set_result(then())
+            then()
+            done.set_result(None)
 
         self.process.driver.call(partial(self.process.loader.reset, on_done))
         # A transport that cannot poll or fence gives no evidence, so the reset has to wait.

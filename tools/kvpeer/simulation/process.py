@@ -20,9 +20,11 @@ from tiering import Parts, Tier
 from tiering.loader import Loader
 from transports import ControlLink, DataTransport, Write
 from transports.faults import Fault, Plan, Rule
-from transports.memory import MemoryTransport
+from transports.memory import MemoryOrderedTransport, MemoryTransport
+from transports.ordered import Receive
 
 WAKE_S = 0.0001
+RECEIVE_TIMEOUT_S = 30.0  # As in `DistributedTransport`.
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,10 @@ class Process:
         self.loader = self.node.owner
 
     def _open_link(self, settings: Settings) -> ControlLink:
-        self._inbox = self._network.memory.link(address_of(self.name), [alias_of(self.name)])
-        self._inbox.on_wake = self._wake
-        self._network.places[self._inbox] = self._place
-        self.link = TappedLink(self, self._inbox)
+        self.inbox = self._network.memory.link(address_of(self.name), [alias_of(self.name)])
+        self.inbox.on_wake = self._wake
+        self._network.places[self.inbox] = self._place
+        self.link = TappedLink(self, self.inbox)
         return self.link
 
     def _open_transport(self, pool: memoryview, block_bytes: int, _: Settings) -> DataTransport:
@@ -80,6 +82,7 @@ class Process:
             inner = self._network.memory.transport(pool, block_bytes)
         inner.on_read, inner.may_land = self._on_read, self.audit.may_land
         self._network.places[inner] = self._place
+        self._data_plane = inner
         self.transport = TappedTransport(self, inner, pool)
         self.transport.add_spare_slots([self._spare_slot])
         return self.transport
@@ -126,7 +129,7 @@ class Process:
     def _step(self) -> None:
         self._is_woken = False
         step_at = self.driver.step()
-        if self._inbox.has_news:
+        if self.inbox.has_news:
             self._wake()
         if step_at < self._alarm_at:
             self._alarm_at = step_at
@@ -188,6 +191,12 @@ class Process:
         """What keeps it from being idle."""
         held = {"pinned": len(self.pool.pin_counts), "taken_slots": len(self.pool.leases) - 1}
         return {name: size for name, size in (self.loader.status().tables | held).items() if size}
+
+    def receiving(self, receive: Receive) -> None:
+        assert isinstance(self._data_plane, MemoryOrderedTransport)
+        self.note(f"posts receive #{receive.id} into", receive.slots or "scratch")
+        self.audit.receiving(receive)
+        self.later(RECEIVE_TIMEOUT_S, partial(self._data_plane.time_out, receive))
 
     def _on_read(self, write: Write, index: int) -> None:
         if write.sources[index] != self._spare_slot:

@@ -33,7 +33,7 @@ class Outcome:
 def run_seed(seed: int) -> Outcome:
     dice = random.Random(seed)
     wires = Wires(
-        frame_s=dice.choice([0.0002, 0.002, 0.01]),
+        frame_s=dice.choice([0.0002, 0.002, 0.008]),
         block_s=dice.choice([0.0001, 0.001, 0.004]),
         jitter=0.9,
         writes_need_target=dice.random() < 0.5,
@@ -52,16 +52,18 @@ class _Run:
     def __init__(self, world: World) -> None:
         self._world, self._timeline = world, world.timeline
         self._dice = dice = world.dice
-        self._stall_s = dice.choice([0.25, 0.75])
+        # A peer that went silent has a tenth of this to show that it is back: two round trips.
+        self._stall_s = max(dice.choice([0.25, 0.75]), 90 * world.network.wires.frame_s)
         self._names = "abcd"[: dice.randint(2, 4)]
         self._layout = Layout(dice.choice(_BLOCK_BYTES), fields={"block_tokens": "16"})
         self._longest = dice.choice([6, 12, 20])
+        self._max_peers = dice.choice([[128], [128], [128], [128, 2], [2, 1]])
         self._all_verify = dice.random() < 0.6
 
     def play(self) -> None:
         for name in self._names:
             slots = self._dice.choice(
-                [self._longest - 1, self._longest * 3 // 2, self._longest * 3]
+                [self._longest * 2 // 3, self._longest * 3 // 2, self._longest * 3]
             )
             settings = self._settings()
             self._timeline.note(
@@ -85,7 +87,7 @@ class _Run:
             "verify": self._all_verify or dice.random() < 0.3,
             "peers": dice.choice([(), tuple(map(address_of, self._names))]),
             "failure_policy": dice.choice(["recompute", "recompute", "fail"]),
-            "max_peers": dice.choice([128, 128, 128, 128, 2]),
+            "max_peers": dice.choice(self._max_peers),
             "max_queued_bytes": self._layout.block_bytes * dice.choice([8, 1024, 1024, 1024]),
             "stall_timeout_s": stall_s,
             "load_timeout_s": stall_s * dice.choice([4, 12]),

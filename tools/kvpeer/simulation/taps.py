@@ -76,7 +76,11 @@ class TappedTransport(FaultyTransport):
             raise
 
     def poll(self) -> list[Completion]:
-        completions = super().poll()
+        try:
+            completions = super().poll()
+        except InjectedFault:
+            self._process.note("FAULT", Fault.RAISE_ON_POLL)
+            raise
         for completion in completions:
             self._process.note("is told that", completion)
             self._process.audit.write_ended(completion.write_id, completion.outcome)
@@ -115,6 +119,5 @@ class SimulatedDriver(Driver):
         if isinstance(effect, Checksum):
             self._process.audit.summing(effect.keys, effect.slots)
         elif isinstance(effect, Receive):
-            self._process.note(f"posts receive #{effect.id} into", effect.slots or "scratch")
-            self._process.audit.receiving(effect)
+            self._process.receiving(effect)
         super()._apply(effect)

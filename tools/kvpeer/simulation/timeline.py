@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 Action = Callable[[], object]
 
+# A seed takes a few thousand steps and entries. Far more means nodes that keep each other busy.
+MOST_EVENTS = 200_000
+
 
 class Violation(Exception):
     """An invariant was broken."""
@@ -39,6 +42,8 @@ class Timeline:
 
     def note(self, node: str, verb: str, subject: object = "") -> None:
         self.entries.append(Entry(self.now, node, verb, subject))
+        if len(self.entries) == MOST_EVENTS:
+            raise Violation("the nodes never come to rest")  # They may be looping in one step.
 
     def fail(self, node: str, problem: str) -> None:
         """Stop after this step. Raising would not do: a driver survives a transport's errors."""
@@ -57,6 +62,8 @@ class Timeline:
                 return False
             self.now, _, action = heapq.heappop(self._queue)
             self.steps += 1
+            if self.steps == MOST_EVENTS:
+                self.fail("the world", "the nodes never come to rest")
             try:
                 action()
             except Exception as error:

@@ -11,8 +11,8 @@ from kvpeer.simulation.network import Network, Wires
 from kvpeer.simulation.process import Process, Spec
 from kvpeer.simulation.tables import table_sizes
 from kvpeer.simulation.timeline import Timeline, Violation
-from p2p import Layout
 from p2p.core.log import logger
+from tiering import Layout, Load
 
 SMALL_BLOCKS = Layout(block_bytes=64)
 
@@ -66,20 +66,17 @@ class World:
         if not self.timeline.run(within_s, condition):
             raise Violation(f"waited {within_s:g} s for {what}")
 
-    def drain(self, within_s: float = 120.0) -> None:
+    def drain(self, within_s: float = 120.0, poll_s: float = 0.25) -> None:
         """Let go of every load. All rounds, offers, pins and quarantines must then end."""
         give_up_at = self.timeline.now + within_s
         for engine in self._living():
             for load in engine.loads:
-                if load.done():
-                    load.release()
-                else:
-                    load.add_done_callback(lambda _, load=load: load.release())  # type: ignore[misc]
+                _release_when_done(load)
         self.timeline.run(0.01)
         while busy := {e.name: left for e in self._living() if (left := e.process.leftovers())}:
             if self.timeline.now >= give_up_at:
                 raise Violation(f"not idle after {within_s:g} s: {busy}")
-            self.timeline.run(0.25)
+            self.timeline.run(poll_s)
 
     def settle(self) -> None:
         """Drain, then wait until every node sleeps with no timer set and nothing in any table."""
@@ -101,3 +98,7 @@ class World:
     def _divert(self, record: logging.LogRecord) -> bool:
         self.timeline.note("-", "log:", record.getMessage())
         return False
+
+
+def _release_when_done(load: Load) -> None:
+    load.add_done_callback(lambda _: load.release())

@@ -1,0 +1,145 @@
+"""The pool against a plain model of who holds each slot."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from tiering.blocks import Reservation
+from tiering.pool import Pool
+
+SLOTS = 8
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+
+# A key is the path to it in a tree, so its parent is the key without its last byte.
+prompts = st.lists(st.sampled_from(b"ab"), min_size=1, max_size=6).map(
+    lambda path: [bytes(path[: n + 1]) for n in range(len(path))]
+)
+
+
+def padded(key):
+    return key.ljust(8)
+
+
+class PoolMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.pool = Pool(SLOTS, 8)
+        self.listed = set()  # What a directory would believe.
+        self.pool.on_stored = self.listed.update
+        self.pool.on_evicted = self.listed.difference_update
+        self.taken = []  # Keys, and the slots that they are being written to.
+        self.held = []  # Keys, and their pinned slots.
+
+    def pinned_slots(self):
+        return {slot for _, slots in self.held for slot in slots if slot is not None}
+
+    def taken_slots(self):
+        return [slot for _, slots in self.taken for slot in slots]
+
+    @rule(keys=prompts)
+    def take(self, keys):
+        busy = {*self.pinned_slots(), *self.taken_slots()}
+        stored, unused = self.pool.stored, self.pool.unused
+        slots = self.pool.take(len(keys))
+        assert len(set(slots)) == min(len(keys), SLOTS - len(busy))
+        assert busy.isdisjoint(slots)
+        assert stored - self.pool.stored == max(0, len(slots) - unused)
+        self.pool.memory[slots] = 0
+        self.taken.append((keys[: len(slots)], slots))
+
+    @precondition(lambda self: self.taken)
+    @rule(which=st.integers(0, 9), store=st.sampled_from([True, True, True, False]))
+    def finish(self, which, store):
+        keys, slots = self.taken.pop(which % len(self.taken))
+        if not store:
+            self.pool.give_back(slots)
+            return
+        for key, slot in zip(keys, slots, strict=True):
+            self.pool.memory[slot] = list(padded(key))
+        before = self.pool.find(keys)
+        homes = self.pool.commit(keys, [key[:-1] or None for key in keys], slots)
+        for home, old, new in zip(homes, before, slots, strict=True):
+            assert home == (new if old is None else old)
+        self.held.append((keys, homes))
+
+    @rule(keys=prompts)
+    def pin(self, keys):
+        found = self.pool.find(keys)
+        assert self.pool.pin(keys) == found
+        self.held.append((keys, found))
+
+    @rule(keys=prompts)
+    def pin_leading(self, keys):
+        found = [*self.pool.find(keys), None]
+        slots = self.pool.pin_leading(keys)
+        assert slots == found[: found.index(None)]
+        self.held.append((keys[: len(slots)], slots))
+
+    @precondition(lambda self: self.held)
+    @rule(which=st.integers(0, 9))
+    def unpin(self, which):
+        self.pool.unpin(self.held.pop(which % len(self.held))[1])
+
+    @rule(keys=prompts)
+    def ask_for_room(self, keys):
+        needed = sum(slot not in self.pinned_slots() for slot in self.pool.find(keys))
+        room = SLOTS - len(self.pinned_slots()) - len(self.taken_slots())
+        assert self.pool.has_room_for(keys) == (needed <= room)
+
+    @precondition(lambda self: self.pool.stored > 3)
+    @rule()
+    def clear(self):
+        self.pool.clear()
+        assert self.pool.keys() == []
+
+    @invariant()
+    def every_slot_is_accounted_for(self):
+        pool = self.pool
+        assert (pool.pinned, pool.taken) == (len(self.pinned_slots()), len(self.taken_slots()))
+        places = Counter([*self.taken_slots(), *{*self.pinned_slots(), *pool.find(pool.keys())}])
+        assert set(places.values()) <= {1}
+        assert len(places) + pool.unused == SLOTS
+        assert self.listed == set(pool.keys())
+
+    @invariant()
+    def stored_and_pinned_blocks_keep_their_bytes(self):
+        stored = self.pool.keys()
+        for keys, slots in [(stored, self.pool.find(stored)), *self.held]:
+            for key, slot in zip(keys, slots, strict=True):
+                assert slot is None or self.pool.memory[slot].tobytes() == padded(key)
+
+    def teardown(self):
+        for _, slots in self.held:
+            self.pool.unpin(slots)
+        self.pool.give_back(self.taken_slots())
+        assert sorted(self.pool.take(SLOTS + 1)) == list(range(SLOTS))
+
+
+TestPool = PoolMachine.TestCase
+TestPool.settings = settings(SEEDED, max_examples=40, stateful_step_count=40)
+
+
+@settings(SEEDED, max_examples=60)
+@given(st.lists(st.tuples(st.sampled_from(["put", "hold", "let go"]), prompts), min_size=12))
+def test_tails_are_evicted_before_heads(actions):
+    pool, held = Pool(SLOTS, 8), []
+    for action, keys in actions:
+        if action == "put":
+            with Reservation(pool, keys, 0):
+                pass
+        elif action == "hold":
+            held.append(pool.pin_leading(keys))
+        elif held:
+            pool.unpin(held.pop(len(keys) % len(held)))
+        stored = set(pool.keys())
+        assert all(key[:-1] in stored for key in stored if len(key) > 1)
+
+
+def test_the_least_recently_used_prompt_goes_first():
+    pool = Pool(4, 8)
+    for keys in ([b"a", b"aa"], [b"b", b"bb"], [b"a", b"aa"], [b"c", b"cc"]):
+        with Reservation(pool, keys, 0):
+            pass
+    assert sorted(pool.keys()) == [b"a", b"aa", b"c", b"cc"]

@@ -1,0 +1,147 @@
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from typer.testing import CliRunner
+
+from kvpeer.cli import app
+from kvpeer.console import BadInput, Failure
+from kvpeer.simulation import transcript
+from kvpeer.simulation.run import run_seed
+from p2p import driver
+from p2p.core import client, server_round
+from tests.support.command import kvpeer
+from tiering import Reason
+from tiering.loader import Loader
+from transports import Outcome
+from transports.faults import Fault
+
+SEEDS = 200
+
+
+def test_seeds_break_no_invariant_and_meet_every_fault_and_ending():
+    faults, reasons, verbs = Counter(), Counter(), Counter()
+    for outcome in map(run_seed, range(SEEDS)):
+        assert outcome.violation is None, f"replay it: kvpeer simulate --seed {outcome.seed}"
+        for _, _, verb, subject in outcome.timeline.entries:
+            verbs[verb.split()[0]] += 1
+            if verb == "FAULT":
+                faults[subject] += 1
+            elif verb.startswith("ends load"):
+                reasons[subject.reason] += 1
+    assert set(faults) == set(Fault)
+    assert set(reasons) == set(Reason) - {Reason.DENIED}
+    assert {"freezes", "exits", "closes", "clears", "fences,", "pushes", "aborts"} <= set(verbs)
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    seeds = range(8)
+    here = [line for seed in seeds for line in transcript.lines(run_seed(seed).timeline.entries)]
+    script = (
+        "from kvpeer.simulation import run, transcript\n"
+        f"for seed in {seeds}:\n"
+        "    print(*transcript.lines(run.run_seed(seed).timeline.entries), sep='\\n')"
+    )
+    env = {**os.environ, "PYTHONHASHSEED": "12345", "PYTHONUTF8": "1"}
+    there = subprocess.check_output([sys.executable, "-c", script], env=env, encoding="utf-8")
+    assert there.splitlines() == here
+
+
+def without_quarantine(patch):
+    abandon = client.Client._abandon
+
+    def abandon_and_free(self, round):
+        abandon(self, round)
+        round.writes_ended, round.needs_fence = True, False
+
+    patch.setattr(client.Client, "_abandon", abandon_and_free)
+
+
+def without_the_fence(patch):
+    def keep_the_window(self, request):
+        self.call(lambda: request.reply(self.node.context.endpoint))
+
+    patch.setattr(driver.Driver, "_fence_window", keep_the_window)
+
+
+def without_checksums(patch):
+    patch.setattr(driver, "checksums", lambda pool, size, keys, slots: bytes(8 * len(keys)))
+
+
+def without_finalize_once(patch):
+    """A failed write finalizes its round itself, whether or not the round has already ended."""
+    completed = server_round.Round.completed
+
+    def finalize_on_failure(self, slice, completion):
+        completed(self, slice, completion)
+        if completion.outcome is Outcome.REFUSED and not self.slices:
+            self._end()
+
+    patch.setattr(server_round.Round, "completed", finalize_on_failure)
+
+
+def without_waiting_for_writes(patch):
+    drain = server_round.Round.drain
+
+    def unpin_and_drain(self, reason, detail=""):
+        self._supply.close()
+        drain(self, reason, detail)
+
+    patch.setattr(server_round.Round, "drain", unpin_and_drain)
+
+
+def without_deadlines(patch):
+    patch.setattr(Loader, "sweep", lambda self: None)
+
+
+def without_letting_go(patch):
+    patch.setattr(Loader, "let_go", lambda self, load: None)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "complaint"),
+    [
+        (without_quarantine, "which is not taken for it"),
+        (without_the_fence, "which is not taken for it"),
+        (without_checksums, "with the wrong bytes"),
+        (without_finalize_once, "was ended twice"),
+        (without_waiting_for_writes, "after it was unpinned"),
+        (without_deadlines, "has no result after"),
+        (without_letting_go, "not idle after"),
+    ],
+)
+def test_a_seed_catches_a_missing_safeguard(monkeypatch, sabotage, complaint):
+    sabotage(monkeypatch)
+    assert any(complaint in (run_seed(seed).violation or "") for seed in range(SEEDS))
+
+
+def test_the_json_has_two_counts():
+    done = kvpeer("simulate", "--seeds", 3, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout) == {"seeds": 3, "violations": 0}
+
+
+def test_a_violation_fails_the_command_with_its_seed_and_transcript(monkeypatch):
+    without_letting_go(monkeypatch)
+    done = CliRunner().invoke(app, ["simulate", "--seeds", "2", "--json"])
+    assert type(done.exception) is Failure
+    assert "kvpeer simulate --seed 0" in str(done.exception)
+    assert json.loads(done.stdout) == {"seeds": 2, "violations": 2}
+    assert "  sends " in done.stderr
+    assert "seed 1: not idle" in done.stderr
+
+
+def test_replaying_a_seed_prints_its_whole_transcript():
+    done = CliRunner().invoke(app, ["simulate", "--seed", "7"])
+    expected = [*transcript.lines(run_seed(7).timeline.entries), "seeds: 1, violations: 0"]
+    assert (done.exit_code, done.stdout.splitlines()) == (0, expected)
+
+
+@pytest.mark.parametrize("flags", ["--seeds 0", "--seed -1", "--seeds 2 --seed 1"])
+def test_bad_flags_are_named(flags):
+    error = CliRunner().invoke(app, ["simulate", *flags.split()]).exception
+    assert isinstance(error, BadInput)
+    assert flags.split()[0] in str(error)
