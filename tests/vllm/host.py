@@ -61,6 +61,9 @@ class Host(VllmHost, Ledger):
                 self._pulls.remove(self._pull)
                 self.manager.on_request_finished(self._pull.context)
 
+    def pool_files(self):
+        return len(self.manager.primary_tier._mmap_region._segments)
+
     def paint(self):
         """Stand in for other prompts that fill the pool."""
         self.memory.view(np.uint64)[:] = PAINT

@@ -11,6 +11,7 @@ from kvpeer.child import Child
 from kvpeer.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
+from tests.vllm.prompts import prompt, pull_from
 
 # The stand-in model computes faster than any pull, and CI's machine may pause for a second.
 PATIENT = {**PEER_TIER, "prefill_tokens_per_s": 1, "stall_timeout_s": 20, "load_timeout_s": 60}
@@ -49,6 +50,16 @@ class Node:
         return value
 
 
+def meet(server, client):
+    """Until two engines have a session, a stock client misses and a hasty one may give up."""
+
+    def a_pull_hits():
+        server.run(tokens := prompt(1))
+        return client.run(tokens, pull_from(server.address()))
+
+    wait_until(a_pull_hits)
+
+
 def assert_idle(*nodes):
     for node in nodes:
         try:
@@ -63,6 +74,7 @@ class _Workshop:
         self._environment = dict(os.environ)
         sys.path += os.environ["PYTHONPATH"].split(":")  # It was set after Python had started.
         resolve_name("tests.vllm.engine")  # All processes import at once, before they are asked.
+        gc.freeze()  # Or each collection walks all of vLLM.
 
     def call(self, method, arguments, options):
         try:

@@ -4,7 +4,8 @@ import pytest
 
 from kvpeer.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT, TIERS, assert_idle
+from tests.vllm.nodes import PATIENT, TIERS, assert_idle, meet
+from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
 
 BLOCKS, BLOCK_BYTES = 128, 1 << 20
 FREEZES = 3
@@ -64,6 +65,41 @@ def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
     assert client.finish() < BLOCKS
     assert client.loads()[-1].is_deferred
     wait_until(lambda: not client.slots_in_use())
+    assert bytes_that_land_late(server, client) == 0
+    recover(server, client)
+
+
+@pytest.mark.parametrize("producer_tier", TIERS)
+def test_a_fence_spares_a_healthy_kvpeer_load_and_ends_a_stock_one(engine, producer_tier):
+    frozen, producer = engine(), engine(TIERS[producer_tier])
+    client = engine({**PATIENT, "drain_timeout_s": 0.5, "handoff_timeout_s": 600})
+    meet(producer, client)
+    tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())
+    waiting = client.submit(tokens, decode)
+    wait_until(lambda: len(client.loads()) == 2)
+
+    frozen.run(other := prompt(20))
+    client.freeze_before_next_load(frozen.pid)
+    doomed = client.submit(other, pull_from(frozen.address()))
+    wait_until(lambda: len(client.loads()) == 3)
+    client.abort(doomed)
+    wait_until(lambda: client.status().counts.get("fences"))
+    if producer_tier == "kvpeer":
+        producer.run(tokens, prefill)
+
+    assert client.finish(waiting) == [loadable(tokens) if producer_tier == "kvpeer" else 0]
+    frozen.thaw()
+    assert_idle(frozen, producer, client)
+
+
+def test_a_pool_that_vllm_splits_into_several_files_is_fenced_too(host):
+    server, client = host(PATIENT, BLOCKS, BLOCK_BYTES), host(PATIENT, 2048, BLOCK_BYTES)
+    assert client.pool_files() == 2
+    server.fill(BLOCKS)
+    freeze_mid_write(server, client)
+    client.end_request()
+    client.reset()
+
     assert bytes_that_land_late(server, client) == 0
     recover(server, client)
 

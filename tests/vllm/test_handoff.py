@@ -30,13 +30,14 @@ def test_prefill_first(pair, make):
 def test_decode_first_waits_for_a_producer_that_is_still_computing(engine):
     hasty = {**NO_EXPIRY, "stall_timeout_s": 2}
     producer, consumer = engine(hasty), engine(hasty)
-    tokens, (prefill, decode) = prompt(200), handoff_from(producer.address())
+    tokens, (prefill, decode) = prompt(400), handoff_from(producer.address())
     waiting = consumer.submit(tokens, decode)
     wait_until(consumer.loads)
     producer.pause()
     producer.submit(tokens, prefill)
-    while not consumer.status().counts.get("blocks_received"):
+    while not producer.slots_pinned():
         producer.step()  # A chunk at a time.
+    wait_until(lambda: consumer.status().counts.get("blocks_received"))
     producer.hold_lock(4)
     assert not consumer.has_ended(waiting)
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvpeer.vllm_host import PEER_TIER, free_port
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT, NodeError, assert_idle
+from tests.vllm.nodes import PATIENT, NodeError, assert_idle, meet
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, loadable, prompt, pull_from
 
 # The default timeouts. Only the stand-in model's speed is overridden.
@@ -13,17 +13,6 @@ HASTY = {**PEER_TIER, "prefill_tokens_per_s": 1}
 
 def reasons(node):
     return {reason: count for reason, count in node.status().loads.items() if count}
-
-
-def meet(server, client):
-    """Connecting is slow on a loaded machine, and is not what a test of stalls is about."""
-
-    def a_pull_hits():
-        server.run(tokens := prompt(1))
-        return client.run(tokens, pull_from(server.address()))
-
-    wait_until(a_pull_hits)
-    return reasons(client)
 
 
 def test_the_first_pull_from_a_new_peer_hits(engine):
@@ -125,8 +114,12 @@ def test_a_second_holder_finishes_the_load_into_fresh_slots(engine):
     first.run(tokens := prompt(20))
     second.run(tokens)
     client.freeze_before_next_load(first.pid)
+    second.freeze()  # So that it cannot be the first to answer.
+    id = client.submit(tokens, pull_from(first.address()))
+    wait_until(client.loads)
+    second.thaw()
 
-    assert client.run(tokens, pull_from(first.address())) == loadable(tokens)
+    assert client.finish(id) == [loadable(tokens)]
     failed, retried = client.loads()
     assert (failed.success, failed.is_deferred, retried.success) == (False, True, True)
     assert len(retried.keys) == 20 - failed.arrived
@@ -208,7 +201,7 @@ def test_a_cache_reset_during_a_load_fences_it_and_the_request_goes_on(engine):
     assert_idle(server, client)
 
 
-def test_a_server_that_resets_between_lookup_and_load_gives_a_miss(engine):
+def test_a_load_whose_server_has_lost_blocks_since_the_lookup_keeps_the_rest(engine):
     server, client = engine(), engine()
     server.run(tokens := prompt(20))
     client.pause()
@@ -218,15 +211,17 @@ def test_a_server_that_resets_between_lookup_and_load_gives_a_miss(engine):
 
     assert server.reset()
     server.run(prompt(20))  # Into the same slots.
+    server.run(tokens[: 8 * BLOCK_TOKENS])
     client.pause(False)
-    assert client.finish(id) == [0]
-    assert [job.arrived for job in client.loads()] == [0]
+    assert client.finish(id) == [8 * BLOCK_TOKENS]
+    assert [(len(job.keys), job.arrived, job.success) for job in client.loads()] == [(20, 8, False)]
     assert_idle(server, client)
 
 
 def test_a_server_whose_lock_is_held_for_2_s_is_not_taken_for_frozen(engine):
     server, client = engine(HASTY), engine(HASTY)
-    before = meet(server, client)
+    meet(server, client)
+    before = reasons(client)
     server.run(tokens := prompt(20))
     server.hold_lock(2)
 
@@ -236,7 +231,8 @@ def test_a_server_whose_lock_is_held_for_2_s_is_not_taken_for_frozen(engine):
 
 def test_32_loads_at_once_all_complete(engine):
     server, client = (engine(HASTY, device_blocks=2048, pool_blocks=2048) for _ in range(2))
-    before = meet(server, client)
+    meet(server, client)
+    before = reasons(client)
     prompts = [prompt(48) for _ in range(32)]
     for tokens in prompts:
         server.run(tokens)

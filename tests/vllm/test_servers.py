@@ -27,7 +27,8 @@ _random = random.Random(0)
 def servers(vllm_variables, tmp_path_factory):
     """Only the first lists the other in `peers`, so the second loads only when it is told to."""
     folder = tmp_path_factory.mktemp("servers")
-    first, second = ({**PEER_TIER, "host": "127.0.0.1", "port": free_port()} for _ in range(2))
+    shared = {**PEER_TIER, "host": "127.0.0.1", "stall_timeout_s": 3}  # CI's machine may pause.
+    first, second = ({**shared, "port": free_port()} for _ in range(2))
     first["peers"] = [f"127.0.0.1:{second['port']}"]
     with ExitStack() as stack:
         started = []

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import TIERS, assert_idle
+from tests.vllm.nodes import TIERS, assert_idle, meet
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, handoff_from, loadable, prompt, pull_from
 
 
@@ -11,14 +11,8 @@ from tests.vllm.prompts import BLOCK_TOKENS, blocks, handoff_from, loadable, pro
     params=[("stock", "kvpeer"), ("kvpeer", "stock")], ids=["stock_serves", "kvpeer_serves"]
 )
 def pair(request, engine):
-    """A server and a client that have met. A stock client misses until then."""
     server, client = (engine(TIERS[name]) for name in request.param)
-
-    def a_pull_hits():
-        server.run(tokens := prompt(1))
-        return client.run(tokens, pull_from(server.address()))
-
-    wait_until(a_pull_hits)
+    meet(server, client)
     yield server, client
     assert_idle(server, client)
     assert not [line for node in (server, client) for line in node.warnings() if "P2P" in line]
@@ -91,6 +85,47 @@ def test_the_first_request_of_a_stock_consumer_is_served(engine):
     producer.run(tokens, prefill)
     assert consumer.run(tokens, decode) == loadable(tokens)
     assert_idle(producer, consumer)
+
+
+@pytest.mark.parametrize(
+    ("names", "blocks_loaded"), [(("stock", "kvpeer"), 0), (("kvpeer", "stock"), 8)], ids=str
+)
+def test_a_consumer_that_comes_after_the_offer_has_expired(engine, names, blocks_loaded):
+    producer, consumer = (engine({**TIERS[name], "unbound_store_timeout_s": 1}) for name in names)
+    tokens, (prefill, decode) = prompt(8), handoff_from(producer.address())
+    producer.run(tokens, prefill)
+    assert_idle(producer)
+
+    assert consumer.run(tokens, decode) == blocks_loaded * BLOCK_TOKENS
+    assert_idle(producer, consumer)
+
+
+@pytest.mark.parametrize("names", [("stock", "kvpeer"), ("kvpeer", "stock")], ids="-".join)
+def test_an_aborted_handoff_leaves_nothing_behind(engine, names):
+    producer, consumer = (engine(TIERS[name]) for name in names)
+    tokens, (prefill, decode) = prompt(400), handoff_from(producer.address())
+    producer.pause()
+    id = producer.submit(tokens, prefill)
+    while not producer.leftovers().get("jobs"):
+        producer.step()
+    waiting = consumer.submit(tokens, decode)
+    wait_until(lambda: consumer.loads() and consumer.pool_has_data())
+    producer.abort(id)
+    producer.pause(False)
+
+    assert consumer.finish(waiting) == [0]
+    assert_idle(producer, consumer)
+
+
+def test_a_frozen_stock_producer_is_given_up_when_its_connection_drops(engine):
+    producer = engine(TIERS["stock"])
+    consumer = engine({**TIERS["kvpeer"], "peer_timeout_s": 4, "handoff_timeout_s": 600})
+    meet(producer, consumer)
+    consumer.freeze_before_next_load(producer.pid)
+
+    assert consumer.run(prompt(8), handoff_from(producer.address())[1]) == 0
+    assert consumer.loads()[-1].is_deferred
+    assert consumer.status().loads["unreachable"] >= 1
 
 
 def test_a_consumer_that_loads_nothing_releases_a_stock_producer(engine):
