@@ -208,6 +208,9 @@ class Engine:
     def withhold(self, type: str) -> None:
         self._rig.tap.withheld_types.add(type)
 
+    def say(self, peer: str, message: Fields) -> None:
+        self._rig.tap.say(peer, message)
+
     def replay(self) -> None:
         self._rig.tap.replay()
 

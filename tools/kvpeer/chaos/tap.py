@@ -40,6 +40,10 @@ class Tap:
             self._to_send.append(self._withheld.popleft())
         self.wake()
 
+    def say(self, peer: str, message: Fields) -> None:
+        self._to_send.append((peer, msgspec.msgpack.encode(message)))
+        self.wake()
+
     def replay(self) -> None:
         """Say everything again, to whoever has each address now."""
         self._to_send += self._said.copy()

@@ -37,6 +37,9 @@ def hold_expires(trial: Trial) -> None:
         peer.override("connect", {"kvpeer": None})
     client.withhold("fetch")
     load = client.load(trial.prompt(server), [server.address])
+    # A stock peer acknowledges at once. Two nodes that pose as one would each wait for the other.
+    wait_for("the server's greeting", lambda: server.said("connect"))
+    server.say(client.address, {"type": "connect_ack", "peer_id": server.address})
     wait_for("the lookup's answer", lambda: client.said("fetch"))
     trial.slots_come_back(server)
     client.heal()
