@@ -158,6 +158,8 @@ class Node:
             self._answer_inquiry(sender)
         elif session := self.sessions.receive(sender, message):
             self._route(session, message)
+        elif isinstance(message, Announce):
+            self._pairing.announced_late(message)
 
     def lost(self, event: Lost) -> None:
         self.sessions.lost(event)
@@ -171,6 +173,7 @@ class Node:
         self._lobby.sweep()
         self._claims.sweep()
         self._prober.sweep()
+        self._pairing.sweep()
         self.client.sweep(self._fence_by)
         self.server.sweep(self._fence_by)
         self.owner.sweep()
@@ -228,6 +231,7 @@ class Node:
         self._prober.session_changed(session)
         self.client.session_changed(session)
         self.server.session_changed(session)
+        self._pairing.session_changed(session)
         self._lobby.session_changed(session)
 
     def is_busy(self, session: Session) -> bool:

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from p2p.core.effects import Context
 from p2p.core.messages import Announce, Failing, RoundMessage
 from p2p.core.reasons import Reason
-from p2p.core.session import Session
+from p2p.core.recent import Recent
+from p2p.core.session import Session, State
 from transports import Completion, Outcome
 from transports.ordered import Receive
 
@@ -46,6 +47,10 @@ class Pairing:
         # For each round: its pending receives, and the messages behind them, in one order.
         self._backlogs: dict[tuple[Session, str], deque[int | RoundMessage]] = {}
         self._pending: dict[int, tuple[Session, str]] = {}
+        # By the two tokens, as the peer's stamps have them.
+        self._closed: Recent[tuple[int, ...], Session] = Recent(
+            context.clock, context.settings.peer_timeout_s
+        )
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -66,6 +71,19 @@ class Pairing:
         self._pending[receive_id] = (session, id)
         self._backlogs.setdefault((session, id), deque()).append(receive_id)
         self._context.emit(Receive(receive_id, session.theirs.endpoint, slice.count, slots))
+
+    def announced_late(self, slice: Announce) -> None:
+        """It may have crossed our `disconnect`. The slice was sent, so it must keep its place."""
+        session = self._closed.get(slice.stamp[:2]) if slice.stamp else None
+        if session and session.accepts(slice):
+            self.announced(session, slice, None)
+
+    def session_changed(self, session: Session) -> None:
+        if self._context.ordered and session.state is State.CLOSED and session.hello:
+            self._closed.put((session.hello.token, session.token), session)
+
+    def sweep(self) -> None:
+        self._closed.sweep()
 
     def receive(self, session: Session, message: RoundMessage) -> None:
         backlog = self._backlogs.get((session, message.kv_request_id))
