@@ -1,6 +1,5 @@
 """A node's caller. It uses the tier as an engine would, and checks every answer."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -20,7 +19,7 @@ class Engine:
         self.process, self.tier = process, process.tier
         self.name, self.address = process.name, address_of(process.name)
         self.loads: list[Load] = []
-        self._numbers = itertools.count(1)
+        self.patient_pulls: list[Load] = []  # With no faults, these have no cause to time out.
 
     def put(self, keys: Sequence[bytes]) -> int:
         self.process.note("puts", list(keys))
@@ -31,13 +30,16 @@ class Engine:
         offer.add(keys, self._blocks(keys))
 
     def load(self, keys: Sequence[bytes], *peers: str, timeout_s: float | None = None) -> Load:
-        name = f"load {next(self._numbers)}"
+        name = f"load {len(self.loads) + 1}"
         self.process.note(f"starts {name} from {' '.join(peers) or 'the fleet'}", list(keys))
-        timeout_s = self.tier.settings.load_timeout_s if timeout_s is None else timeout_s
-        return self._watch(name, self.tier.load(keys, peers, timeout_s), keys, timeout_s)
+        load = self.tier.load(keys, peers, timeout_s)
+        if timeout_s is None:
+            timeout_s = self.tier.settings.load_timeout_s
+            self.patient_pulls.append(load)
+        return self._watch(name, load, keys, timeout_s)
 
     def claim(self, remote: Remote, keys: Sequence[bytes]) -> Load:
-        name = f"load {next(self._numbers)}"
+        name = f"load {len(self.loads) + 1}"
         self.process.note(f"starts {name}, claiming {remote.id} from {remote.address}", list(keys))
         timeout_s = self.tier.settings.handoff_timeout_s
         return self._watch(name, self.tier.claim(remote, keys), keys, timeout_s)

@@ -121,7 +121,9 @@ class _Run:
     def _check_nobody_was_blamed(self) -> None:
         for engine in self._world.engines.values():
             for load in engine.loads:
-                if (result := load.result()).reason in _ONLY_AFTER_FAULTS:
+                result = load.result()
+                is_stuck = result.reason is Reason.TIMEOUT and load in engine.patient_pulls
+                if is_stuck or result.reason in _ONLY_AFTER_FAULTS:
                     raise Violation(f"{engine.name}: with no faults, a load ended with {result}")
 
     def _regroup(self) -> None:
