@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvpeer.simulation.network import Wires
+from kvpeer.simulation.network import Place, Wires
 from kvpeer.simulation.tables import table_sizes
 from kvpeer.simulation.world import World
 from p2p.core import offers, pairing, server
@@ -130,18 +130,24 @@ class Stranger:
 
     def __init__(self, world, node, is_stock=False):
         self._world, self._node = world, node
+        is_ordered = world.network.wires.is_ordered
         self._link = world.network.memory.link("stranger:1")
-        world.network.places[self._link] = world.network.places[node.process.inbox]
-        self.address, self.heard = self._link.address, []
+        memory = world.network.memory
+        open_transport = memory.ordered_transport if is_ordered else memory.transport
+        transport = open_transport(memoryview(bytearray(32 * 64)), 64)
+        self._window = transport.start(lambda: None).metadata
+        world.network.places |= dict.fromkeys([self._link, transport], Place("stranger"))
+        self.address = self._link.address
         self._hello = None if is_stock else Hello(VERSION, 7, 1, 0.75)
         self._their_token, self._live_id, self._sent = 0, "none yet", 0
         self.shake_hands()
 
     def shake_hands(self):
-        self.say(Connect(self.address, b"", 0, 32, 64, "", kvpeer=self._hello))
+        self.say(Connect(self.address, self._window, 0, 32, 64, "", kvpeer=self._hello))
+        self.listen(0.005)
         self.say(ConnectAck(self.address))
 
-    def say(self, message, pause_s=0.005):
+    def say(self, message):
         if isinstance(message, Message):
             message = msgspec.structs.replace(message)
             if getattr(message, "kv_request_id", None) == LIVE:
@@ -151,24 +157,31 @@ class Stranger:
                 message.stamp = (self._hello.token, self._their_token, self._sent)
             message = encode(message)
         self._link.send(self._node.address, message)
-        self.listen(pause_s)
+        self.listen(0.002)  # Too short for a write to end, so that the next message finds it live.
 
     def listen(self, for_s):
         self._world.timeline.run(for_s)
         for news in self._link.receive():
             message = decode(news.frame) if isinstance(news, Received) else None
-            self.heard.append(message)
             if isinstance(message, Connect):
                 self._their_token = message.kvpeer.token or self._their_token
             elif isinstance(message, Lookup | FetchBlocks) and message.keys:
                 self._live_id = message.kv_request_id
 
 
-def node_with_a_stranger(world, is_stock=False, **settings):
-    node = world.start("node", **settings)
+# A peer can lie about blocks that it is asked for, reuse ids, and name its own slots as it likes.
+INVITED = ("wrong bytes", "missing or wrong", "ended twice", "after its end", "not taken for it")
+
+
+def node_with_a_stranger(world, is_stock=False):
+    node = world.start("node")
     node.put(HELD)
-    # A stranger may lie about blocks and reuse ids. That harms only the rounds that it is part of.
-    node.process.fail = node.process.pool.fail = node.process.audit.fail = lambda problem: None
+
+    def fail_unless_invited(problem, fail=node.process.fail):
+        if not any(harm in problem for harm in INVITED):
+            fail(problem)
+
+    node.process.fail = node.process.pool.fail = node.process.audit.fail = fail_unless_invited
     return node, Stranger(world, node, is_stock)
 
 
@@ -181,7 +194,16 @@ ENGINE_ACTIONS = {
     "shake hands": lambda node, stranger: stranger.shake_hands(),
     "wait": lambda node, stranger: stranger.listen(1.0),
 }
-steps = st.one_of(messages, messages, messages, damaged_frames(), pick(list(ENGINE_ACTIONS)))
+# Without some requests that are sound, the wrong ones would find no round to upset.
+sound_requests = st.one_of(
+    st.builds(Lookup, ids, st.just(HELD), st.just(0)),
+    st.builds(
+        FetchBlocks, ids, pick([HELD, WANTED]), st.just([0, 1, 2]), st.just(0), seconds, flags,
+        pick([None, "offer"]),
+    ),
+)  # fmt: skip
+kinds_of_step = [messages, messages, sound_requests, damaged_frames(), pick(list(ENGINE_ACTIONS))]
+steps = pick(kinds_of_step).flatmap(lambda kind: kind)  # `one_of` would weigh each type alike.
 
 
 @pytest.mark.parametrize("kind", ["kvpeer", "stock", "ordered"])

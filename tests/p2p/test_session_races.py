@@ -1,8 +1,13 @@
 """Dials that cross, and messages that come twice, late or from an earlier session."""
 
-from kvpeer.simulation.network import alias_of
+import itertools
+from functools import partial
+
+from kvpeer.simulation.network import Wires, alias_of
+from kvpeer.simulation.world import World
 from p2p.core.messages import FetchBlocks, encode
 from tests.support.staged import KEYS, OTHER_KEYS, acquainted, expect, story
+from tiering import Reason
 from transports.faults import Fault, Rule
 
 
@@ -216,3 +221,27 @@ def test_a_message_for_a_forgotten_session_opens_no_new_one(world):
         """,
     )
     assert sessions(s) == sessions(c) == []
+
+
+def test_a_push_that_crosses_a_disconnect_keeps_its_place_on_the_link():
+    with World(Wires(is_ordered=True)) as world:
+        s, c = acquainted(world)
+        [session] = sessions(c)
+        with s.tier.offer("h") as offer:
+            s.add(offer, OTHER_KEYS)
+            offer.push(c.address)
+        c.process.driver.call(lambda: c.process.node.sessions.close(session))
+        world.timeline.run(0.1)
+        load = c.load(KEYS, s.address)
+        world.settle()
+    assert load.result(0).reason is Reason.COMPLETE
+
+
+def test_nodes_with_full_session_tables_come_to_rest(world):
+    fleet = [world.start(name, max_peers=2) for name in "abcdef"]
+    for node, peer in itertools.permutations(fleet, 2):
+        node.process.later(world.dice.random() / 100, partial(node.lookup, KEYS[:1], peer.address))
+    world.timeline.run(2.0)
+    story(world)
+    world.timeline.run(2.0)
+    assert story(world) == []
