@@ -7,16 +7,18 @@ writer names. Taking away the addresses stops both.
 """
 
 import ctypes
-import errno
 import mmap
 import os
 import re
 import threading
+from pathlib import Path
 
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MREMAP_MAYMOVE = 1
+_MREMAP_FIXED = 2
+_SCRATCH = _MAP_NORESERVE | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _MADV_POPULATE_READ = 22
 _PREFAULT_STEP_BYTES = 32 << 20
 
@@ -31,6 +33,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.mmap.argtypes = [_address, _size, _int, _int, _int, ctypes.c_long]
 _libc.mremap.argtypes = [_address, _size, _size, _int, _address]
+_libc.munmap.argtypes = [_address, _size]
 _libc.madvise.argtypes = [_address, _size, _int]
 _libc.mincore.argtypes = [_address, _size, ctypes.c_char_p]
 _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
@@ -44,6 +47,35 @@ def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
+def _map_again(start: int, size: int) -> int:
+    pieces = _shared_pieces(start, start + size)
+    window: int = _libc.mmap(None, size, _PROT_NONE, _SCRATCH, -1, 0)
+    if window == -1:
+        raise NoWindow(f"the pool cannot be mapped twice: {os.strerror(ctypes.get_errno())}")
+    for at, end in pieces:
+        # With an old size of 0, mremap maps the same pages again.
+        flags = _MREMAP_MAYMOVE | _MREMAP_FIXED
+        if _libc.mremap(at, 0, end - at, flags, window + at - start) == -1:
+            cause = os.strerror(ctypes.get_errno())
+            _libc.munmap(window, at - start)  # The failed piece's addresses may no longer be ours.
+            raise NoWindow(f"the pool cannot be mapped twice: {cause}")
+    return window
+
+
+def _shared_pieces(start: int, end: int) -> list[tuple[int, int]]:
+    """The mappings that make up a range. vLLM builds a large pool from several files."""
+    pieces: list[tuple[int, int]] = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        bounds, access, _ = line.split(maxsplit=2)
+        low, high = (int(bound, 16) for bound in bounds.split(b"-"))
+        at = pieces[-1][1] if pieces else start
+        if low <= at < min(high, end) and access.endswith(b"s"):
+            pieces.append((at, min(high, end)))
+    if not pieces or pieces[-1][1] < end:
+        raise NoWindow("the pool cannot be mapped twice: it is not a shared mapping")
+    return pieces
+
+
 class Window:
     def __init__(self, pool_addr: int, pool_len: int) -> None:
         offset = pool_addr % mmap.PAGESIZE
@@ -51,12 +83,7 @@ class Window:
         reserved = self._size + sum(window._size for window in _windows)
         if len(_windows) >= MAX_WINDOWS or reserved > MAX_RESERVED_BYTES:
             raise NoWindow("fences have used up the address space set aside for windows")
-        # With an old size of 0, mremap maps the same pages again, if they are shared.
-        self._start: int = _libc.mremap(pool_addr - offset, 0, self._size, _MREMAP_MAYMOVE, None)
-        if self._start == -1:
-            code = ctypes.get_errno()
-            cause = "it is not a shared mapping" if code == errno.EINVAL else os.strerror(code)
-            raise NoWindow(f"the pool cannot be mapped twice: {cause}")
+        self._start = _map_again(pool_addr - offset, self._size)
         self.base_addr = self._start + offset
         self._closing = False
         self._covered = False
@@ -70,10 +97,9 @@ class Window:
         """Replace the window with private scratch pages, where late writes do no harm."""
         self._closing = True
         self._prefaulter.join()
-        flags = _MAP_FIXED | _MAP_NORESERVE | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         # Strict overcommit may refuse that much scratch, but never a range with no access.
         for access in (mmap.PROT_READ | mmap.PROT_WRITE, _PROT_NONE):
-            if _libc.mmap(self._start, self._size, access, flags, -1, 0) != -1:
+            if _libc.mmap(self._start, self._size, access, _MAP_FIXED | _SCRATCH, -1, 0) != -1:
                 self._covered = True
                 return
         code = ctypes.get_errno()

@@ -193,3 +193,18 @@ def test_a_hundred_fences_leave_the_process_bounded(node, peer):
     assert growth["descriptors"] <= 0
     assert growth["mappings"] <= 120  # One for each old window, and a few for the allocator.
     assert growth["private_mib"] < 32
+
+
+def test_a_window_spans_a_pool_made_of_several_mappings():
+    pool = mmap.mmap(-1, 3 * mmap.PAGESIZE, flags=mmap.MAP_SHARED)
+    start = window.address_of(memoryview(pool))
+    with tempfile.TemporaryFile() as file:
+        file.truncate(mmap.PAGESIZE)
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | window._MAP_FIXED
+        middle = start + mmap.PAGESIZE
+        assert window._libc.mmap(middle, mmap.PAGESIZE, access, flags, file.fileno(), 0) == middle
+    opened = window.Window(start, len(pool))
+    ctypes.memset(opened.base_addr, 1, len(pool))
+    opened.cover()
+    ctypes.memset(opened.base_addr, 2, len(pool))
+    assert pool[:] == b"\1" * len(pool)
