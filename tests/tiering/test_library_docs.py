@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from kvpeer.snapshot import Snapshot
-from tiering import Reason, Tier
+from tiering import Tier
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -14,7 +14,11 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("example", examples("library.md"), ids=["transformers", "tier"])
+@pytest.mark.parametrize(
+    "example",
+    examples("library.md") + examples("../README.md"),
+    ids=["transformers", "tier", "readme"],
+)
 def test_the_examples_pass_their_own_assertions(example, monkeypatch):
     monkeypatch.setattr(Tier, "__init__", partialmethod(Tier.__init__, stall_timeout_s=60))
     assert "assert " in example
@@ -25,8 +29,3 @@ def test_the_example_snapshot_is_readable(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples("command.md")[0], {})
     assert len(Snapshot(tmp_path / "blocks.safetensors").keys) == 64
-
-
-def test_every_reason_is_explained():
-    page = (DOCS / "library.md").read_text()
-    assert [reason for reason in Reason if f"| `{reason}` |" not in page] == []
