@@ -72,7 +72,12 @@ class Engine:
         # A transport that cannot poll or fence gives no evidence, so the reset has to wait.
         transport = self.process.transport
         before = transport.breakdowns
-        self._expect("a reset", lambda: done.done() or transport.breakdowns > before, RESET_S)
+
+        def is_excused_or_done() -> bool:
+            return done.done() or transport.breakdowns > before
+
+        # A frozen node may not even have begun it, so it gets the whole time again.
+        self._expect("a reset", is_excused_or_done, RESET_S, after_freeze_s=RESET_S)
 
     def _blocks(self, keys: Sequence[bytes]) -> list[bytes]:
         return [block_for(key, self.tier.layout.block_bytes) for key in keys]
@@ -83,13 +88,15 @@ class Engine:
         self._expect(name, load.done, timeout_s)
         return load
 
-    def _expect(self, name: str, is_done: Callable[[], bool], within_s: float) -> None:
+    def _expect(
+        self, name: str, is_done: Callable[[], bool], within_s: float, after_freeze_s: float = 0.0
+    ) -> None:
         process = self.process
 
         def check() -> None:
             if is_done():
                 return
-            if process.now() - process.resumed_at < DEADLINE_SLACK_S:
+            if process.now() - process.resumed_at < after_freeze_s + DEADLINE_SLACK_S:
                 process.later(DEADLINE_SLACK_S, check)
             else:
                 process.fail(f"{name} has no result after its {within_s:g} s")
