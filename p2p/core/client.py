@@ -14,12 +14,11 @@ that were healthy ask for the rest of their blocks through the new window.
 """
 
 import math
-from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import partial
 
 from p2p.core import stock
 from p2p.core.claims import Claims
+from p2p.core.client_round import Progress, Round, State
 from p2p.core.effects import Checksum, Context, FenceWindow
 from p2p.core.lobby import Lobby, Visit
 from p2p.core.messages import (
@@ -49,38 +48,6 @@ CHECKSUM_BYTES = 8
 LARGE_QUARANTINE = 0.25
 
 
-class State(Enum):
-    LOOKING = auto()  # A stock server is pinning the blocks. It does not know the slots yet.
-    FETCHING = auto()
-    ABANDONED = auto()
-
-
-@dataclass(eq=False)
-class _Progress:
-    fetch: Fetch
-    unsent: list[int]  # Indexes into the fetch that no round has asked for.
-    rounds: list["Round"] = field(default_factory=list)
-    visit: Visit | None = None
-    told: bool = False
-
-
-@dataclass(eq=False)
-class Round:
-    id: str
-    session: Session
-    progress: _Progress
-    indexes: list[int]
-    verify: bool
-    heard_at: float
-    state: State = State.FETCHING
-    confirmed: bytearray = field(default_factory=bytearray)  # A flag for each of `indexes`.
-    announced: set[tuple[int, int]] = field(default_factory=set)  # On an ordered transport.
-    checks: int = 0  # Confirmed slices that are being verified.
-    writes_ended: bool = False
-    needs_fence: bool = False  # The server's word is not enough.
-    abandoned_at: float = math.inf
-
-
 class Client:
     def __init__(
         self, context: Context, sessions: Sessions, lobby: Lobby, silence: Silence, claims: Claims
@@ -90,7 +57,7 @@ class Client:
         self._lobby = lobby
         self._silence = silence
         self._claims = claims
-        self._fetches: dict[Fetch, _Progress] = {}
+        self._fetches: dict[Fetch, Progress] = {}
         self.rounds: dict[tuple[Session, str], Round] = {}
         self._window_is_open = True
         self._fence_again_at = math.inf  # After a failed fence, which leaves no window open.
@@ -108,14 +75,14 @@ class Client:
     # What the caller asks
 
     def start(self, fetch: Fetch) -> None:
-        progress = self._fetches[fetch] = _Progress(fetch, list(range(len(fetch.keys))))
+        progress = self._fetches[fetch] = Progress(fetch, list(range(len(fetch.keys))))
         if problem := too_long_for_a_frame(fetch.keys):
             self._note(progress, Reason.TOO_LARGE, problem)
         self._review_fetch(progress)
 
     def adopt(self, fetch: Fetch, session: Session, id: str, verify: bool) -> None:
         """Receive a round that the server has started by itself."""
-        progress = self._fetches[fetch] = _Progress(fetch, [])
+        progress = self._fetches[fetch] = Progress(fetch, [])
         self._open_round(progress, session, id, list(range(len(fetch.keys)))).verify = verify
 
     def cancel(self, fetch: Fetch, reason: Reason = Reason.CANCELLED, detail: str = "") -> None:
@@ -132,7 +99,7 @@ class Client:
 
     # Starting rounds
 
-    def _send_rounds(self, progress: _Progress, session: Session) -> None:
+    def _send_rounds(self, progress: Progress, session: Session) -> None:
         progress.visit = None
         fetch = progress.fetch
         if not self._window_is_open:
@@ -157,7 +124,7 @@ class Client:
             self._stop(progress, Reason.MISS, "a stock producer serves each hand-off only once")
 
     def _open_round(
-        self, progress: _Progress, session: Session, id: str, indexes: list[int]
+        self, progress: Progress, session: Session, id: str, indexes: list[int]
     ) -> Round:
         verify = self._context.settings.verify and not session.is_stock
         round = Round(id, session, progress, indexes, verify, heard_at=self._context.now)
@@ -207,7 +174,7 @@ class Client:
     def destinations(self, session: Session, id: str, start: int, count: int) -> list[int] | None:
         """The slots for an announced slice, or None if nobody wants it any more."""
         round = self.rounds.get((session, id))
-        if round is None or round.state is not State.FETCHING or not _awaits(round, start, count):
+        if round is None or round.state is not State.FETCHING or not round.awaits(start, count):
             return None
         round.announced.add((start, count))
         return [round.progress.fetch.slots[i] for i in round.indexes[start : start + count]]
@@ -232,7 +199,7 @@ class Client:
 
     def _confirm(self, round: Round, start: int, count: int, checksums: bytes) -> None:
         never_received = self._context.ordered and (start, count) not in round.announced
-        if never_received or not _awaits(round, start, count):
+        if never_received or not round.awaits(start, count):
             return
         round.confirmed[start : start + count] = b"\1" * count
         round.writes_ended = 0 not in round.confirmed
@@ -268,20 +235,20 @@ class Client:
         if session.state is not SessionState.CLOSED:
             return
         for round in [round for round in self.rounds.values() if round.session is session]:
-            if round.state is not State.ABANDONED and not round.writes_ended:
+            if round.is_live:
                 detail = f"the session with {session.address} ended"
                 self._stop(round.progress, Reason.UNREACHABLE, detail)
 
     # Ending
 
-    def _note(self, progress: _Progress, reason: Reason, detail: str) -> None:
+    def _note(self, progress: Progress, reason: Reason, detail: str) -> None:
         """The fetch will fall short, but its live rounds may finish."""
         progress.unsent = []
         if progress.fetch.reason is None:
             progress.fetch.reason, progress.fetch.detail = reason, detail
 
-    def _stop(self, progress: _Progress, reason: Reason, detail: str) -> None:
-        live = [r for r in progress.rounds if r.state is not State.ABANDONED and not r.writes_ended]
+    def _stop(self, progress: Progress, reason: Reason, detail: str) -> None:
+        live = [round for round in progress.rounds if round.is_live]
         if live or progress.unsent:
             self._note(progress, reason, detail)
         for round in live:
@@ -308,7 +275,7 @@ class Client:
                 self._abandon(round)
         self._review_fetch(round.progress)
 
-    def _review_fetch(self, progress: _Progress) -> None:
+    def _review_fetch(self, progress: Progress) -> None:
         fetch = progress.fetch
         if progress.unsent:
             has_room = len(progress.rounds) < stock.ROUNDS_IN_FLIGHT
@@ -342,7 +309,7 @@ class Client:
         for round in list(self.rounds.values()):
             # A stock producer that is still computing says nothing at all.
             unwatched = round.session.is_stock and round.progress.fetch.offer is not None
-            if round.state is State.ABANDONED or round.writes_ended or unwatched:
+            if unwatched or not round.is_live:
                 continue
             if self._silence.too_long(round.session, round.heard_at):
                 self._stop(round.progress, Reason.STALLED, f"{round.session.address} went silent")
@@ -363,13 +330,10 @@ class Client:
     def _fence(self) -> None:
         self._window_is_open, self._fence_again_at = False, math.inf
         for round in list(self.rounds.values()):
-            if round.state is State.ABANDONED or round.writes_ended:
+            if not round.is_live:
                 continue
-            if round.progress.fetch.reason is None or round.progress.fetch.reason is Reason.MISS:
-                rest = (
-                    i for i, done in zip(round.indexes, round.confirmed, strict=True) if not done
-                )
-                round.progress.unsent = sorted([*rest, *round.progress.unsent])
+            if round.progress.fetch.reason in (None, Reason.MISS):
+                round.progress.unsent = sorted([*round.unconfirmed(), *round.progress.unsent])
             self._abandon(round)
             self._review_round(round)
         self._context.emit(FenceWindow(self._fenced))
@@ -386,7 +350,3 @@ class Client:
         self._window_is_open = True
         for progress in list(self._fetches.values()):
             self._review_fetch(progress)
-
-
-def _awaits(round: Round, start: int, count: int) -> bool:
-    return start + count <= len(round.indexes) and 1 not in round.confirmed[start : start + count]

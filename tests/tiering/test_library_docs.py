@@ -27,5 +27,5 @@ def test_the_examples_pass_their_own_assertions(example, monkeypatch):
 
 def test_the_example_snapshot_is_readable(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(examples("command.md")[0], {})
+    exec(examples("wire.md")[0], {})
     assert len(Snapshot(tmp_path / "blocks.safetensors").keys) == 64
