@@ -139,12 +139,17 @@ def test_a_silent_member_is_not_waited_for_again(start, frozen):
 
 
 def test_an_overloaded_server_says_so_and_the_client_goes_elsewhere(start):
-    busy, spare, consumer = start(max_queued_bytes=4 * BLOCK_BYTES), start(), start()
+    busy, spare = start(max_queued_bytes=4 * BLOCK_BYTES), start()
     for holder in (busy, spare):
         put(holder, prompt("chat"))
-    # A claim whose blocks do not exist yet keeps the queue full for as long as we like.
-    with busy.offer() as offer, consumer.claim(offer.remote, prompt("later")):
-        wait_until(lambda: busy.status().queued_bytes)
+    # Claims whose blocks do not exist yet keep the queue full for as long as we like.
+    later = prompt("later")
+    with (
+        busy.offer() as offer,
+        start().claim(offer.remote, later),
+        start().claim(offer.remote, later),
+    ):
+        wait_until(lambda: busy.status().queued_bytes == 2 * len(later) * BLOCK_BYTES)
         refused = load(start(), prompt("chat"), busy.address)
         assert (refused.usable, refused.reason) == (0, Reason.OVERLOADED)
         assert "max_queued_bytes" in refused.detail
