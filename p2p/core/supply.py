@@ -7,8 +7,8 @@ from p2p.core.effects import Context, Find, Unpin
 
 # The pool's owner is asked in batches, so that it never holds an engine's lock for long, and a
 # few batches ahead of the writes, so that they do not wait for its next step.
-BATCH_KEYS = 512
-LOOKAHEAD_KEYS = 16 * BATCH_KEYS
+BATCH_KEYS = 256
+LOOKAHEAD_KEYS = 32 * BATCH_KEYS
 
 
 class Supply:

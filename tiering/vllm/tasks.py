@@ -57,10 +57,11 @@ class Survey(Task):
         keys: list[bytes],
         hints: Sequence[str],
         avoid: Collection[str],
+        is_first: bool,
         on_end: Callable[[dict[str, set[bytes]]], None],
     ) -> None:
         self._fleet, self._keys, self._hints, self._avoid = fleet, keys, hints, avoid
-        self._on_end = on_end
+        self._is_first, self._on_end = is_first, on_end
 
     def start(self) -> None:
         fleet, context = self._fleet, self._fleet.context
@@ -93,7 +94,7 @@ class Survey(Task):
             return
         self.is_over = True
         holders = self._search.holders
-        if not holders:  # Otherwise the job that follows is the load.
+        if self._is_first and not holders:  # Otherwise a job is the load.
             self._fleet.record_load(reason, detail, self._fleet.context.now - self._started_at)
         self._on_end({peer: set(compress(self._keys, hits)) for peer, hits in holders.items()})
 
@@ -142,6 +143,9 @@ class Job(Task):
         self._deadline_at = self._started_at + timeout_s
         if self._claim is None:
             self._wager = Wager(self._context, self._fleet.policy, self._size)
+            for peer in list(self._holders):
+                if objection := self._fleet.policy.objection(peer, self._size):
+                    self._blame(peer, *objection)
         if problem := too_large(self._size, None, settings):
             self._blamed.update(self._holders)
             self._stop(Reason.TOO_LARGE, problem)
@@ -159,6 +163,11 @@ class Job(Task):
         self._holders.clear()
         for fetch in self._running:
             self._fleet.node.cancel(fetch, reason, detail)
+
+    def _blame(self, peer: str, reason: Reason, detail: str) -> None:
+        self._failure = self._failure or (reason, detail)
+        self._holders.pop(peer, None)
+        self._blamed.add(peer)
 
     def _advance(self) -> None:
         for turn in range(SHARES_IN_FLIGHT):
@@ -207,9 +216,7 @@ class Job(Task):
         if meter := self._running.pop(fetch):
             meter.ended(fetch.reason)
         if fetch.reason not in (Reason.COMPLETE, Reason.CANCELLED):
-            self._failure = self._failure or (fetch.reason, fetch.detail)
-            self._holders.pop(fetch.peer, None)
-            self._blamed.add(fetch.peer)
+            self._blame(fetch.peer, fetch.reason, fetch.detail)
         self._advance()
 
     def released(self, fetch: Fetch) -> None:

@@ -5,6 +5,7 @@ thread that scans each waiting request key by key, once a step, as vLLM's schedu
 a `Child`: vLLM is imported when a host is built, and that takes seconds.
 """
 
+import gc
 import os
 import socket
 import threading
@@ -88,6 +89,7 @@ class VllmHost:
         self._has_work = threading.Event()
         self._watch_tier()
         self.forget()
+        gc.freeze()  # As vLLM does, or every full collection would walk all that it imported.
         self._engine = threading.Thread(target=self._run_engine, daemon=True)
         self._engine.start()
 
