@@ -1,7 +1,7 @@
 """How much to have in flight to one client, and in what slices."""
 
 # Each release of the GIL can cost a busy host 5 ms, so slices are large where the link allows.
-MAX_IN_FLIGHT_BYTES = 128 << 20
+MAX_IN_FLIGHT_BYTES = 256 << 20
 FIRST_WINDOW_BYTES = 1 << 20
 SLICES_PER_WINDOW = 4
 MAX_WRITES_IN_FLIGHT = 16
@@ -15,9 +15,14 @@ SMALL_SLICE_BYTES = 1 << 20
 # A slice should end well inside the client's stall timeout, so that slow is not taken for dead.
 TARGET_SHARE_OF_STALL = 0.2
 
+# The first write to a client also opens a connection, and perhaps an agent.
+FIRST_WRITE_STALLS = 3
+
 
 class Pace:
     def __init__(self, stall_timeout_s: float) -> None:
+        self._stall_timeout_s = stall_timeout_s
+        self.patience_s = stall_timeout_s * FIRST_WRITE_STALLS  # For a write that is not moving.
         self._target_s = stall_timeout_s * TARGET_SHARE_OF_STALL
         self._window_bytes: float = FIRST_WINDOW_BYTES
 
@@ -32,6 +37,7 @@ class Pace:
 
     def landed(self, queue_bytes: int, took_s: float) -> None:
         """A slice ended, `took_s` after it joined a queue that was `queue_bytes` long with it."""
+        self.patience_s = self._stall_timeout_s
         fits_bytes = queue_bytes * self._target_s / max(took_s, 1e-6)
         if took_s > self._target_s:
             self._window_bytes = min(self._window_bytes, fits_bytes)

@@ -239,8 +239,10 @@ class Server:
         # Slices still being summed count too, or hashing could fall ever further behind.
         counts = [slice.count for round in sending for slice in round.slices]
         budget = client.pace.budget_bytes(len(self._busy))
-        while len(counts) < MAX_WRITES_IN_FLIGHT and sum(counts) * block_bytes < budget:
+        while len(counts) < MAX_WRITES_IN_FLIGHT:
             ready = [round for round in sending if round.ready_blocks > 0]
+            if sum(counts) * block_bytes >= budget:  # A tiny round need not wait for room.
+                ready = [r for r in ready if r.size * block_bytes * MAX_WRITES_IN_FLIGHT <= budget]
             if not ready:
                 return
             round = min(ready, key=lambda round: round.turn)
@@ -307,7 +309,7 @@ class Server:
             if slice.round.state is not State.SENDING:
                 continue
             client = self._clients[slice.round.session]
-            if self._context.clock.passed(slice.moved_at + client.stall_timeout_s):
+            if self._context.clock.passed(slice.moved_at + client.pace.patience_s):
                 client.pace.stalled()
                 detail = f"writes to {client.session.address} are not arriving"
                 self._context.warn("write stalled", detail)

@@ -104,6 +104,7 @@ class Sender:
             self._report(Completion(job.id, Outcome.REFUSED, str(error)))
             return
         target.leaving = False
+        due_at = target.poll_at if target.flights else math.inf
         try:
             handle = self._agent.prepare(target.remote, job.sources, job.destinations)
         except Exception as error:
@@ -115,6 +116,8 @@ class Sender:
         if len(job.sources) * job.target.block_len <= _SMALL_WRITE_BYTES:
             target.eager_until = target.active_at + _EAGER_POLL_S
         self._schedule(target)
+        # A stream of new writes must not put off the polling of an old one.
+        target.poll_at = min(target.poll_at, due_at)
 
     def poll(self, now: float) -> None:
         for target in [target for target in self._busy if target.poll_at <= now]:

@@ -8,9 +8,10 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from bisect import insort
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from transports.data import Completion, Endpoint, Outcome
 from transports.nixl.agent import Agent
@@ -32,11 +33,15 @@ class Orders:
 
 
 class WorkQueue:
-    """A job goes to the first writer that is free. Fences and detaches go to all of them."""
+    """A job goes to the first writer that is free. Fences and detaches go to all of them.
+
+    A small job overtakes a large one, but only until the large one has let its own size go by.
+    """
 
     def __init__(self, num_writers: int) -> None:
         self._changed = threading.Condition(threading.Lock())
-        self._jobs: deque[Job] = deque()
+        self._jobs: list[tuple[int, Job]] = []  # Each is due at a count of blocks taken.
+        self._blocks_taken = 0
         self._orders = [Orders() for _ in range(num_writers)]
         self._closed = False
 
@@ -44,7 +49,7 @@ class WorkQueue:
         with self._changed:
             if self._closed:
                 raise RuntimeError(CLOSED)
-            self._jobs.append(job)
+            insort(self._jobs, (self._blocks_taken + len(job.sources), job), key=itemgetter(0))
             self._changed.notify()
 
     def detach(self, target: Endpoint) -> None:
@@ -57,8 +62,8 @@ class WorkQueue:
         """Returns the jobs that no writer had taken yet."""
         fenced = set(write_ids)
         with self._changed:
-            withdrawn = [job for job in self._jobs if job.id in fenced]
-            self._jobs = deque(job for job in self._jobs if job.id not in fenced)
+            withdrawn = [job for _, job in self._jobs if job.id in fenced]
+            self._jobs = [(due, job) for due, job in self._jobs if job.id not in fenced]
             for orders in self._orders:
                 orders.fence |= fenced
             self._changed.notify_all()
@@ -68,7 +73,7 @@ class WorkQueue:
         """Returns the jobs that no writer had taken yet."""
         with self._changed:
             self._closed = True
-            withdrawn, self._jobs = list(self._jobs), deque()
+            withdrawn, self._jobs = [job for _, job in self._jobs], []
             self._changed.notify_all()
         return withdrawn
 
@@ -82,11 +87,12 @@ class WorkQueue:
             if self._closed:
                 return None
             # A queued job would attach its target again, so that target's detach waits.
-            later = orders.detach and orders.detach & {job.target for job in self._jobs}
+            later = orders.detach and orders.detach & {job.target for _, job in self._jobs}
             self._orders[writer] = Orders(detach=set(later))
             orders.detach -= later
             if self._jobs:
-                orders.job = self._jobs.popleft()
+                _, orders.job = self._jobs.pop(0)
+                self._blocks_taken += len(orders.job.sources)
             return orders
 
 

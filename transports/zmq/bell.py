@@ -1,7 +1,12 @@
 """Waking a sleeping link from any thread, or from a finalizer, without a lock."""
 
+import ctypes
 import os
 import weakref
+
+# Unlike `os.eventfd_write`, this keeps the GIL, which a busy engine would take 5 ms to give back.
+_eventfd_write = ctypes.PyDLL(None).eventfd_write
+_eventfd_write.argtypes = [ctypes.c_int, ctypes.c_uint64]
 
 
 class _EventFd:
@@ -21,7 +26,7 @@ class Bell:
     def ring(self) -> None:
         event = self._event
         if event is not None:
-            os.eventfd_write(event.fd, 1)
+            _eventfd_write(event.fd, 1)
 
     def close(self) -> None:
         self._event = None

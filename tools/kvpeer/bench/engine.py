@@ -71,11 +71,11 @@ def _race(
     options: Options, pairs: dict[str, Pair], path: str, count: int, block_bytes: int
 ) -> Iterator[Row]:
     engines = {"idle": (False, False)}
-    if count * block_bytes >= min(BUSY_FROM_BYTES, options.most_bytes):
+    if path == "CMA" and count * block_bytes >= min(BUSY_FROM_BYTES, options.most_bytes):
         engines |= {"busy": (True, False), "busy and rescanning": (True, True)}
     for engine, manner in engines.items():
         pulls = {name: partial(pair.pull, count, *manner) for name, pair in pairs.items()}
-        seconds = take_turns(pulls, options.repeats)
+        seconds = take_turns(pulls, options.repeats, warm_ups=1)
         case = f"{path}, {describe(count, block_bytes)}, {engine}"
         yield from timings("vllm", case, seconds, "stock", count * block_bytes)
         if engine == "idle":
