@@ -22,11 +22,10 @@ CONTESTANTS: dict[str, tuple[Mapping[str, object], bool]] = {
 
 
 class Pair:
-    """A server and a client. Stock's are stopped between turns, or they would spin on the cores."""
+    """A server and a client. They are stopped between turns, since even idle ones poll."""
 
-    def __init__(self, server: Child, client: Child, count: int, spins: bool) -> None:
+    def __init__(self, server: Child, client: Child, count: int) -> None:
         self._client, self._hosts = client, (server, client)
-        self._stopped = self._hosts if spins else ()
         server.call("fill", count)
         self._peer = server.call("address")
         client.call("connect", self._peer)
@@ -34,7 +33,7 @@ class Pair:
         self._stop()
 
     def pull(self, count: int, is_busy: bool, rescans: bool) -> float:
-        for host in self._stopped:
+        for host in self._hosts:
             host.thaw()
         self._client.call("connect", self._peer)  # A stopped session may have timed out.
         for host in self._hosts:
@@ -48,7 +47,7 @@ class Pair:
         return seconds
 
     def _stop(self) -> None:
-        for host in self._stopped:
+        for host in self._hosts:
             host.freeze()
 
 
@@ -62,7 +61,7 @@ def run(options: Options) -> Iterator[Row]:
                     host = (VllmHost, entry, max(fitting), block_bytes, sleeps)
                     server = stack.enter_context(Child(*host, environment=PATHS[path]))
                     client = stack.enter_context(Child(*host, environment=PATHS[path]))
-                    pairs[name] = Pair(server, client, max(fitting), name == "stock")
+                    pairs[name] = Pair(server, client, max(fitting))
                 for count in fitting:
                     yield from _race(options, pairs, path, count, block_bytes)
 
