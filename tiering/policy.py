@@ -141,14 +141,16 @@ class Wager:
         self._context = context
         self._block_s = policy.recompute_block_s
         self._blocks_left = blocks
-        self._behind_s = 0.0  # How far the gain is below its best since blocks began to arrive.
+        self._behind_s = 0.0  # How far the gain is below its best.
         self._moved_at = context.now
-        self._is_flowing = False
+        self._is_flowing = self._is_losing = False
 
     def arrived(self, blocks: int) -> None:
-        if self._block_s is not None and self._is_flowing:
+        if self._block_s is not None:
             lost_s = self._context.now - self._moved_at - blocks * self._block_s
             self._behind_s = max(0.0, self._behind_s + lost_s)
+            # The first wait may be a queue or a handshake, and says nothing of the link.
+            self._is_losing = self._is_flowing and lost_s > 0
         self._blocks_left -= blocks
         self._moved_at, self._is_flowing = self._context.now, True
 
@@ -158,7 +160,7 @@ class Wager:
             return False
         stall_timeout_s = self._context.settings.stall_timeout_s
         stake_s = 0.04 * self._blocks_left * self._block_s
-        if self._behind_s > stall_timeout_s / 4 + stake_s:
+        if self._is_losing and self._behind_s > stall_timeout_s / 4 + stake_s:
             return True
         # A frozen peer should be reported as stalled, so that timeout goes first.
         return self._context.clock.passed(self._moved_at + 1.05 * stall_timeout_s + stake_s)

@@ -82,3 +82,12 @@ def test_a_wager_keeps_a_pull_near_the_better_choice(slowness, healthy_blocks):
             left, progress = left - 1, progress - 1
     assert clock.now + left * BLOCK_S <= 1.1 * best_s + context.settings.stall_timeout_s
     assert (left == 0) == (slowness < 1)
+
+
+def test_a_slow_start_on_a_fast_link_is_not_abandoned():
+    policy, clock, context = make_policy(prefill_tokens_per_s=16 / BLOCK_S)
+    wager = Wager(context, policy, 10)
+    for wait_s in (0.6, 0.001, 0.001):
+        clock.now += wait_s
+        wager.arrived(1)
+        assert not wager.is_lost()
