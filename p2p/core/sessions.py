@@ -27,6 +27,7 @@ from p2p.core.session import Session, State
 from transports import Loss, Lost
 
 FIRST_RETRY_S = 1.0
+MAX_OWN_NAMES = 64
 
 
 class Roles(Protocol):
@@ -194,7 +195,8 @@ class Sessions:
 
     def _met_ourselves(self, hello: Hello) -> None:
         if session := self._by_token.get(hello.token):
-            self.own_names.add(session.address)
+            if len(self.own_names) < MAX_OWN_NAMES:
+                self.own_names.add(session.address)
             self._fail(session, Reason.MISS, f"{session.address} is this node itself")
 
     def _refuse(self, session: Session, differences: dict[str, tuple[object, object]]) -> None:

@@ -46,6 +46,17 @@ def test_a_partial_hit_loads_the_prefix_and_a_miss_loads_nothing(engine):
     assert_idle(server, client)
 
 
+def test_a_peer_is_not_asked_first_for_as_long_as_its_hints_hold(engine):
+    server, client = engine(), engine()
+    for held in (20, 10, 10):
+        server.run(start := blocks(held))
+        assert client.run(start + prompt(20 - held), pull_from(server.address())) == len(start)
+
+    jobs = [(len(job.keys), job.arrived) for job in client.loads()]
+    assert jobs == [(20, 20), (20, 10), (10, 10)]
+    assert_idle(server, client)
+
+
 def test_only_the_blocks_that_the_client_lacks_are_pulled(engine):
     server, client = engine(), engine()
     server.run(tokens := prompt(30))
