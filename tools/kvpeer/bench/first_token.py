@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvpeer.bench.results import Options, Row, take_turns, timings
+from kvpeer.bench.results import Options, Row, figure, take_turns, timings
 from kvpeer.bench.tiers import Throttle
 from kvpeer.child import Child
 from kvpeer.console import Failure
@@ -50,6 +50,7 @@ class Engine:
         self._model, self._prompt = model, _prompt(model)
         self.cache = PromptCache(model, CAPACITY, **settings)
         self.first_tokens: set[tuple[int, int]] = set()
+        self.waits_s: list[float] = []  # For the peer.
 
     def first_token(self, length: int, peer: str | None) -> float:
         import torch
@@ -60,6 +61,8 @@ class Engine:
         prompt = self._prompt[: length + 1]
         started_at = time.perf_counter()
         past = self.cache.restore(prompt, peer).past_key_values if peer else None
+        if peer:
+            self.waits_s.append(time.perf_counter() - started_at)
         past = self.cache.prefill(prompt[:-1], past)
         with torch.no_grad():
             last = torch.tensor([prompt[-1:]], device=self._model.device)
@@ -71,7 +74,7 @@ class Engine:
 def run(options: Options) -> Iterator[Row]:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch spins on the transfer's cores.
     model = load_model(options.model, "float32")
-    repeats = min(options.repeats, 3)
+    repeats = min(options.repeats, 5)
     with ExitStack() as stack:
         holder = stack.enter_context(Child(Prefiller, options.model))
         # No pull loses to an engine this slow, so it always fetches.
@@ -89,6 +92,13 @@ def run(options: Options) -> Iterator[Row]:
             }
             return take_turns(contestants, repeats, warm_ups=0)
 
+        def race_on(link: str) -> list[Row]:
+            seconds, case = race(THROTTLED_LENGTH), f"{THROTTLED_LENGTH:,} tokens, {link}"
+            # Recomputing is noisy, so the most that any request spent on the peer is given too.
+            longest_ms = 1e3 * max(adaptive.waits_s[-repeats:])
+            wait = figure("model", case, "kvpeer, longest wait", "ms", longest_ms)
+            return [*timings("model", case, seconds, "recompute"), wait]
+
         for engine in (stubborn, adaptive):
             engine.first_token(min(LENGTHS), address)
         recompute_s = {}
@@ -102,17 +112,11 @@ def run(options: Options) -> Iterator[Row]:
         for speed in LINK_SPEEDS:
             bytes_per_s = speed * size_bytes / recompute_s[THROTTLED_LENGTH]
             holder.call("throttle", bytes_per_s)
-            yield from _rows(f"link at {bytes_per_s / 1e6:.3g} MB/s", race(THROTTLED_LENGTH))
+            yield from race_on(f"link at {bytes_per_s / 1e6:.3g} MB/s")
         holder.call("throttle", 1e12)
         while adaptive.cache.restore(_prompt(model), address).result.reason != "complete":
             time.sleep(0.5)  # Until it trusts the link again, or the freeze would cost it nothing.
         holder.freeze()
-        yield from _rows("peer frozen", race(THROTTLED_LENGTH))
+        yield from race_on("peer frozen")
         if len(stubborn.first_tokens | adaptive.first_tokens) != len(LENGTHS):
             raise Failure("the first token differs between fetching and recomputing")
-
-
-def _rows(link: str, seconds: dict[str, list[float]]) -> list[Row]:
-    # The first request after a change is the one that pays to learn of it.
-    seconds["kvpeer, worst request"] = [max(seconds["kvpeer"])]
-    return timings("model", f"{THROTTLED_LENGTH:,} tokens, {link}", seconds, "recompute")
