@@ -54,7 +54,7 @@ class Reservation:
     """Slots to fill in place. They are stored if the `with` ends normally, and freed if not.
 
     Block `keys[indexes[i]]` goes in `slots[i]`. Blocks that are already here get no slot, nor do
-    the last ones when the pool is full.
+    repeats of a key, nor the last ones when the pool is full.
     """
 
     def __init__(self, pool: Pool, keys: list[bytes], start: int) -> None:
@@ -62,7 +62,11 @@ class Reservation:
             raise ValueError(f"start is {start}, but there are {len(keys)} keys")
         self._pool, self._keys = pool, keys
         self._pins = pool.pin(keys)
-        absent = [i for i in range(start, len(keys)) if self._pins[i] is None]
+        first_index: dict[bytes, int] = {}  # Prompts that share a prefix repeat keys.
+        for index in range(start, len(keys)):
+            if self._pins[index] is None:
+                first_index.setdefault(keys[index], index)
+        absent = list(first_index.values())
         self.slots = pool.take(len(absent))
         self.indexes = absent[: len(self.slots)]
         # How many of `keys[start:]`, from the first, are in the pool once this is stored.

@@ -38,15 +38,14 @@ def assemble(
     held_keys: Callable[[], list[bytes]] | None,
 ) -> Fleet:
     """Open the parts, closing them again if one fails. The owner then starts the driver."""
-
-    def namespace() -> str:
-        return f"{layout().fingerprint}-{block_bytes}"
-
     with ExitStack() as on_error:
         link = parts.link(settings)
         on_error.callback(link.close)
         discovery = parts.discovery(
-            settings.peers, address=link.address, namespace=namespace, held_keys=held_keys
+            settings.peers,
+            address=link.address,
+            namespace=lambda: layout().namespace,
+            held_keys=held_keys,
         )
         on_error.callback(discovery.close)
         transport = parts.transport(pool, block_bytes, settings)

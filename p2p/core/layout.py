@@ -13,6 +13,11 @@ class Layout:
     hash_seed: str = ""
     fields: Mapping[str, str] = field(default_factory=dict)  # Model, dtype and so on.
 
+    @property
+    def namespace(self) -> str:
+        """The name under which nodes with this layout appear in a directory."""
+        return f"{self.fingerprint}-{self.block_bytes}"
+
     def differences(self, other: "Layout") -> dict[str, tuple[object, object]]:
         """Our value and theirs for each thing that differs, the most telling first."""
         pairs: dict[str, tuple[object, object]] = {

@@ -1,15 +1,14 @@
 """Peers behind one DNS name, such as a Kubernetes headless service. All of them are asked."""
 
 import logging
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 from p2p.discovery.static import StaticDiscovery
-from transports.address import Address
+from transports.address import Address, resolve_with_system
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("kvpeer")
 
 Resolver = Callable[[str], list[str]]
 
@@ -17,14 +16,12 @@ RESOLVE_EVERY_S = 2.0
 STARTUP_WAIT_S = 2.0
 
 
-def resolve_host(host: str) -> list[str]:
-    return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
-
-
 class DnsDiscovery(StaticDiscovery):
     """A list of members that a thread replaces with each new answer."""
 
-    def __init__(self, service: Address, own: Address, resolve: Resolver = resolve_host) -> None:
+    def __init__(
+        self, service: Address, own: Address, resolve: Resolver = resolve_with_system
+    ) -> None:
         super().__init__([])
         self._service = service
         self._own = own

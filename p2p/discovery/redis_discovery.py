@@ -19,7 +19,7 @@ from p2p.discovery.publisher import HeldKeys
 from p2p.discovery.redis_store import SOCKET_TIMEOUT_S, RedisStore
 from p2p.discovery.store import StoreError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("kvpeer")
 
 PATIENCE_S = 0.1
 STARTUP_PATIENCE_S = 1.0  # Until the first heartbeat there are no known peers to fall back on.

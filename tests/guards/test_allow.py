@@ -11,7 +11,7 @@ from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 from tiering import Reason, Remote
 from transports import allow
-from transports.nixl import AgentOptions
+from transports.nixl.agent import AgentOptions
 
 KEYS = [b"key"]
 TCP_LISTEN = "0A"

@@ -7,7 +7,7 @@ from statistics import mean
 from kvpeer.simulation.process import Spec
 from kvpeer.simulation.world import SMALL_BLOCKS, World
 from p2p.discovery.directory import BATCH_EVERY_S, Directory
-from p2p.discovery.store import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 SYSTEM_PROMPT = [b"system.%d" % n for n in range(2)]
 BLOCKS_PER_TURN = 3

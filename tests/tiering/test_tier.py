@@ -58,3 +58,8 @@ def test_a_closed_tier_says_so(tier):
 def test_a_misspelt_setting_names_the_nearest():
     with pytest.raises(ValueError, match="did you mean 'stall_timeout_s'"):
         Tier(Layout(4), 16, stall_timeout=1)
+
+
+def test_a_repeated_key_takes_one_slot(tier):
+    keys = [b"0", b"1", b"0", b"1", b"2", b"3"]
+    assert (put(tier, keys), tier.match(keys)) == (6, 6)

@@ -11,7 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from kvpeer import download
+from kvpeer.peers import open_tier
 from kvpeer.snapshot import Snapshot
+from p2p import PeerInfo
 from tests.support.command import KVPEER, kvpeer, make_snapshot, serving, write_keys
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
@@ -151,6 +153,16 @@ def test_a_directory_finds_the_peer_under_the_namespace_that_lookup_prints(tmp_p
         # A snapshot knows its own namespace.
         again = ("--keys", tmp_path / "out", "--out", tmp_path / "again", *PATIENT)
         assert kvpeer("fetch", redis.url, *again).returncode == 0
+
+
+def test_the_tier_of_a_fetch_is_never_listed_as_a_holder(tmp_path):
+    with RedisServer(tmp_path) as redis:
+        info = PeerInfo("127.0.0.1:1", MODEL.layout, is_stock=False)
+        with open_tier(info, info.address, 8, {"peers": redis.url}) as visitor:
+            visitor.put(KEYS, BLOCKS)
+            with Tier(MODEL, "1MiB", peers=redis.url) as holder:
+                holder.put(KEYS[:1], BLOCKS[:1])
+                assert len(wait_until(redis.entries)) == 1
 
 
 def test_lookup_reports_every_key_and_pins_nothing(tmp_path):

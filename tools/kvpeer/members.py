@@ -1,19 +1,31 @@
 """Peers to meet first, from the `peers` setting, before there is a `Tier` to discover them."""
 
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from importlib.util import find_spec
 
 from kvpeer.console import BadInput, starting_node
-from p2p import Layout, PeerError, Reason
+from p2p import PeerError, Reason
 from p2p.discovery import open_discovery
 from p2p.discovery.store import StoreError, is_address
 
 _ROSTER_SAMPLE = 8
 
 
-def namespace_of(layout: Layout) -> str:
-    """The name under which a `Tier` with this layout appears in a Redis directory."""
-    return f"{layout.fingerprint}-{layout.block_bytes}"
+class Visitor:
+    """Discovery for a node that is about to exit, and must not be listed as holding anything."""
+
+    def __init__(
+        self, peers: str | Sequence[str], *, address: str, namespace: Callable[[], str], **_: object
+    ) -> None:
+        inner = open_discovery(peers, address=address, namespace=namespace, held_keys=list)
+        self.candidates, self.members, self.close = inner.candidates, inner.members, inner.close
+
+    def stored(self, keys: Sequence[bytes]) -> None:
+        pass
+
+    def evicted(self, keys: Sequence[bytes]) -> None:
+        pass
 
 
 def find_members(peers: str | tuple[str, ...], namespace: str | None) -> list[str]:

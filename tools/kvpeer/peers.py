@@ -9,17 +9,20 @@ from functools import partial
 from threading import Thread
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings, split_commas
-from kvpeer.members import find_members
+from kvpeer.members import Visitor, find_members
 from p2p import PeerError, PeerInfo, Settings, inquire
-from tiering import Reason, Tier
+from tiering import Parts, Reason, Tier
 from transports.address import Address
 from transports.zmq import local_address_towards
 
 T = TypeVar("T")
 
 _MAX_INQUIRIES = 32
+_INQUIRY_GRACE_S = 0.25  # So that the deadline, which names every peer, is reported first.
 
 
 class Deadline:
@@ -73,7 +76,9 @@ def meet(
         step = _MAX_INQUIRIES if settings.get("listen", ":0").endswith(":0") else 1
         for start in range(0, len(asked), step):
             group = asked[start : start + step]
-            answers = {_in_background(partial(_inquire, peer, settings)): peer for peer in group}
+            answers = {
+                _in_background(partial(_inquire, peer, settings, deadline)): peer for peer in group
+            }
             for answer in as_completed(answers, deadline.left_s()):
                 try:
                     first = answer.result()
@@ -93,7 +98,9 @@ def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSetti
     """A tier with the peer's layout, listening where the peer at `address` can dial back."""
     with starting_node():
         capacity = num_slots * peer.layout.block_bytes
-        return Tier(peer.layout, capacity, **_facing(address, settings))
+        return Tier(
+            peer.layout, capacity, parts=Parts(discovery=Visitor), **_facing(address, settings)
+        )
 
 
 def _facing(peer: str, settings: GivenSettings) -> GivenSettings:
@@ -106,9 +113,12 @@ def _facing(peer: str, settings: GivenSettings) -> GivenSettings:
     return {**settings, "listen": str(Address(host, 0))}
 
 
-def _inquire(peer: str, settings: GivenSettings) -> PeerInfo:
+def _inquire(peer: str, settings: GivenSettings, deadline: Deadline) -> PeerInfo:
+    """Ends soon after `deadline`, since the next inquiry may need the same port."""
     with starting_node():
-        return inquire(peer, Settings.parse(_facing(peer, settings)))
+        parsed = Settings.parse(_facing(peer, settings))
+        timeout_s = min(parsed.peer_timeout_s, deadline.left_s() + _INQUIRY_GRACE_S)
+        return inquire(peer, replace(parsed, peer_timeout_s=timeout_s))
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

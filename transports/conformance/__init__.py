@@ -1,7 +1,7 @@
 """Checks that a `DataTransport` keeps its contract. They need no test framework.
 
-    def factory(pools, block_len):
-        return [MyTransport(pool, block_len) for pool in pools]
+    def factory(pools, block_bytes):
+        return [MyTransport(pool, block_bytes) for pool in pools]
 
     assert run(factory) == {}
 

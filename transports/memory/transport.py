@@ -37,10 +37,6 @@ class MemoryTransport:
         self._completions: list[Completion] = []
         self._wake: Callable[[], None] = lambda: None
 
-    @property
-    def writes_in_flight(self) -> int:
-        return len(self._writes)
-
     def start(self, wake: Callable[[], None]) -> Endpoint:
         with self._steps.lock:
             self._wake = wake

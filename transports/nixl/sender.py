@@ -15,7 +15,7 @@ from transports.data import Completion, Endpoint, Outcome
 from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, Remote
 from transports.nixl.job import Job
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("kvpeer")
 
 FENCE_GRACE_S = 1.0
 

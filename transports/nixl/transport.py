@@ -13,7 +13,7 @@ from transports.nixl.receiver import Receiver
 from transports.nixl.window import address_of
 from transports.nixl.writers import CLOSED, WorkQueue, Writer
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("kvpeer")
 
 
 class NixlTransport:

@@ -18,7 +18,7 @@ from transports.nixl.agent import Agent
 from transports.nixl.job import Job
 from transports.nixl.sender import Sender
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("kvpeer")
 
 CLOSED = "the transport is closed"
 

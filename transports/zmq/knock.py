@@ -3,9 +3,9 @@
 import socket
 from enum import Enum, auto
 
-from transports.address import Address
+from transports.address import Address, resolve_with_system
 from transports.allow import AllowList
-from transports.zmq.names import find_ips, resolve_with_system
+from transports.zmq.names import find_ips
 
 # A ZMTP 3 greeting opens with this signature and version. Bytes 12 to 31 name its mechanism.
 _OPENING = b"\xff" + bytes(8) + b"\x7f\x03"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import zmq
 
-from transports.address import Address
+from transports.address import Address, resolve_with_system
 from transports.allow import AllowList
 from transports.control import Lost, Received
 from transports.zmq.bell import Bell
@@ -17,7 +17,7 @@ from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
 from transports.zmq.frames import Socket, has_message
 from transports.zmq.inbox import Inbox
-from transports.zmq.names import Resolve, Resolver, find_ips, resolve_with_system
+from transports.zmq.names import Resolve, Resolver, find_ips
 from transports.zmq.outbox import Outbox
 
 _MAX_SOCKETS = 16384  # A peer takes two: its DEALER, and the one inside that DEALER's monitor.

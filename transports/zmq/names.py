@@ -6,15 +6,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from transports.address import IP, Address, parse_ip
+from transports.address import IP, Address, parse_ip, resolve_with_system
 
 Resolve = Callable[[str], Sequence[str]]
 
 _MAX_LOOKUPS = 1024
-
-
-def resolve_with_system(host: str) -> list[str]:
-    return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
 
 
 def find_ips(address: Address, resolve: Resolve) -> list[IP]:

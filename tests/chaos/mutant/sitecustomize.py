@@ -60,7 +60,7 @@ def finalize_once():
 
 
 def handle_release():
-    from transports.nixl import Agent
+    from transports.nixl.agent import Agent
 
     Agent.release = lambda self, handle: None
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from tests.support.waiting import wait_until
 from transports import Outcome, Write
-from transports.nixl import Agent, AgentOptions, NixlError, NixlTransport
+from transports.nixl import NixlTransport
+from transports.nixl.agent import Agent, AgentOptions, NixlError
 
 BLOCK_LEN = 256 << 10
 

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.waiting import wait_until
 from transports import Outcome, Write
-from transports.nixl import Agent, NixlTransport, agent
+from transports.nixl import NixlTransport, agent
+from transports.nixl.agent import Agent
 from transports.nixl.bindings import load_bindings
 
 pytestmark = pytest.mark.usefixtures("no_settling")

@@ -13,7 +13,8 @@ import pytest
 from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import BLOCK_LEN, process_usage
 from transports import Outcome
-from transports.nixl import NixlError, window
+from transports.nixl import window
+from transports.nixl.agent import NixlError
 
 MAP_NORESERVE = 0x4000
 

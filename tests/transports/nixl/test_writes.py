@@ -12,7 +12,8 @@ import pytest
 from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import BLOCK_LEN, process_usage
 from transports import Outcome
-from transports.nixl import Agent, NixlError, NixlTransport, sender
+from transports.nixl import NixlTransport, sender
+from transports.nixl.agent import Agent, NixlError
 
 pytestmark = pytest.mark.usefixtures("no_settling")
 

@@ -10,7 +10,7 @@ from kvpeer.bench import contents
 from kvpeer.bench.contents import Memory
 from kvpeer.child import Child
 from transports import Endpoint
-from transports.nixl import Agent, AgentOptions
+from transports.nixl.agent import Agent, AgentOptions
 
 THREADS = (1, 2)
 

@@ -49,7 +49,6 @@ def fetch(
     input.
     """
     from kvpeer.download import check_output, download
-    from kvpeer.members import namespace_of
     from kvpeer.peers import parse_peers, status_of
     from kvpeer.snapshot import Snapshot, is_snapshot
     from kvpeer.wanted import read_wanted
@@ -64,7 +63,7 @@ def fetch(
     vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash)
     wanted = read_wanted(keys, model, prompt_file, salt, vllm)
     if namespace is None and not peers and keys and is_snapshot(keys):
-        namespace = namespace_of(Snapshot(keys).layout)
+        namespace = Snapshot(keys).layout.namespace
     report = download(peers, wanted, out, settings, timeout, namespace)
 
     summary = f"fetched {report.fetched} of {report.requested} blocks"

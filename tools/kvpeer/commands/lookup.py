@@ -46,7 +46,6 @@ def lookup(
 
     Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
     """
-    from kvpeer.members import namespace_of
     from kvpeer.peers import Deadline, meet, parse_peers, status_of
     from kvpeer.wanted import keys_for, read_wanted
     from p2p import PeerError
@@ -62,7 +61,7 @@ def lookup(
     deadline = Deadline(timeout)
     try:
         info, [address] = meet(peers, settings, deadline)
-        namespace = namespace_of(info.layout)
+        namespace = info.layout.namespace
         with deadline.paused():
             asked = keys_for(wanted, info)
         hits = _ask(info, address, asked, settings, deadline)

@@ -148,13 +148,12 @@ def _check_fit(whose: str, num_blocks: int, block_bytes: int, capacity: int) -> 
 
 
 def _serve_for_ever(tier: "Tier", num_blocks: int) -> None:
-    from kvpeer.members import namespace_of
     from tiering.sizes import format_size
 
     size = format_size(tier.layout.block_bytes)
     note(f"holding {num_blocks} blocks of {size}, in a pool of {tier.num_slots} slots")
     if tier.settings.peers:
-        note(f"in a directory, this model's namespace is {namespace_of(tier.layout)}")
+        note(f"in a directory, this model's namespace is {tier.layout.namespace}")
     say(f"listening on {tier.address}")
     while True:
         time.sleep(0.5)  # A signal that lands on another thread does not end a longer sleep.
