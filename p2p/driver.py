@@ -54,6 +54,7 @@ class Driver(ABC):
         self.link, self.transport = link, transport
         self._pool = pool.cast("B")
         self._calls: deque[Callable[[], object]] = deque()
+        self._due: deque[Callable[[], object]] = deque()
         self._catching_up = False
         self._out_of_step: set[Endpoint] = set()
         endpoint = transport.start(link.wake)
@@ -82,15 +83,15 @@ class Driver(ABC):
         """Do all that is due. Returns when to step again, if the link does not wake us first."""
         node, clock = self.node, self.node.context.clock
         clock.now = self.now()  # Before reading the inbox, so that it holds all that came by now.
-        for _ in range(len(self._calls)):
-            self._handle(self._calls.popleft())
-        for completion in self._poll():
-            self._handle(partial(node.completed, completion))
+        self._due += [self._calls.popleft() for _ in range(len(self._calls))]
+        self._handle_due()
+        self._due += [partial(node.completed, completion) for completion in self._poll()]
         for event in self.link.receive():
             if isinstance(event, Lost):
-                self._handle(partial(node.lost, event))
+                self._due.append(partial(node.lost, event))
             else:
-                self._handle(partial(node.receive, event.sender, event.frame))
+                self._due.append(partial(node.receive, event.sender, event.frame))
+        self._handle_due()
 
         if clock.now > clock.sweep_at + PAUSE_S and not self._catching_up:
             self._catching_up, clock.sweep_at = True, clock.now + CATCH_UP_S
@@ -108,10 +109,12 @@ class Driver(ABC):
         self.link.close()
         self._pool.release()  # Its owner may want to unmap it.
 
-    def _handle(self, action: Callable[[], object]) -> None:
-        self.node.context.clock.sweep_soon()
-        action()
-        self._apply_effects()
+    def _handle_due(self) -> None:
+        """One at a time, so that a bug in one loses none of the rest."""
+        while self._due:
+            self.node.context.clock.sweep_soon()
+            self._due.popleft()()
+            self._apply_effects()
 
     def _poll(self) -> list[Completion]:
         try:

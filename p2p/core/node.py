@@ -95,8 +95,8 @@ class Node:
 
     # As a producer
 
-    def open_offer(self, id: str) -> None:
-        self.server.offers.open(id)
+    def open_offer(self, id: str, will_end: bool = False) -> None:
+        self.server.offers.open(id, will_end)
 
     def add_to_offer(self, id: str, keys: list[bytes], unpin: Unpin) -> None:
         """`keys` are in the pool, and stay there until `unpin` is called."""

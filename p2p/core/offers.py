@@ -4,6 +4,7 @@ An offer does no sending. Rounds pin what they send for themselves, so an offer 
 or expire at any moment without regard to writes, and a late consumer still gets what is cached.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from p2p.core.effects import Context, Unpin
@@ -44,13 +45,14 @@ class Offers:
 
     # The producer
 
-    def open(self, id: str) -> None:
+    def open(self, id: str, will_end: bool = False) -> None:
+        """If the producer is sure to end it, its hold begins only then."""
         if id not in self._live and len(self._live) >= MAX_OFFERS:
             self.expire(next(iter(self._live)))
         self._over.forget(id)
         offer = self._entry(id)
         offer.opened, offer.ending = True, None
-        self._extend(offer, self._hold_s)
+        self._extend(offer, math.inf if will_end else self._hold_s)
 
     def add(self, id: str, unpin: Unpin) -> None:
         offer = self._live.get(id)
@@ -63,6 +65,8 @@ class Offers:
 
     def end(self, id: str, ending: Reason) -> None:
         if offer := self._live.get(id):
+            if offer.expires_at == math.inf:
+                offer.expires_at = self._context.now + self._hold_s
             offer.ending = offer.ending or ending
             offer.released |= ending is Reason.ABORTED
             self._review(id, offer)

@@ -70,6 +70,9 @@ class Sessions:
         session = self._by_name.get(name)
         return (session.address if session else name) in self._silent
 
+    def is_stock(self, name: str) -> bool:
+        return name in self._by_name and self._by_name[name].is_stock
+
     def greeting(self, token: int = 0, answers: int = 0, doubts: bool = False) -> Connect:
         context, layout, window = self._context, self._layout(), self._context.endpoint
         stall_s = context.settings.stall_timeout_s

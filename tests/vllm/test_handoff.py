@@ -47,6 +47,23 @@ def test_decode_first_waits_for_a_producer_that_is_still_computing(engine):
     assert_idle(producer, consumer)
 
 
+def test_two_nodes_that_decode_from_each_other_do_not_deadlock_on_a_shared_prefix(engine):
+    hasty = {**NO_EXPIRY, "stall_timeout_s": 2}
+    first, second = engine(hasty), engine(hasty)
+    shared, prefills, decodes = blocks(2), [], []
+    for producer, consumer in [(first, second), (second, first)]:
+        tokens, (prefill, decode) = shared + prompt(10), handoff_from(producer.address())
+        decodes.append((consumer, consumer.submit(tokens, decode), tokens))
+        wait_until(consumer.loads)
+        prefills.append((producer, tokens, prefill))
+
+    for producer, tokens, prefill in prefills:
+        producer.submit(tokens, prefill)
+    for consumer, id, tokens in decodes:
+        assert consumer.finish(id) == [loadable(tokens)]
+    assert_idle(first, second)
+
+
 def test_blocks_that_the_producer_had_cached_are_handed_off_too(pair):
     producer, consumer = pair
     producer.run(start := blocks(20))

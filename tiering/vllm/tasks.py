@@ -105,6 +105,7 @@ class Outcome:
     reason: Reason
     blamed: set[str]
     seconds: float
+    gave_way: bool  # Its hand-off is still on offer.
     released: threading.Event  # Set once nothing more can land in the other keys' slots.
 
 
@@ -135,6 +136,7 @@ class Job(Task):
         self._failure: tuple[Reason, str] | None = None
         self._released = threading.Event()
         self._wager: Wager | None = None
+        self._gave_way = False
 
     def start(self) -> None:
         settings = self._context.settings
@@ -157,6 +159,12 @@ class Job(Task):
 
     def cancel(self) -> None:
         self._stop(Reason.CANCELLED, "")
+
+    def give_way(self) -> None:
+        """Stop, but keep the claim. A stock producer would not serve it a second time."""
+        if self._claim and not self._fleet.node.sessions.is_stock(self._claim.peer):
+            self._gave_way = True
+            self.cancel()
 
     def _stop(self, reason: Reason, detail: str) -> None:
         self._failure = self._failure or (reason, detail)
@@ -195,13 +203,16 @@ class Job(Task):
         reason, detail = self._failure or (Reason.MISS, "")
         if len(self._arrived) == self._size:
             reason, detail = Reason.COMPLETE, ""
-        if self._claim:
+        gave_way = self._gave_way and reason is Reason.CANCELLED
+        if self._claim and not gave_way:
             self._fleet.node.release(self._claim)
         if all(fetch.is_released for fetch in self._unreleased):
             self._released.set()
         seconds = self._context.now - self._started_at
         self._fleet.record_load(reason, detail, seconds)
-        self._on_end(Outcome(self._arrived, reason, self._blamed, seconds, self._released))
+        self._on_end(
+            Outcome(self._arrived, reason, self._blamed, seconds, gave_way, self._released)
+        )
 
     # What a fetch reports
 

@@ -1,5 +1,6 @@
 """The receiving side: one agent that peers write to, replaced at every fence."""
 
+import logging
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from transports.nixl.agent import (
     environment_excludes_cma,
 )
 from transports.nixl.window import NoWindow, Sweeper, Window
+
+logger = logging.getLogger("kvpeer")
 
 # A CMA write pins up to 4 MiB of our pages and then copies into them, and covering the window
 # does not stop that copy. Linux has no call that waits for it. It takes about a millisecond, plus
@@ -46,6 +49,7 @@ class Receiver:
         self._options = options
         self._lock = threading.Lock()  # A fence and `close` may come from different threads.
         self._opening: _Opening | None = None
+        self._unfenced: list[_Opening] = []  # One stays here if its fence fails.
         self._sweeper: Sweeper | None = None
         self._closed = False
         self.cma_refusal: str | None = None
@@ -59,14 +63,17 @@ class Receiver:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the transport is closed")
-            old, self._opening = self._opening, None
+            if self._opening is not None:
+                self._unfenced.append(self._opening)
+                self._opening = None
             try:
                 # While the old agent lives, the new one cannot be given its TCP port. That
                 # matters when there is no window to keep a stale writer out of the pool.
                 self._opening = self._open()
             finally:
-                if old is not None:
-                    old.fence()
+                while self._unfenced:
+                    self._unfenced[-1].fence()
+                    self._unfenced.pop()
                     self._start_sweeping()
             return self._opening.agent.endpoint
 
@@ -84,6 +91,7 @@ class Receiver:
             window = Window(self._pool_addr, self._num_blocks * self._block_len)
         except NoWindow as reason:
             window = None
+            logger.warning("refusing CMA, and fencing less surely on TCP: %s", reason)
             self.cma_refusal = self.cma_refusal or str(reason)
         options = replace(self._options, allow_cma=self.cma_refusal is None)
         try:

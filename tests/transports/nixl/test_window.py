@@ -6,6 +6,7 @@ import socket
 import tempfile
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -209,3 +210,15 @@ def test_a_window_spans_a_pool_made_of_several_mappings():
     opened.cover()
     ctypes.memset(opened.base_addr, 2, len(pool))
     assert pool[:] == b"\1" * len(pool)
+
+
+def test_a_window_whose_cover_failed_is_covered_by_the_next_fence(node, monkeypatch):
+    receiver = node()
+    receiver.fill(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(window.Window, "cover", Mock(side_effect=OSError("no memory")))
+        with pytest.raises(OSError, match="no memory"):
+            receiver.transport.fence_window()
+    receiver.transport.fence_window()
+    ctypes.memset(receiver.endpoint.base_addr, 1, BLOCK_LEN)
+    assert not receiver.blocks.any()
