@@ -35,7 +35,7 @@ from p2p.core.prober import Prober
 from p2p.core.reasons import Reason
 from p2p.core.requests import Claim, Fetch, Probe
 from p2p.core.server import Server
-from p2p.core.session import Session
+from p2p.core.session import Session, State
 from p2p.core.sessions import Sessions
 from p2p.core.silence import Silence
 from p2p.core.status import Status
@@ -126,6 +126,12 @@ class Node:
         self.client.cancel_all()
         self.server.drain_all()
         self._finish_resets()
+
+    def restate_layout(self) -> None:
+        """The layout has changed, so every verdict on a peer is void, on both sides."""
+        for session in self.sessions.all():
+            if not session.is_stock and session.state is not State.RESTING:
+                self.sessions.close(session)
 
     def _finish_resets(self) -> None:
         if self._resets and not len(self.client) and not self.server.rounds():
