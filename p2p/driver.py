@@ -8,10 +8,11 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from p2p.checksums import checksums
-from p2p.core.clock import Clock
+from p2p.core.clock import Action, Clock, Timer
 from p2p.core.effects import (
     Call,
     Checksum,
@@ -25,17 +26,27 @@ from p2p.core.effects import (
     Send,
 )
 from p2p.core.layout import Layout
+from p2p.core.log import logger
 from p2p.core.messages import PING_KEY, encode
-from p2p.core.node import Node, Owner
+from p2p.core.node import Node, PoolOwner
 from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
 from transports.data import BLANK
 from transports.ordered import OrderedTransport, Receive
 
-# Waking this late means that the process was paused. Its sockets and writers then get a moment
-# to catch up before any peer is blamed for the silence.
-PAUSE_S = 0.1
-CATCH_UP_S = 0.05
+# Each kind of work gets this long in a step, so none of them can hold up another.
+TURN_S = 0.004
+
+# Waking this late means that the process was paused, or starved.
+PAUSE_S = 0.05
+
+# Sleeping for less could leave the clock where it was, once it has been rounded.
+SHORTEST_SLEEP_S = 1e-6
+POLL_AGAIN_S = 0.02  # After a poll that raised. The transport may not wake us a second time.
+
+NEVER_TAKEN_S = 5.0  # Five times what a fence of NIXL's writes takes.
+ENDINGS = (Outcome.DONE, Outcome.REFUSED, Outcome.BROKEN)
+MOST_BUGS_LOGGED = 20  # They are all counted.
 
 # Summing less than this takes less time than handing it to another thread.
 INLINE_CHECKSUM_BYTES = 256 << 10
@@ -53,16 +64,18 @@ class Driver(ABC):
     ) -> None:
         self.link, self.transport = link, transport
         self._pool = pool.cast("B")
-        self._calls: deque[Callable[[], object]] = deque()
-        self._due: deque[Callable[[], object]] = deque()
-        self._catching_up = False
+        self._calls: deque[Action] = deque()
+        self._arrivals: deque[Action] = deque()
+        self._raised: dict[int, Timer] = {}  # Writes whose submission raised, until they end.
+        self._step_at = math.inf
+        self._paused_s = 0.0
         self._out_of_step: set[Endpoint] = set()
         endpoint = transport.start(link.wake)
         ordered = isinstance(transport, OrderedTransport)
-        clock = Clock(self.now())
-        self.node = Node(
-            Context(link.address, incarnation, settings, endpoint, ordered, clock), layout
-        )
+        clocks = Clock(self.now()), Clock(self.now())
+        context = Context(link.address, incarnation, settings, endpoint, ordered, *clocks)
+        self.node = Node(context, layout)
+        self._retry = Timer(context.clock)
 
     @abstractmethod
     def now(self) -> float: ...
@@ -71,37 +84,46 @@ class Driver(ABC):
     def in_background(self, job: Callable[[], None], urgent: bool) -> None:
         """Run slow work elsewhere. An urgent job is short, and must not wait behind a long one."""
 
-    def start(self, owner: Owner) -> None:
+    @property
+    def is_current_thread(self) -> bool:
+        """If so, waiting for the driver would be waiting for ever."""
+        return False
+
+    def start(self, owner: PoolOwner) -> None:
         self.node.owner = owner
 
-    def call(self, *actions: Callable[[], object]) -> None:
-        """Run `actions` in the next step. This is the only way in from another thread."""
+    def call(self, *actions: Action) -> None:
+        """Run `actions` soon, in order. This is the only way in from another thread."""
         self._calls.extend(actions)
         self.link.wake()
 
     def step(self) -> float:
-        """Do all that is due. Returns when to step again, if the link does not wake us first."""
-        node, clock = self.node, self.node.context.clock
-        clock.now = self.now()  # Before reading the inbox, so that it holds all that came by now.
-        self._due += [self._calls.popleft() for _ in range(len(self._calls))]
-        self._handle_due()
-        self._due += [partial(node.completed, completion) for completion in self._poll()]
-        for event in self.link.receive():
-            if isinstance(event, Lost):
-                self._due.append(partial(node.lost, event))
-            else:
-                self._due.append(partial(node.receive, event.sender, event.frame))
-        self._handle_due()
+        """Do a turn of each kind of work. Returns when to step again, if nothing wakes us first."""
+        context = self.node.context
+        now = self.now()  # Before reading the inbox, so that it holds all that came by now.
+        if now > self._step_at + PAUSE_S:
+            self._paused_s += now - self._step_at
+        context.clock.now, self._step_at = now, now
+        context.awake.now = max(context.awake.now, now - self._paused_s)
+        self._apply_effects()  # Only a bug leaves any.
+        self._take_turn(partial(_run_next, self._calls))
+        if not self._arrivals:
+            self._read_inbox()
+        self._take_turn(partial(_run_next, self._arrivals))
+        context.is_behind = bool(self._arrivals)
+        self._take_turn(context.clock.fire_next)
+        self._take_turn(context.awake.fire_next)
+        self._take_turn(partial(_run_next, context.chores))
+        if not (self._calls or self._arrivals or context.chores):
+            wait_s = min(context.clock.wait_s, context.awake.wait_s)
+            self._step_at = now + max(wait_s, SHORTEST_SLEEP_S) if wait_s > 0 else now
+        return self._step_at
 
-        if clock.now > clock.sweep_at + PAUSE_S and not self._catching_up:
-            self._catching_up, clock.sweep_at = True, clock.now + CATCH_UP_S
-        elif clock.now >= clock.sweep_at:
-            self._catching_up, clock.sweep_at = False, math.inf
-            node.sweep()
-            if node.context.effects:
-                clock.sweep_soon()
-            self._apply_effects()
-        return clock.sweep_at
+    def report_bug(self, error: Exception) -> None:
+        counts = self.node.context.counts
+        counts["internal_errors"] += 1
+        if counts["internal_errors"] <= MOST_BUGS_LOGGED:
+            logger.error("internal error", exc_info=error)
 
     def close(self) -> None:
         # The data plane goes first: a stock peer frees its slots the moment that the link drops.
@@ -109,21 +131,29 @@ class Driver(ABC):
         self.link.close()
         self._pool.release()  # Its owner may want to unmap it.
 
-    def _handle_due(self) -> None:
-        """One at a time, so that a bug in one loses none of the rest."""
-        while self._due:
-            self.node.context.clock.sweep_soon()
-            self._due.popleft()()
+    def _take_turn(self, do_one: Callable[[], bool]) -> None:
+        """One thing at a time, so that a bug in one loses none of the rest."""
+        ends_at = self.now() + TURN_S
+        while do_one():
             self._apply_effects()
+            if self.now() >= ends_at:
+                return
 
-    def _poll(self) -> list[Completion]:
+    def _read_inbox(self) -> None:
+        node = self.node
         try:
-            return self.transport.poll()
+            self._arrivals += [partial(self._completed, news) for news in self.transport.poll()]
         except Exception as error:
             # Its writes may be running, so they stay pinned. If this lasts, they stall.
-            self.node.context.warn("polling the transport failed", repr(error))
-            self.node.context.clock.sweep_soon()
-            return []
+            node.context.warn("polling the transport failed", repr(error))
+            self._retry.set_in(POLL_AGAIN_S, lambda: None)
+            for write_id in self._raised:
+                self._await_ending(write_id)
+        for event in self.link.receive():
+            if isinstance(event, Lost):
+                self._arrivals.append(partial(node.lost, event))
+            else:
+                self._arrivals.append(partial(node.receive, event.sender, event.frame))
 
     def _apply_effects(self) -> None:
         effects = self.node.context.effects
@@ -166,12 +196,32 @@ class Driver(ABC):
             # The transport broke its contract, so who knows how far the write got.
             if self.node.context.ordered:
                 self._out_of_step.add(write.target)  # The next write might get this one's receive.
-            self.node.completed(Completion(write.id, Outcome.BROKEN, repr(error)))
+            self.node.completed(Completion(write.id, Outcome.UNKNOWN, repr(error)))
+            self._raised[write.id] = Timer(self.node.context.awake)
+            self._await_ending(write.id)
             self.transport.fence_writes([write.id])
+
+    def _await_ending(self, write_id: int) -> None:
+        """A fenced write ends soon. If the transport has no word of it, it never took it."""
+        never_taken = partial(self._completed, Completion(write_id, Outcome.BROKEN))
+        self._raised[write_id].set_in(NEVER_TAKEN_S, never_taken)
+
+    def _completed(self, news: Completion) -> None:
+        if news.write_id in self._raised and news.outcome in ENDINGS:
+            self._raised.pop(news.write_id).cancel()
+            news = replace(news, outcome=Outcome.BROKEN)
+        self.node.completed(news)
 
     def _sum(self, request: Checksum) -> None:
         block_bytes = self.node.context.endpoint.block_len
-        compute = partial(checksums, self._pool, block_bytes, request.keys, request.slots)
+
+        def compute() -> bytes | None:
+            try:
+                return checksums(self._pool, block_bytes, request.keys, request.slots)
+            except Exception as error:
+                self.call(partial(self.report_bug, error))
+                return None
+
         if len(request.slots) * block_bytes <= INLINE_CHECKSUM_BYTES:
             request.reply(compute())
         else:
@@ -183,3 +233,10 @@ class Driver(ABC):
         except Exception as error:
             self.call(partial(self.node.context.warn, "the fence failed", repr(error)))
             self.call(partial(request.reply, None))
+
+
+def _run_next(actions: deque[Action]) -> bool:
+    if not actions:
+        return False
+    actions.popleft()()
+    return True

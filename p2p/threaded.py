@@ -5,21 +5,16 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import TypeVar
 
 from p2p.core.layout import Layout
-from p2p.core.log import logger
-from p2p.core.node import Owner
+from p2p.core.node import PoolOwner
 from p2p.core.settings import Settings
 from p2p.driver import Driver
 from transports import ControlLink, DataTransport
 
-T = TypeVar("T")
-
-CHECKSUM_THREADS = 2
-MOST_BUGS_LOGGED = 20
+CHECKSUM_THREADS = 2  # One for each writer.
+AFTER_A_BUG_S = 0.001  # So that a bug that repeats does not take a whole core.
 
 
 class ThreadedDriver(Driver):
@@ -41,6 +36,10 @@ class ThreadedDriver(Driver):
     def now(self) -> float:
         return time.monotonic()
 
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._loop
+
     def in_background(self, job: Callable[[], None], urgent: bool) -> None:
         if urgent:
             self._jobs.put(job)
@@ -48,7 +47,7 @@ class ThreadedDriver(Driver):
             self._long_job = _thread("fence", job)
             self._long_job.start()
 
-    def start(self, owner: Owner) -> None:
+    def start(self, owner: PoolOwner) -> None:
         super().start(owner)
         for thread in (self._loop, *self._workers):
             thread.start()
@@ -69,26 +68,15 @@ class ThreadedDriver(Driver):
         while self._is_running:
             try:
                 step_at = self.step()
-            except Exception:
-                # A bug of ours. Carrying on lets every other load end by its deadline.
-                counts = self.node.context.counts
-                counts["internal_errors"] += 1
-                if counts["internal_errors"] <= MOST_BUGS_LOGGED:
-                    logger.exception("internal error")
-                self.node.context.clock.sweep_soon()
-                step_at = self.now() + 0.001
-            self.link.wait(None if step_at == math.inf else max(0.0, step_at - self.now()))
+            except Exception as error:  # Carrying on lets every other load end by its deadline.
+                self.report_bug(error)
+                step_at = self.now() + AFTER_A_BUG_S
+            if (wait_s := step_at - self.now()) > 0:
+                self.link.wait(None if wait_s == math.inf else wait_s)
 
     def _work(self) -> None:
         while job := self._jobs.get():
             job()
-
-
-def ask(driver: Driver, question: Callable[[], T]) -> Future[T]:
-    """Read the core's state from another thread."""
-    answer: Future[T] = Future()
-    driver.call(lambda: answer.set_result(question()))
-    return answer
 
 
 def _thread(name: str, run: Callable[[], None]) -> threading.Thread:

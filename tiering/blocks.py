@@ -1,15 +1,13 @@
 """Blocks as an engine reads and writes them: in place, in the pool."""
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p.core.messages import MAX_KEY_BYTES
-from tiering.pool import Pool
+from p2p.interface import MAX_KEY_BYTES
+from tiering.store.pool import Pool
 
 Buffer = bytes | bytearray | memoryview | NDArray[Any]
 
@@ -17,13 +15,14 @@ Buffer = bytes | bytearray | memoryview | NDArray[Any]
 class Blocks:
     """A leading run of blocks, which cannot be evicted until it is released, or dropped."""
 
-    def __init__(
-        self, pool: Pool, keys: Sequence[bytes], later: Callable[[Callable[[], None]], None]
-    ) -> None:
-        self._pool = pool
-        self.slots = pool.pin_leading(keys)
-        # A finalizer can run inside the pool's lock, so it hands the unpinning to another thread.
-        self._finalizer = weakref.finalize(self, later, partial(pool.unpin, tuple(self.slots)))
+    def __init__(self, pool: Pool, keys: Sequence[bytes]) -> None:
+        self._pool, self._lease = pool, pool.lease()
+        self._is_released = False
+        try:
+            self.slots = pool.pin_leading(self._lease, keys)
+        except BaseException:  # Its traceback may keep this object alive for long.
+            self.release()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -36,7 +35,8 @@ class Blocks:
 
     def __getitem__(self, index: int) -> NDArray[np.uint8]:
         """A read-only view, good until the release. Copy it to keep it longer."""
-        if not self._finalizer.alive:
+        self._pool.home.require()
+        if self._is_released:
             raise ValueError("these blocks have been released")
         block: NDArray[np.uint8] = self._pool.memory[self.slots[index]]
         block.flags.writeable = False
@@ -46,8 +46,8 @@ class Blocks:
         return (self[index] for index in range(len(self)))
 
     def release(self) -> None:
-        if self._finalizer.detach():
-            self._pool.unpin(self.slots)
+        self._is_released = True
+        self._pool.release(self._lease)
 
 
 class Reservation:
@@ -60,14 +60,18 @@ class Reservation:
     def __init__(self, pool: Pool, keys: list[bytes], start: int) -> None:
         if not 0 <= start <= len(keys):
             raise ValueError(f"start is {start}, but there are {len(keys)} keys")
-        self._pool, self._keys = pool, keys
-        self._pins = pool.pin(keys)
-        first_index: dict[bytes, int] = {}  # Prompts that share a prefix repeat keys.
-        for index in range(start, len(keys)):
-            if self._pins[index] is None:
-                first_index.setdefault(keys[index], index)
-        absent = list(first_index.values())
-        self.slots = pool.take(len(absent))
+        self._pool, self._keys, self._lease = pool, keys, pool.lease()
+        try:
+            found = pool.pin(self._lease, keys)
+            first_index: dict[bytes, int] = {}  # Prompts that share a prefix repeat keys.
+            for index in range(start, len(keys)):
+                if found[index] is None:
+                    first_index.setdefault(keys[index], index)
+            absent = list(first_index.values())
+            self.slots = pool.take(self._lease, len(absent))
+        except BaseException:  # Its traceback may keep this object alive for long.
+            pool.release(self._lease)
+            raise
         self.indexes = absent[: len(self.slots)]
         # How many of `keys[start:]`, from the first, are in the pool once this is stored.
         self.stored = [*absent, len(keys)][len(self.slots)] - start
@@ -76,22 +80,24 @@ class Reservation:
         return self
 
     def __exit__(self, error_type: object, *details: object) -> None:
-        if error_type is None:
-            self.commit()
-        self._pool.give_back(self.slots)
-        self._pool.unpin(self._pins)
-        self.slots, self._pins = [], []
+        try:
+            if error_type is None:
+                self.commit()
+        finally:
+            self.slots, self.indexes = [], []
+            self._pool.release(self._lease)
 
     def commit(self) -> None:
         """Store the blocks now. They stay pinned until the `with` ends."""
-        keys = [self._keys[i] for i in self.indexes]
-        parents = [self._keys[i - 1] if i else None for i in self.indexes]
-        homes = self._pool.commit(keys, parents, self.slots)
-        for index, home in zip(self.indexes, homes, strict=True):
-            self._pins[index] = home
-        self.slots, self.indexes = [], []
+        self._pool.home.require()
+        slots, indexes, self.slots, self.indexes = self.slots, self.indexes, [], []
+        keys = [self._keys[i] for i in indexes]
+        self._pool.commit(
+            self._lease, keys, [self._keys[i - 1] if i else None for i in indexes], slots
+        )
 
     def fill(self, blocks: Iterable[Buffer], start: int) -> None:
+        self._pool.home.require()
         slot_for = dict(zip(self.indexes, self.slots, strict=True))
         count = 0
         for count, block in enumerate(blocks, 1):

@@ -1,15 +1,13 @@
 """The two ends of a hand-off: a producer's offer, and what a consumer needs to claim it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from p2p.core.messages import MAX_ID_CHARS, MAX_READERS
-from p2p.core.requests import Claim
-from p2p.driver import Driver
+from p2p.interface import MAX_ID_CHARS, MAX_READERS, Claim, Driver
 from tiering.blocks import Buffer, Reservation, checked_keys
-from tiering.pool import Pool
+from tiering.store.pool import Pool, turns
 from transports.address import Address
 
 
@@ -40,6 +38,7 @@ class Offer:
     """Blocks kept for one consumer. As a context manager it seals, or aborts on an exception."""
 
     def __init__(self, driver: Driver, pool: Pool, id: str) -> None:
+        pool.home.require()
         self._driver, self._node, self._pool = driver, driver.node, pool
         self.remote = Remote(driver.link.address, id)
         self._keys: dict[bytes, None] = {}
@@ -52,7 +51,7 @@ class Offer:
     def __exit__(self, error_type: object, *details: object) -> None:
         if error_type is None:
             self.seal()
-        else:
+        elif self._pool.home.is_here:
             self.abort()
 
     def add(
@@ -72,27 +71,33 @@ class Offer:
     def seal(self) -> None:
         """No more blocks will come. A consumer that waits for one is told at once."""
         self._is_open = False
-        self._driver.call(partial(self._node.end_offer, self.remote.id))
+        self._call(partial(self._node.end_offer, self.remote.id))
 
     def abort(self) -> None:
         """Give up. The consumer hears at once, and keeps what it has."""
         self._is_open = False
-        self._driver.call(partial(self._node.end_offer, self.remote.id, aborted=True))
+        self._call(partial(self._node.end_offer, self.remote.id, aborted=True))
 
     def push(self, consumer: str) -> None:
         """On an ordered transport, send what has been offered without waiting for a claim."""
         if not self._node.context.ordered:
             raise ValueError("only an ordered transport can push: a NIXL write needs its slots")
         peer = str(Address.parse(consumer))
-        self._driver.call(partial(self._node.push, peer, self.remote.id, list(self._keys)))
+        self._call(partial(self._node.push, peer, self.remote.id, list(self._keys)))
+
+    def _call(self, action: Callable[[], None]) -> None:
+        self._pool.home.require()
+        self._driver.call(action)
 
     def _offer(self, keys: list[bytes]) -> int:
         fresh = [key for key in dict.fromkeys(keys) if key not in self._keys]
-        slots = self._pool.pin(fresh)
-        held = [key for key, slot in zip(fresh, slots, strict=True) if slot is not None]
-        self._keys.update(dict.fromkeys(held))
-        unpin = partial(self._pool.unpin, slots)
-        self._driver.call(partial(self._node.add_to_offer, self.remote.id, held, unpin))
+        for turn in turns(len(fresh)):
+            lease = self._pool.lease()
+            slots = self._pool.pin(lease, fresh[turn])
+            held = [key for key, slot in zip(fresh[turn], slots, strict=True) if slot is not None]
+            unpin = partial(self._pool.unpin, lease)
+            self._call(partial(self._node.add_to_offer, self.remote.id, held, unpin))
+            self._keys.update(dict.fromkeys(held))
         return sum(key in self._keys for key in keys)
 
 

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p.core.layout import Layout
+from p2p import Layout
 
 
 class ArrayLike(Protocol):

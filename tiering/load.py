@@ -1,50 +1,24 @@
-"""One load: its state on the driver's thread, and the handle that its caller holds."""
+"""The handle that a load's caller holds."""
 
-import threading
+import asyncio
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
-from p2p.core.requests import Claim
-from tiering.policy import Wager
+from p2p.interface import CANCELLED, Driver
+from tiering.loading.job import Job
 from tiering.results import LoadResult
-from tiering.search import Search
-
-if TYPE_CHECKING:
-    from tiering.loader import Loader
-    from tiering.transfer import Transfer
-
-
-@dataclass(eq=False)
-class LoadState:
-    keys: list[bytes]
-    started_at: float
-    deadline_at: float
-    hints: Sequence[str] = ()
-    claim: Claim | None = None  # Set for a hand-off.
-    in_turn: bool = False
-    result: Future[LoadResult] = field(default_factory=Future)
-    retired: threading.Event = field(default_factory=threading.Event)
-    pins: dict[bytes, int] = field(default_factory=dict)
-    # The keys that are not here yet, in order, each with its position in the search.
-    missing: dict[bytes, int] = field(default_factory=dict)
-    parents: dict[bytes, bytes | None] = field(default_factory=dict)
-    transfers: list["Transfer"] = field(default_factory=list)  # Its own, and those it shares.
-    search: Search | None = None  # None until it is admitted.
-    wager: Wager | None = None
-    fetched: int = 0
-    is_held: bool = True  # Its caller still wants the blocks pinned.
+from tiering.store.pool import Lease, Pool
 
 
 class Load:
     """An asynchronous load. Its blocks stay pinned until it is released, or dropped."""
 
-    def __init__(self, loader: "Loader", state: LoadState) -> None:
-        self._loader, self._state = loader, state
-        self._let_go = weakref.finalize(self, loader.call, partial(loader.let_go, state))
+    def __init__(self, driver: Driver, job: Job, pool: Pool, lease: Lease) -> None:
+        self._driver, self._job, self._pool, self._lease = driver, job, pool, lease
+        self._let_go = weakref.finalize(self, _let_go, driver, job, pool)
 
     def __enter__(self) -> Self:
         return self
@@ -52,32 +26,68 @@ class Load:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
+    def __await__(self) -> Generator[Any, None, LoadResult]:
+        self._pool.home.require()
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def tell(_: LoadResult) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(arrived.set)
+
+        self.add_done_callback(tell)
+        yield from arrived.wait().__await__()
+        return self.result()
+
     @property
     def progress(self) -> int:
         """Blocks that have arrived so far."""
-        return self._state.fetched
+        return self._job.fetched
 
     def done(self) -> bool:
-        return self._state.result.done()
+        self._pool.home.require()
+        return self._job.result.is_kept
 
     def result(self, timeout: float | None = None) -> LoadResult:
         """Wait for the result. A failed load is a result too; only `timeout` raises."""
-        return self._state.result.result(timeout)
+        if not self.done() and timeout != 0:
+            refuse_to_wait_on(self._driver, "wait for another load")
+        return self._job.result.wait(timeout)
 
     def add_done_callback(self, callback: Callable[[LoadResult], object]) -> None:
         """The callback may run on the tier's own thread, so it must not wait."""
-        self._state.result.add_done_callback(lambda future: callback(future.result()))
+        self._pool.home.require()
+        self._job.result.then(callback)
 
     def cancel(self) -> None:
         """End the load soon, keeping the prefix that has arrived."""
         if not self.done():
-            self._loader.call(partial(self._loader.cancel, self._state))
+            self._driver.call(partial(self._job.end, CANCELLED))
 
     def wait_until_retired(self, timeout: float | None = None) -> bool:
         """Wait until it has a result and none of its slots is in quarantine."""
-        return self._state.retired.wait(timeout)
+        self._pool.home.require()
+        if not self._job.retired.is_kept and timeout != 0:
+            refuse_to_wait_on(self._driver, "wait for a load to retire")
+        with suppress(TimeoutError):
+            self._job.retired.wait(timeout)
+        return self._job.retired.is_kept
 
     def release(self) -> None:
         """Cancel it if it is still running, and let its blocks be evicted."""
-        self.cancel()
-        self._let_go()
+        if not self._pool.home.is_here:
+            return
+        if self.done():
+            self._pool.unpin(self._lease)
+        else:
+            self._driver.call(partial(self._job.end, CANCELLED), self._job.let_go)
+        self._let_go.detach()  # Last, so that it still runs if the above is interrupted.
+
+
+def refuse_to_wait_on(driver: Driver, what: str) -> None:
+    if driver.is_current_thread:
+        raise RuntimeError(f"a done-callback runs on the tier's own thread, and cannot {what}")
+
+
+def _let_go(driver: Driver, job: Job, pool: Pool) -> None:
+    if pool.home.is_here:
+        driver.call(job.let_go)

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
-from p2p.core.log import printable
-from p2p.core.reasons import Reason
-from p2p.core.status import LOAD_SECONDS_BOUNDS, PeerStatus, Status
+from p2p import Reason, Status
+from p2p.interface import LOAD_SECONDS_BOUNDS, PeerStatus, printable
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
     from tiering.tier import Tier
 
 MAX_LABELLED_PEERS = 32
-PEER_STATES = ("ready", "handshake", "resting", "refused", "closed", "silent", "failing")
-_UNHEALTHY = ("refused", "silent", "failing")
+PEER_STATES = ("ready", "handshake", "resting", "refused", "closed", "silent", "failing", "down")
+_UNHEALTHY = ("refused", "silent", "failing", "down")
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ METRICS = (
     Metric("kvpeer_peers", "gauge", "Known peers, by state.", ("state",), _peers),
     _peer_gauge(
         "kvpeer_peer_healthy",
-        "0 if the peer is refused, silent or failing, and 1 otherwise.",
+        "0 if the peer is refused, silent, failing or down, and 1 otherwise.",
         lambda peer: int(peer.state not in _UNHEALTHY),
     ),
     _peer_gauge(

@@ -4,14 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from p2p.core.layout import Layout
-from p2p.core.settings import Settings
-from p2p.discovery import Discovery, open_discovery
-from p2p.driver import Driver
-from p2p.parts import open_link, open_transport
-from p2p.threaded import ThreadedDriver
-from tiering.fleet import Fleet
-from tiering.pool import Pool
+from p2p import Layout, Settings, open_link, open_transport
+from p2p.interface import Discovery, Driver, ThreadedDriver, open_discovery
+from tiering.service import Service
+from tiering.store.pool import Pool
 from transports import ControlLink, DataTransport
 
 GetLayout = Callable[[], Layout]
@@ -34,9 +30,8 @@ def assemble(
     pool: memoryview,
     block_bytes: int,
     layout: GetLayout,
-    tokens_per_block: float | None,
     held_keys: Callable[[], list[bytes]] | None,
-) -> Fleet:
+) -> Service:
     """Open the parts, closing them again if one fails. The owner then starts the driver."""
     with ExitStack() as on_error:
         link = parts.link(settings)
@@ -52,4 +47,4 @@ def assemble(
         on_error.callback(transport.close)
         driver = parts.driver(link, transport, pool, layout, settings)
         on_error.pop_all()
-    return Fleet(driver, discovery, tokens_per_block)
+    return Service(driver, discovery)

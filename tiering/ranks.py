@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from p2p.core.reasons import Reason
-from tiering.admission import too_large
+from p2p import Reason
 from tiering.collective import Collective, RankLost
 from tiering.handoff import Remote
 from tiering.load import Load
+from tiering.loading.request import too_large
 from tiering.results import LoadResult
 from tiering.shard import Shard, route
 from tiering.tier import Tier

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from p2p.core.reasons import Reason
+from p2p import Reason
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from tiering.blocks import checked_keys
 from tiering.handoff import Remote
 
 MAX_HEADS = 0xFFFF
+_SUFFIX = struct.Struct(">HH")  # A group's first head, and its size.
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Shard:
     def keys(self, keys: Iterable[bytes], groups: Iterable[int] | None = None) -> list[bytes]:
         """This rank's keys for these blocks: every group of the first block, then of the next."""
         groups = self.groups if groups is None else groups
-        suffixes = [struct.pack(">HH", first, self.heads_per_group) for first in groups]
+        suffixes = [_SUFFIX.pack(first, self.heads_per_group) for first in groups]
         return [key + suffix for key in checked_keys(keys) for suffix in suffixes]
 
 
@@ -96,3 +98,14 @@ def _holders(shard: Shard) -> dict[int, list[int]]:
         for group in replace(shard, rank=rank).groups:
             holders[group].append(rank)
     return holders
+
+
+def groups_per_block(keys: Sequence[bytes]) -> int:
+    """How many of these keys make one block: more than one, if they came from `Shard.keys`."""
+    if len(keys) < 2 or len(keys[0]) <= _SUFFIX.size:
+        return 1
+    block = keys[0][: -_SUFFIX.size]
+    first, step = _SUFFIX.unpack(keys[0][-_SUFFIX.size :])
+    heads = range(first, MAX_HEADS, step or MAX_HEADS)
+    same = (key == block + _SUFFIX.pack(head, step) for key, head in zip(keys, heads, strict=False))
+    return max(sum(takewhile(bool, same)), 1)

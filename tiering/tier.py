@@ -7,28 +7,27 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p.core.layout import Layout
-from p2p.core.messages import MAX_KEYS
-from p2p.core.reasons import Reason
-from p2p.core.requests import Probe
-from p2p.core.settings import Settings
-from p2p.core.status import Status
-from p2p.threaded import ask
+from p2p import Layout, Reason, Settings, Status
+from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Claim, Probe, logger
 from tiering.blocks import Blocks, Buffer, Reservation, checked_keys
-from tiering.fleet import RESET_TIMEOUT_S
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
-from tiering.load import Load, LoadState
-from tiering.loader import Loader
+from tiering.load import Load, refuse_to_wait_on
+from tiering.loading.request import LoadRequest
 from tiering.parts import Parts, assemble
 from tiering.results import LookupResult
+from tiering.service import RESET_TIMEOUT_S
+from tiering.shard import groups_per_block
 from tiering.sizes import parse_size
+from tiering.store.owner import Owner
 from transports.address import Address
+
+T = TypeVar("T")
 
 
 class Tier:
@@ -51,22 +50,19 @@ class Tier:
         parts = parts or Parts()
         self._pool = pool = parts.pool(self.num_slots, block_bytes)
         block_tokens = layout.fields.get("block_tokens", "")
-        self._fleet = assemble(
-            parts,
-            self.settings,
-            pool.memory.data,
-            block_bytes,
-            lambda: layout,
-            int(block_tokens) if block_tokens.isdecimal() else None,
-            pool.keys,
+        self._block_tokens = int(block_tokens) if block_tokens.isdecimal() else None
+        self._lacks_block_tokens = self._block_tokens is None  # Until that has been said.
+        if self.settings.prefill_tokens_per_s:
+            self._require_block_tokens()
+        self._service = service = assemble(
+            parts, self.settings, pool.memory.data, block_bytes, lambda: layout, pool.keys
         )
-        pool.on_stored = self._fleet.discovery.stored
-        pool.on_evicted = self._fleet.discovery.evicted
-        self._driver = self._fleet.driver
-        self._loader = Loader(self._fleet, pool)
+        pool.on_stored, pool.on_evicted = service.discovery.stored, service.discovery.evicted
+        self._driver = service.driver
+        self._owner = Owner(service, pool)
         self._closing = threading.Lock()
         self._is_closed = False
-        self._driver.start(self._loader)
+        self._driver.start(self._owner)
         atexit.register(self.close)  # NIXL's threads must not outlive the interpreter.
 
     def __enter__(self) -> Self:
@@ -78,11 +74,13 @@ class Tier:
     @property
     def address(self) -> str:
         """Where peers reach this tier."""
+        self._pool.home.require()
         return self._driver.link.address
 
     @property
     def memory(self) -> NDArray[np.uint8]:
         """The pool, a row for each slot. Touch only slots that you have pinned or reserved."""
+        self._pool.home.require()
         return self._pool.memory
 
     # Local blocks
@@ -103,7 +101,7 @@ class Tier:
 
     def get(self, keys: Iterable[bytes]) -> Blocks:
         """The leading blocks that are here, pinned."""
-        return Blocks(self._pool, checked_keys(keys), later=self._driver.call)
+        return Blocks(self._pool, checked_keys(keys))
 
     # Pulls
 
@@ -115,9 +113,8 @@ class Tier:
     ) -> Load:
         """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting."""
         hints = [peer] if isinstance(peer, str) else peer or []
-        state = self._new_load(keys, timeout_s, self.settings.load_timeout_s)
-        state.hints = [str(Address.parse(hint)) for hint in hints]
-        return self._start(state)
+        timeout_s = self.settings.load_timeout_s if timeout_s is None else timeout_s
+        return self._start(keys, timeout_s, [str(Address.parse(hint)) for hint in hints])
 
     def lookup(self, keys: Iterable[bytes], peer: str) -> Future[LookupResult]:
         """Which of `keys` a peer holds. Nothing stays pinned there."""
@@ -127,18 +124,25 @@ class Tier:
         answer: Future[LookupResult] = Future()
         answer.set_running_or_notify_cancel()
 
-        def on_end(probe: Probe) -> None:
-            hits = list(probe.hits) or [False] * len(probe.keys)
-            answer.set_result(LookupResult(hits, probe.reason or Reason.CANCELLED, probe.detail))
+        def on_news(probe: Probe, cause: Cause | None) -> None:
+            if cause:
+                hits = probe.hits if cause.reason is Reason.COMPLETE else bytes(len(keys))
+                answer.set_result(LookupResult(list(map(bool, hits)), *cause))
 
-        probe = Probe(peer, keys, self._driver.now() + self.settings.load_timeout_s, on_end)
+        probe = Probe(peer, keys, self._driver.now() + self.settings.load_timeout_s, on_news)
         self._call(partial(self._driver.node.probe, probe))
         return answer
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
-        """Say how long this engine took to prefill, so that pulls that would lose are skipped."""
-        if tokens > 0 and 0 < seconds < math.inf:
-            self._driver.call(partial(self._fleet.policy.record_prefill, tokens, seconds))
+        """Say how long this engine took to prefill, so that pulls that would lose are skipped.
+
+        With no tokens, `seconds` is the time of a step that prefilled nothing. That fixed cost is
+        taken off later prefills.
+        """
+        self._pool.home.require()
+        if tokens >= 0 and 0 < seconds < math.inf:
+            self._require_block_tokens()
+            self._service.policy.record_prefill(tokens, seconds)
 
     # Hand-offs
 
@@ -159,57 +163,73 @@ class Tier:
         `in_turn` is for one part of a larger hand-off. It queues even if its blocks are here,
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
-        state = self._new_load(keys, timeout_s, self.settings.handoff_timeout_s)
-        state.claim, state.in_turn = remote._claim(), in_turn
-        return self._start(state)
+        timeout_s = self.settings.handoff_timeout_s if timeout_s is None else timeout_s
+        keys = checked_keys(keys)
+        must_queue = in_turn or None in self._pool.find(keys)
+        return self._start(keys, timeout_s, claim=remote._claim(), must_queue=must_queue)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""
-        self._driver.call(partial(self._loader.release, remote._claim()))
+        self._pool.home.require()
+        self._driver.call(partial(self._owner.release, remote._claim()))
 
     # The whole tier
 
     def status(self) -> Status:
-        with self._closing:
-            if self._is_closed:
-                raise ValueError("this tier is closed")
-            answer = ask(self._driver, self._loader.status)
-        return answer.result()
+        return self._while_open(partial(self._service.ask, self._owner.status)).wait()()
 
     def clear(self) -> None:
         """Cancel every load and offer and forget every block. No peer writes here afterwards."""
-        done = threading.Event()
-
-        def forget() -> None:
-            self._pool.clear()
-            done.set()
-
-        self._call(partial(self._loader.reset, forget))
-        if not done.wait(RESET_TIMEOUT_S):
+        refuse_to_wait_on(self._driver, "clear it")
+        done = self._while_open(partial(self._service.reset, self._pool.clear))
+        try:
+            done.wait(RESET_TIMEOUT_S)
+        except TimeoutError:
             self._pool.clear()  # What is still pinned or in quarantine stays so.
 
     def close(self) -> None:
-        with self._closing:
-            self._is_closed = True
-        atexit.unregister(self.close)
-        self._fleet.close(self._loader.reset)
+        """In a forked child this does nothing, since the node is the parent's."""
+        if self._pool.home.is_here:
+            refuse_to_wait_on(self._driver, "close it")
+            with self._closing:
+                self._is_closed = True
+            self._service.close()
+            atexit.unregister(self.close)
 
-    def _new_load(
-        self, keys: Iterable[bytes], timeout_s: float | None, default_timeout_s: float
-    ) -> LoadState:
-        timeout_s = default_timeout_s if timeout_s is None else timeout_s
-        if not 0 <= timeout_s <= 86_400:
+    def _start(
+        self,
+        keys: Iterable[bytes],
+        timeout_s: float,
+        hints: Sequence[str] = (),
+        claim: Claim | None = None,
+        must_queue: bool = False,
+    ) -> Load:
+        if not 0 <= timeout_s <= LONGEST_S:
             raise ValueError(f"timeout_s must be between 0 and a day, not {timeout_s}")
-        now = self._driver.now()
-        return LoadState(checked_keys(keys), now, now + timeout_s)
+        now, keys = self._driver.now(), tuple(checked_keys(keys))
+        tokens_per_key = self._block_tokens and self._block_tokens / groups_per_block(keys)
+        job, lease = self._owner.new_job(
+            LoadRequest(keys, now, timeout_s, tokens_per_key, hints, claim)
+        )
+        load = Load(self._driver, job, self._pool, lease)  # First, so that it is never ownerless.
+        self._call(partial(self._owner.start, job, must_queue))
+        return load
 
-    def _start(self, state: LoadState) -> Load:
-        self._call(partial(self._loader.start, state))
-        return Load(self._loader, state)
+    def _require_block_tokens(self) -> None:
+        if self._lacks_block_tokens:
+            self._lacks_block_tokens = False
+            logger.warning(
+                "the prefill rate is not used, since the layout does not say how many tokens a "
+                'block holds: make it with fields={"block_tokens": "16"}, or use a Model'
+            )
 
     def _call(self, action: Callable[[], object]) -> None:
+        self._while_open(partial(self._driver.call, action))
+
+    def _while_open(self, begin: Callable[[], T]) -> T:
         """For work that someone will wait on, and that a closed tier would never do."""
+        self._pool.home.require()
         with self._closing:
             if self._is_closed:
                 raise ValueError("this tier is closed")
-            self._driver.call(action)
+            return begin()

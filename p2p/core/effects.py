@@ -1,12 +1,14 @@
 """What the core asks of the driver, and the context that every part of the core shares."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ParamSpec
 
-from p2p.core.clock import Clock
+from p2p.core.clock import Action, Clock
+from p2p.core.health import Health
 from p2p.core.log import RateLimitedLog
 from p2p.core.messages import Message
 from p2p.core.settings import Settings
@@ -43,9 +45,11 @@ class Find:
 
 @dataclass(slots=True)
 class Checksum:
+    """The reply is None if the blocks could not be summed."""
+
     keys: Sequence[bytes]
     slots: Sequence[int]
-    reply: Callable[[bytes], None]
+    reply: Callable[[bytes | None], None]
 
 
 @dataclass(slots=True)
@@ -85,10 +89,18 @@ class Context:
     endpoint: Endpoint  # The window that peers write through now.
     ordered: bool = False  # Every write needs a matching receive.
     clock: Clock = field(default_factory=Clock)
+    # This one stands still while the node is paused. It times the waits that end by blaming a peer.
+    awake: Clock = field(default_factory=Clock)
+    is_behind: bool = False  # Messages have arrived that are yet to be read.
+    fence_by: float = math.inf  # During a reset, when to stop waiting for writes to end.
     effects: deque[Effect] = field(default_factory=deque)
+    chores: deque[Action] = field(default_factory=deque)
     counts: Counter[str] = field(default_factory=Counter)
     _log: RateLimitedLog = field(default_factory=RateLimitedLog)
     _serial: int = 0
+
+    def __post_init__(self) -> None:
+        self.health = Health(self.clock, forgive_after_s=self.settings.idle_timeout_s)
 
     @property
     def now(self) -> float:
@@ -107,6 +119,10 @@ class Context:
 
     def call(self, action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         self.effects.append(Call(partial(action, *args, **kwargs)))
+
+    def soon(self, action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Queue one turn of longer work. Other events may come first, but no later chore does."""
+        self.chores.append(partial(action, *args, **kwargs))
 
     def warn(self, topic: str, text: str) -> None:
         self._log.warn(self.now, topic, text)

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from p2p.core.layout import Layout
+from p2p.core.log import printable
+from p2p.core.reasons import Cause, Reason
 from transports import Endpoint
 from transports.control import MAX_FRAME_BYTES
 
@@ -18,18 +20,29 @@ MAX_KEYS = 1 << 20
 MAX_KEY_BYTES = 256
 MAX_ID_CHARS = 512
 MAX_READERS = 1024
+MAX_FIELDS = 64  # Of a layout.
+MAX_FIELD_CHARS = 4096
 MAX_NUMBER = (1 << 63) - 1
+LONGEST_S = 86_400.0
+CHECKSUM_BYTES = 8
+
+# What a server takes from one client at once. The keys bound that client's pins too.
+MAX_ROUNDS_PER_PEER = 2048
+MAX_KEYS_PER_PEER = 2 * MAX_KEYS
 
 # Every kvpeer node serves a block of zeros under any key that begins with this.
 PING_KEY = b"\0kvpeer: is the data path open?\0"
 
 Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 Size = Annotated[int, Meta(ge=1, le=MAX_NUMBER)]
-Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Seconds = Annotated[float, Meta(ge=0, le=LONGEST_S)]
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
-Text = Annotated[str, Meta(max_length=4096)]
+Text = Annotated[str, Meta(max_length=MAX_FIELD_CHARS)]
 Keys = Annotated[list[Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]], Meta(max_length=MAX_KEYS)]
 Metadata = Annotated[bytes, Meta(max_length=1 << 20)]
+
+
+_FAILURES = {reason.value: reason for reason in Reason if reason is not Reason.COMPLETE}
 
 
 class Message(Struct, tag_field="type", omit_defaults=True, kw_only=True):
@@ -44,7 +57,7 @@ class Hello(Struct, omit_defaults=True):
     incarnation: Number  # Random for each run of a node.
     token: Number  # Names one session, and grows within an incarnation.
     stall_timeout_s: Seconds
-    fields: Annotated[dict[Text, Text], Meta(max_length=64)] = {}
+    fields: Annotated[dict[Text, Text], Meta(max_length=MAX_FIELDS)] = {}
     answers: Number = 0  # The token of the `connect` that this one replies to.
     doubts: bool = False  # The sender has another session with us, and wants an answer first.
     inquiry: bool = False  # The sender wants a description, not a session.
@@ -124,6 +137,11 @@ class Ending(RoundMessage, kw_only=True):
     reason: Id = ""
     detail: Text = ""
 
+    def cause(self, server: str) -> Cause:
+        """Why the round fell short. A stock server gives no reason."""
+        reason = _FAILURES.get(self.reason, Reason.TRANSFER_FAILED)
+        return Cause(reason, f"{server}: {printable(self.detail) or reason}")
+
 
 class Failing(Ending, tag="failing"):
     """The round is lost, but some of its writes have not ended."""
@@ -148,6 +166,7 @@ class Working(Message, tag="working"):
     """These rounds are alive, though they may be queued or waiting for the engine."""
 
     ids: Annotated[list[Id], Meta(max_length=1 << 16)]
+    writing: Annotated[list[Id], Meta(max_length=MAX_ROUNDS_PER_PEER)] = []  # Those that are not.
 
 
 class Keep(Message, tag="keep"):

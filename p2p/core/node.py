@@ -6,11 +6,15 @@ from typing import Protocol
 
 import msgspec
 
-from p2p.core.claims import Claims
-from p2p.core.client import Client
+from p2p.core import stock
+from p2p.core.client.fetcher import Fetcher
+from p2p.core.client.liveness import Liveness
+from p2p.core.client.notices import Notices
+from p2p.core.client.prober import Prober
+from p2p.core.client.waitlist import Waiter, Waitlist
+from p2p.core.clock import Timer
 from p2p.core.effects import Context, Find, HangUp, Send, Unpin
 from p2p.core.layout import Layout
-from p2p.core.lobby import Lobby, Visit
 from p2p.core.messages import (
     AbortFetch,
     Announce,
@@ -30,23 +34,22 @@ from p2p.core.messages import (
     Working,
     decode,
 )
-from p2p.core.pairing import Pairing
-from p2p.core.prober import Prober
-from p2p.core.reasons import Reason
+from p2p.core.ordering import ReceiveOrder
+from p2p.core.reasons import CANCELLED, Cause, Reason
 from p2p.core.requests import Claim, Fetch, Probe
-from p2p.core.server import Server
-from p2p.core.session import Session, State
-from p2p.core.sessions import Sessions
-from p2p.core.silence import Silence
+from p2p.core.server.server import Server
+from p2p.core.session.session import Session, State
+from p2p.core.session.table import Sessions
 from p2p.core.status import Status
 from transports import Completion, Lost
 
 # On a reset, healthy peers get this long to end their writes before a fence does.
 RESET_GRACE_S = 0.5
+RESET_POLL_S = 0.005
 
 
-class Owner(Protocol):
-    """Whoever owns the pool. It is called on the driver's thread, and must not wait."""
+class PoolOwner(Protocol):
+    """It is called on the driver's thread, and must not wait."""
 
     def find(self, request: Find) -> None: ...
 
@@ -55,24 +58,22 @@ class Owner(Protocol):
 
     def status(self) -> Status: ...
 
-    def sweep(self) -> None: ...
-
 
 class Node:
-    owner: Owner  # Set by the driver when it starts.
+    owner: PoolOwner  # Set by the driver when it starts.
 
     def __init__(self, context: Context, layout: Callable[[], Layout]) -> None:
         self.context = context
-        self.sessions = Sessions(context, layout, self)
-        self._lobby = Lobby(context, self.sessions)
-        silence = Silence(context, self.sessions)
-        self._claims = Claims(context, self._lobby)
-        self._prober = Prober(context, self._lobby, silence)
-        self.client = Client(context, self.sessions, self._lobby, silence, self._claims)
-        self.server = Server(context)
-        self._pairing = Pairing(context, self.client.receive)
+        self.sessions = Sessions(context, layout, self._session_changed)
+        self._liveness = Liveness(context, lambda session: waitlist.session_changed(session))
+        self._waitlist = waitlist = Waitlist(context, self.sessions, self._liveness.has_room)
+        spent = stock.SpentOffers(context)
+        self._notices = Notices(context, waitlist, spent)
+        self._prober = Prober(context, waitlist, self._liveness)
+        self._fetcher = Fetcher(context, self.sessions, waitlist, self._liveness, spent)
+        self._server = Server(context)
+        self._receives = ReceiveOrder(context, self._fetcher.receive)
         self._resets: list[Callable[[], None]] = []
-        self._fence_by = math.inf
 
     # As a client
 
@@ -80,51 +81,70 @@ class Node:
         self._prober.start(probe)
 
     def fetch(self, fetch: Fetch) -> None:
-        self.client.start(fetch)
+        self._fetcher.start(fetch)
         if self._resets:
-            self.client.cancel(fetch)
+            self.cancel(fetch)
 
-    def cancel(self, fetch: Fetch, reason: Reason = Reason.CANCELLED, detail: str = "") -> None:
-        self.client.cancel(fetch, reason, detail)
+    def cancel(self, request: Probe | Fetch, cause: Cause = CANCELLED) -> None:
+        if isinstance(request, Probe):
+            self._prober.end(request, cause)
+        else:
+            self._fetcher.stop(request, cause)
 
-    def keep(self, claim: Claim, for_s: float) -> None:
-        self._claims.keep(claim, for_s)
+    def busy_at(self, request: Probe | Fetch) -> float:
+        """When its peer last said that it was only busy, on the `awake` clock."""
+        if isinstance(request, Probe):
+            return self._prober.busy_at(request)
+        return self._fetcher.busy_at(request)
+
+    def keep(self, claim: Claim) -> None:
+        self._notices.keep(claim)
 
     def release(self, claim: Claim) -> None:
-        self._claims.release(claim)
+        self._notices.release(claim)
+
+    def greet(self, name: str) -> None:
+        """Dial a peer only to learn how it is, if that takes no other's place."""
+        if not self.sessions.get(name) and not self.sessions.limit_reached():
+            self.sessions.reach(name)
+
+    def is_self(self, name: str) -> bool:
+        return name in self.sessions.own_names
+
+    def is_stock(self, name: str) -> bool | None:
+        """None until a handshake has shown it."""
+        session = self.sessions.get(name)
+        return session.is_stock if session and session.theirs else None
 
     # As a producer
 
     def open_offer(self, id: str, will_end: bool = False) -> None:
-        self.server.offers.open(id, will_end)
+        self._server.offers.open(id, will_end)
 
     def add_to_offer(self, id: str, keys: list[bytes], unpin: Unpin) -> None:
-        """`keys` are in the pool, and stay there until `unpin` is called."""
-        self.server.offers.add(id, unpin)
-        self.server.offered(id, keys)
+        self._server.offers.add(id, keys, unpin)
 
     def end_offer(self, id: str, aborted: bool = False) -> None:
-        self.server.offers.end(id, Reason.ABORTED if aborted else Reason.MISS)
-        self.server.offered(id, None)
+        self._server.offers.end(id, Reason.ABORTED if aborted else Reason.MISS)
 
     def push(self, peer: str, offer: str, keys: list[bytes]) -> None:
-        def failed(reason: Reason, detail: str) -> None:
-            self.context.warn("push not sent", f"{offer!r}: {reason}: {detail}")
+        def warn(cause: Cause) -> None:
+            self.context.warn("push not sent", f"{offer!r}: {cause}")
 
         def send(session: Session) -> None:
-            self.server.push(session, offer, keys)
+            self._server.push(session, offer, keys)
 
-        self._lobby.enter(Visit(peer, send, failed, patient=True))
+        self._waitlist.join(Waiter(peer, send, warn, is_patient=True))
 
     # As a whole
 
     def reset(self, on_done: Callable[[], None]) -> None:
         """End everything. `on_done` is called once no peer can read or write any slot."""
         self._resets.append(on_done)
-        self._fence_by = min(self._fence_by, self.context.now + RESET_GRACE_S)
-        self._prober.cancel_all()
-        self.client.cancel_all()
-        self.server.drain_all()
+        self.context.fence_by = min(self.context.fence_by, self.context.now + RESET_GRACE_S)
+        self._prober.end_all(CANCELLED)
+        self._fetcher.stop_all(CANCELLED)
+        self._server.drain_all()
         self._finish_resets()
 
     def restate_layout(self) -> None:
@@ -134,22 +154,31 @@ class Node:
                 self.sessions.close(session)
 
     def _finish_resets(self) -> None:
-        if self._resets and not len(self.client) and not self.server.rounds():
-            self._fence_by = math.inf
-            self.server.is_serving = True
-            while self._resets:
-                self.context.call(self._resets.pop())
+        if len(self._fetcher) or self._server.rounds:
+            Timer(self.context.clock).set_in(RESET_POLL_S, self._finish_resets)
+            return
+        self.context.fence_by, self._server.is_serving = math.inf, True
+        while self._resets:
+            self.context.soon(self._resets.pop())  # After the unpinning that is already queued.
+
+    @property
+    def quarantined_slots(self) -> int:
+        return self._fetcher.quarantine.slots
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._server.queued_bytes
 
     def tables(self) -> dict[str, int]:
         """The size of every table that is empty when the node is idle."""
         return {
-            "waiting_for_sessions": len(self._lobby),
+            "waiting_for_sessions": len(self._waitlist),
             "probes": len(self._prober),
-            "fetches": len(self.client),
-            "client_rounds": len(self.client.rounds),
-            "server_rounds": len(self.server.rounds()),
-            "offers": len(self.server.offers),
-            "receives": len(self._pairing),
+            "fetches": len(self._fetcher),
+            "client_rounds": len(self._fetcher.rounds),
+            "server_rounds": self._server.rounds,
+            "offers": len(self._server.offers),
+            "receives": len(self._receives),
         }
 
     # What the driver brings
@@ -165,62 +194,50 @@ class Node:
         elif session := self.sessions.receive(sender, message):
             self._route(session, message)
         elif isinstance(message, Announce):
-            self._pairing.announced_late(message)
+            self._receives.announced_late(message)
 
     def lost(self, event: Lost) -> None:
         self.sessions.lost(event)
 
     def completed(self, completion: Completion) -> None:
-        self.server.completed(completion)
-        self._pairing.completed(completion)
-
-    def sweep(self) -> None:
-        self.sessions.sweep()
-        self._lobby.sweep()
-        self._claims.sweep()
-        self._prober.sweep()
-        self._pairing.sweep()
-        self.client.sweep(self._fence_by)
-        self.server.sweep(self._fence_by)
-        self.owner.sweep()
-        self._finish_resets()
+        self._server.completed(completion)
+        self._receives.completed(completion)
 
     def _route(self, session: Session, message: Message) -> None:
         match message:
             case Lookup():
-                self.server.look_up(session, message)
+                self._server.look_up(session, message)
             case FetchBlocks():
-                self.server.fetch(session, message)
+                self._server.fetch(session, message)
             case AbortFetch():
-                self.server.abort(session, message)
+                self._server.abort(session, message)
             case BadRequest():
-                self.server.refuse_malformed(session, message)
+                self._server.refuse_malformed(session, message)
             case Keep():
-                self.server.offers.keep(message.offer, message.for_s)
+                self._server.offers.keep(message.offer, message.for_s)
             case Release():
-                self.server.offers.release(message.offer, message.reader, message.readers)
+                self._server.offers.release(message.offer, message.reader, message.readers)
             case Working():
-                for id in message.ids:
-                    self._prober.still_working(session, id)
-                    self.client.still_working(session, id)
+                self._liveness.noticed(session, message)
             case Push() if self.context.ordered:
                 self._on_push(session, message)
             case Announce(kv_request_id=id, start=start, count=count) if self.context.ordered:
-                slots = self.client.destinations(session, id, start, count)
-                self._pairing.announced(session, message, slots)
+                slots = self._fetcher.destinations(session, id, start, count)
+                self._receives.announced(session, message, slots)
             case RoundMessage():
+                self._liveness.heard(session, message.kv_request_id)
                 if isinstance(message, LookupResp | Ending):
                     self._prober.receive(session, message)
-                self._pairing.receive(session, message)
+                self._receives.receive(session, message)
 
     def _on_push(self, session: Session, push: Push) -> None:
         id = push.kv_request_id
-        if (session, id) in self.client.rounds:
+        if (session, id) in self._fetcher.rounds:
             return
-        is_open = self.client.can_adopt and not self._resets
+        is_open = self._fetcher.window_is_open and not self._resets
         claim = Claim(session.address, push.offer)
         if is_open and (fetch := self.owner.accept_push(claim, push.keys)):
-            self.client.adopt(fetch, session, id, push.verify)
+            self._fetcher.adopt(fetch, session, id, push.verify)
         else:
             self.context.counts["pushes_refused"] += 1
             session.send(AbortFetch(id, round_seq=0))
@@ -231,18 +248,9 @@ class Node:
         if all(session.address != sender for session in self.sessions.all()):
             self.context.emit(HangUp(sender))
 
-    # What the sessions ask
-
-    def session_changed(self, session: Session) -> None:
-        self._prober.session_changed(session)
-        self.client.session_changed(session)
-        self.server.session_changed(session)
-        self._pairing.session_changed(session)
-        self._lobby.session_changed(session)
-
-    def is_busy(self, session: Session) -> bool:
-        roles = (self._prober, self.client, self.server)
-        return self._lobby.waits_for(session) or any(role.uses(session) for role in roles)
-
-    def is_writing(self, session: Session) -> bool:
-        return self.server.is_writing(session)
+    def _session_changed(self, session: Session) -> None:
+        if session.state is State.CLOSED:
+            self._liveness.session_closed(session)
+            self._server.session_closed(session)
+            self._receives.session_closed(session)
+        self._waitlist.session_changed(session)

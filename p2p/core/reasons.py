@@ -1,6 +1,7 @@
 """Why a load ended. Results, logs, metrics, the command and the wire all use these words."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Reason(StrEnum):
@@ -20,3 +21,16 @@ class Reason(StrEnum):
     NO_SPACE = "no_space"  # Every slot of the pool is in use.
     TOO_LARGE = "too_large"  # The request can never fit the pool or the length limit.
     TOO_SLOW = "too_slow"  # Recomputing is predicted to be faster.
+
+
+class Cause(NamedTuple):
+    """A reason, and the words that tell a person more."""
+
+    reason: Reason
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+COMPLETE, MISS, CANCELLED = Cause(Reason.COMPLETE), Cause(Reason.MISS), Cause(Reason.CANCELLED)

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-from p2p.core.clock import Clock
+from p2p.core.clock import Clock, Timer
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -14,6 +14,7 @@ class Recent(Generic[K, V]):
 
     def __init__(self, clock: Clock, keep_s: float, limit: int = 16_384) -> None:
         self._clock = clock
+        self._timer = Timer(clock)
         self._keep_s = keep_s
         self._limit = limit
         self._entries: OrderedDict[K, tuple[V, float]] = OrderedDict()
@@ -33,10 +34,16 @@ class Recent(Generic[K, V]):
         self._entries.move_to_end(key)
         if len(self._entries) > self._limit:
             self._entries.popitem(last=False)
+        if not self._timer.is_set:
+            self._timer.set_in(self._keep_s, self._expire)
 
     def forget(self, key: K) -> None:
         self._entries.pop(key, None)
 
-    def sweep(self) -> None:
-        while self._entries and self._clock.passed(next(iter(self._entries.values()))[1]):
+    def _expire(self) -> None:
+        while self._entries:
+            _, forget_at = next(iter(self._entries.values()))
+            if forget_at > self._clock.now:
+                self._timer.set(forget_at, self._expire)
+                return
             self._entries.popitem(last=False)

@@ -4,36 +4,42 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from p2p.core.reasons import Reason
+from p2p.core.reasons import Cause
+
+# The keys that one step handles at once, which take it a few milliseconds. Longer work is cut
+# into pieces of this size, and so are the lookups and fetches that it sends.
+TURN_KEYS = 8192
 
 
 @dataclass(eq=False)
 class Probe:
-    """Ask which of `keys` a peer holds. Nothing stays pinned. `on_end` is called once."""
+    """Ask which of `keys` a peer holds. Nothing stays pinned.
+
+    `on_news` hears of each piece of a long answer. Only its last call has a cause.
+    """
 
     peer: str
-    keys: list[bytes]
+    keys: Sequence[bytes]
     deadline_at: float
-    on_end: Callable[["Probe"], None]
-    hits: Sequence[bool] = ()  # One for each key, if the reason is COMPLETE.
-    reason: Reason | None = None
-    detail: str = ""
+    on_news: Callable[["Probe", Cause | None], None]
+    is_patient: bool = False  # Wait out a slow handshake, as a hand-off does.
+    hits: bytearray = field(default_factory=bytearray)  # A flag for each key answered so far.
 
 
 class FetchListener(Protocol):
     """Hears any number of `arrived`, then `ended`, then `released`."""
 
-    def arrived(self, fetch: "Fetch", indexes: Sequence[int]) -> None:
+    def arrived(self, indexes: Sequence[int]) -> None:
         """These blocks are whole and verified, and nothing will write to their slots again."""
 
-    def ended(self, fetch: "Fetch") -> None:
+    def ended(self, cause: Cause) -> None:
         """No more will arrive. The other slots must still be left alone."""
 
-    def released(self, fetch: "Fetch") -> None:
+    def released(self) -> None:
         """The other slots can be reused."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Fetch:
     """Bring distinct `keys` from one peer into `slots`, in order, up to the first miss."""
 
@@ -43,9 +49,6 @@ class Fetch:
     deadline_at: float
     listener: FetchListener
     offer: str | None = None  # For a hand-off: wait for the producer's blocks under this id.
-    reason: Reason | None = None
-    detail: str = ""
-    is_released: bool = field(default=False, init=False)  # May be true by the time of `ended`.
 
 
 @dataclass(frozen=True)

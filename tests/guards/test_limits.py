@@ -6,6 +6,8 @@ from p2p import Settings, inquire
 from p2p.core.messages import (
     MAX_KEY_BYTES,
     MAX_KEYS,
+    MAX_KEYS_PER_PEER,
+    MAX_ROUNDS_PER_PEER,
     AbortAck,
     AbortFetch,
     FetchBlocks,
@@ -13,7 +15,6 @@ from p2p.core.messages import (
     LookupResp,
     TransferDone,
 )
-from p2p.core.server import MAX_KEYS_PER_PEER, MAX_ROUNDS_PER_PEER
 from tests.support.waiting import wait_until
 from tiering import Reason
 from transports.control import MAX_FRAME_BYTES
@@ -50,14 +51,14 @@ def test_an_oversized_message_closes_only_its_own_connection(serve, tier, stack)
     assert server.serves(other)
 
 
-def test_a_tier_says_when_its_keys_do_not_fit_a_message(serve, tier):
+def test_keys_that_would_not_fit_one_message_are_sent_in_several(serve, tier):
     count = MAX_FRAME_BYTES // MAX_KEY_BYTES
     keys = [index.to_bytes(MAX_KEY_BYTES, "big") for index in range(count)]
     server, node = serve(), tier(slots=count)
 
     results = [ask(keys, server.address).result() for ask in (node.load, node.lookup)]
 
-    assert [result.reason for result in results] == [Reason.TOO_LARGE] * 2
+    assert [result.reason for result in results] == [Reason.MISS, Reason.COMPLETE]
     assert server.serves(node)
 
 

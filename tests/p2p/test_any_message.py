@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvpeer.simulation.network import Place, Wires
 from kvpeer.simulation.tables import table_sizes
 from kvpeer.simulation.world import World
-from p2p.core import offers, pairing, server
+from p2p.core import ordering
 from p2p.core.messages import (
     VERSION,
     AbortAck,
@@ -37,6 +37,7 @@ from p2p.core.messages import (
     decode,
     encode,
 )
+from p2p.core.server import offers, server
 from tiering import Remote
 from transports import Received
 
@@ -245,7 +246,7 @@ def test_a_flood_fills_a_table_only_to_its_bound(monkeypatch, flood):
 
 
 def test_a_flood_of_announcements_posts_a_bounded_number_of_receives(monkeypatch):
-    monkeypatch.setattr(pairing, "MAX_RECEIVES_PER_LINK", 20)
+    monkeypatch.setattr(ordering, "MAX_RECEIVES_PER_LINK", 20)
     with World(Wires(is_ordered=True)) as world:
         node, peer = world.start("node"), world.start("peer")
         node.lookup(HELD, peer.address)

@@ -27,6 +27,9 @@ class SimulatedDiscovery:
     def candidates(self, keys, reply):
         self._timeline.after(0.001, partial(reply, self._directory.candidates(keys, self._now)))
 
+    def members(self):
+        return []  # Or the simulator's look at each status would dial them.
+
     def stored(self, keys):
         self._note(keys, held=True)
 

@@ -1,8 +1,8 @@
 from unittest.mock import Mock
 
 from p2p.core.effects import Context
-from p2p.core.offers import Offers
 from p2p.core.reasons import Reason
+from p2p.core.server.offers import Offers
 from p2p.core.settings import Settings
 
 
@@ -14,7 +14,8 @@ def test_the_hold_of_an_offer_that_is_sure_to_end_begins_at_its_end():
 
     def live_after(seconds):
         context.clock.now += seconds
-        offers.sweep()
+        while context.clock.fire_next():
+            pass
         return len(offers)
 
     assert live_after(100) == 1

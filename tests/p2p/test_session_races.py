@@ -108,9 +108,9 @@ def test_a_second_name_for_a_peer_does_not_disturb_its_session(world):
         c → s  fetch
         c → s.alias  connect
         s → c  connect
-        c → s  fetch
         c → s  connect
         c → s  connect_ack
+        c → s  fetch
         s → c  connect_ack
         s → c  slice_done
         s → c  transfer_done

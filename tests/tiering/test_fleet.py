@@ -116,7 +116,7 @@ def test_a_hint_is_tried_first_and_the_fleet_makes_up_the_rest(start):
     put(hinted, prompt("whole") + prompt("part", 3))
     put(member, prompt("whole") + prompt("part"))
     assert load(tier, prompt("whole"), hinted.address).fetched == 8
-    assert list(peer_states(tier)) == [hinted.address]
+    assert peer_states(tier) == {hinted.address: "ready", member.address: "closed"}
     assert load(tier, prompt("part"), hinted.address).fetched == 8
 
 

@@ -5,7 +5,8 @@ import pytest
 from tests.support.forked import forked
 from tests.support.handoff import STALL, WAIT_S, BlockSide, prompt
 from tests.support.waiting import wait_until
-from tiering import Reason, Remote, loader
+from tiering import Reason, Remote
+from tiering.store import owner
 from transports.faults import Fault, Rule
 
 BLOCK_BYTES = 4096
@@ -318,7 +319,7 @@ def test_hand_offs_wait_for_capacity_in_the_order_that_they_came(pair):
 
 
 def test_the_queue_is_bounded(pair, monkeypatch):
-    monkeypatch.setattr(loader, "MAX_QUEUED_HANDOFFS", 1)
+    monkeypatch.setattr(owner, "MAX_QUEUED_HANDOFFS", 1)
     pair.start()
     with pair.fill_the_pool():
         queued = pair.tier.claim(pair.offer(), KEYS)

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from p2p.core.session import State
+from p2p.core.session.session import State
 from p2p.core.status import PeerStatus
 from tests.support.command import kvpeer, make_snapshot, serving
 from tests.support.rogue import Tripwire

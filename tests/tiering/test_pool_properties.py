@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tiering.blocks import Reservation
-from tiering.pool import Pool
+from tiering.store.pool import Pool
 
 SLOTS = 8
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -29,66 +29,71 @@ class PoolMachine(RuleBasedStateMachine):
         self.listed = set()  # What a directory would believe.
         self.pool.on_stored = self.listed.update
         self.pool.on_evicted = self.listed.difference_update
-        self.taken = []  # Keys, and the slots that they are being written to.
-        self.held = []  # Keys, and their pinned slots.
+        self.taken = []  # Keys, the slots that they are being written to, and their lease.
+        self.held = []  # Keys, their pinned slots, and their lease.
 
     def pinned_slots(self):
-        return {slot for _, slots in self.held for slot in slots if slot is not None}
+        return {slot for _, slots, _ in self.held for slot in slots if slot is not None}
 
     def taken_slots(self):
-        return [slot for _, slots in self.taken for slot in slots]
+        return [slot for _, slots, _ in self.taken for slot in slots]
 
     @rule(keys=prompts)
     def take(self, keys):
         busy = {*self.pinned_slots(), *self.taken_slots()}
-        stored, unused = self.pool.stored, self.pool.unused
-        slots = self.pool.take(len(keys))
+        before, lease = self.pool.count(), self.pool.lease()
+        slots = self.pool.take(lease, len(keys))
         assert len(set(slots)) == min(len(keys), SLOTS - len(busy))
         assert busy.isdisjoint(slots)
-        assert stored - self.pool.stored == max(0, len(slots) - unused)
+        assert before.stored - self.pool.count().stored == max(0, len(slots) - before.unused)
         self.pool.memory[slots] = 0
-        self.taken.append((keys[: len(slots)], slots))
+        self.taken.append((keys[: len(slots)], slots, lease))
 
     @precondition(lambda self: self.taken)
     @rule(which=st.integers(0, 9), store=st.sampled_from([True, True, True, False]))
     def finish(self, which, store):
-        keys, slots = self.taken.pop(which % len(self.taken))
+        keys, slots, lease = self.taken.pop(which % len(self.taken))
         if not store:
-            self.pool.give_back(slots)
+            self.pool.give_back(lease)
             return
         for key, slot in zip(keys, slots, strict=True):
             self.pool.memory[slot] = list(padded(key))
         before = self.pool.find(keys)
-        homes = self.pool.commit(keys, [key[:-1] or None for key in keys], slots)
+        self.pool.commit(lease, keys, [None, *keys][: len(keys)], slots)
+        homes = self.pool.find(keys)
         for home, old, new in zip(homes, before, slots, strict=True):
             assert home == (new if old is None else old)
-        self.held.append((keys, homes))
+        self.held.append((keys, homes, lease))
 
-    @rule(keys=prompts)
-    def pin(self, keys):
-        found = self.pool.find(keys)
-        assert self.pool.pin(keys) == found
-        self.held.append((keys, found))
+    @rule(keys=prompts, start=st.integers(0, 3))
+    def pin(self, keys, start):
+        found, lease = self.pool.find(keys[start:]), self.pool.lease()
+        assert self.pool.pin(lease, keys[start:]) == found
+        self.held.append((keys[start:], found, lease))
 
     @rule(keys=prompts)
     def pin_leading(self, keys):
-        found = [*self.pool.find(keys), None]
-        slots = self.pool.pin_leading(keys)
+        found, lease = [*self.pool.find(keys), None], self.pool.lease()
+        slots = self.pool.pin_leading(lease, keys)
         assert slots == found[: found.index(None)]
-        self.held.append((keys[: len(slots)], slots))
+        self.held.append((keys[: len(slots)], slots, lease))
 
     @precondition(lambda self: self.held)
     @rule(which=st.integers(0, 9))
     def unpin(self, which):
-        self.pool.unpin(self.held.pop(which % len(self.held))[1])
+        self.pool.unpin(self.held.pop(which % len(self.held))[2])
+
+    @rule()
+    def drop_a_lease(self):
+        del self.held[:1], self.taken[:1]
 
     @rule(keys=prompts)
     def ask_for_room(self, keys):
         needed = sum(slot not in self.pinned_slots() for slot in self.pool.find(keys))
         room = SLOTS - len(self.pinned_slots()) - len(self.taken_slots())
-        assert self.pool.has_room_for(keys) == (needed <= room)
+        assert (self.pool.count_unpinned(keys), self.pool.count().available) == (needed, room)
 
-    @precondition(lambda self: self.pool.stored > 3)
+    @precondition(lambda self: self.pool.count().stored > 3)
     @rule()
     def clear(self):
         self.pool.clear()
@@ -96,29 +101,27 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def every_slot_is_accounted_for(self):
-        pool = self.pool
-        assert (pool.pinned, pool.taken) == (len(self.pinned_slots()), len(self.taken_slots()))
+        pool, counts = self.pool, self.pool.count()
+        assert (counts.pinned, counts.taken) == (len(self.pinned_slots()), len(self.taken_slots()))
         places = Counter([*self.taken_slots(), *{*self.pinned_slots(), *pool.find(pool.keys())}])
         assert set(places.values()) <= {1}
-        assert len(places) + pool.unused == SLOTS
+        assert len(places) + counts.unused == SLOTS
         assert self.listed == set(pool.keys())
 
     @invariant()
     def stored_and_pinned_blocks_keep_their_bytes(self):
         stored = self.pool.keys()
-        for keys, slots in [(stored, self.pool.find(stored)), *self.held]:
+        for keys, slots, _ in [(stored, self.pool.find(stored), None), *self.held]:
             for key, slot in zip(keys, slots, strict=True):
                 assert slot is None or self.pool.memory[slot].tobytes() == padded(key)
 
     def teardown(self):
-        for _, slots in self.held:
-            self.pool.unpin(slots)
-        self.pool.give_back(self.taken_slots())
-        assert sorted(self.pool.take(SLOTS + 1)) == list(range(SLOTS))
+        self.held, self.taken = [], []
+        assert sorted(self.pool.take(self.pool.lease(), SLOTS + 1)) == list(range(SLOTS))
 
 
 TestPool = PoolMachine.TestCase
-TestPool.settings = settings(SEEDED, max_examples=40, stateful_step_count=40)
+TestPool.settings = settings(SEEDED, max_examples=100, stateful_step_count=60)
 
 
 @settings(SEEDED, max_examples=60)
@@ -130,7 +133,8 @@ def test_tails_are_evicted_before_heads(actions):
             with Reservation(pool, keys, 0):
                 pass
         elif action == "hold":
-            held.append(pool.pin_leading(keys))
+            held.append(pool.lease())
+            pool.pin_leading(held[-1], keys)
         elif held:
             pool.unpin(held.pop(len(keys) % len(held)))
         stored = set(pool.keys())
@@ -140,6 +144,14 @@ def test_tails_are_evicted_before_heads(actions):
 def test_the_least_recently_used_prompt_goes_first():
     pool = Pool(4, 8)
     for keys in ([b"a", b"aa"], [b"b", b"bb"], [b"a", b"aa"], [b"c", b"cc"]):
+        with Reservation(pool, keys, 0):
+            pass
+    assert sorted(pool.keys()) == [b"a", b"aa", b"c", b"cc"]
+
+
+def test_using_a_tail_alone_keeps_its_head():
+    pool = Pool(4, 8)
+    for keys in ([b"a", b"aa"], [b"b", b"bb"], [b"aa"], [b"c", b"cc"]):
         with Reservation(pool, keys, 0):
             pass
     assert sorted(pool.keys()) == [b"a", b"aa", b"c", b"cc"]

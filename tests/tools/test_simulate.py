@@ -10,12 +10,14 @@ from typer.testing import CliRunner
 from kvpeer.cli import app
 from kvpeer.console import BadInput, Failure
 from kvpeer.simulation import transcript
-from kvpeer.simulation.run import run_seed
+from kvpeer.simulation.run import BURST_EVERY, run_seed
 from p2p import driver
-from p2p.core import client, server_round
+from p2p.core.client.round import TRANSITIONS, Event, State
+from p2p.core.server.account import Account
+from p2p.core.server.round import ServerRound
 from tests.support.command import kvpeer
 from tiering import Reason
-from tiering.loader import Loader
+from tiering.loading.job import Job
 from transports import Outcome
 from transports.faults import Fault
 
@@ -51,13 +53,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def without_quarantine(patch):
-    abandon = client.Client._abandon
-
-    def abandon_and_free(self, round):
-        abandon(self, round)
-        round.writes_ended, round.needs_fence = True, False
-
-    patch.setattr(client.Client, "_abandon", abandon_and_free)
+    patch.setitem(TRANSITIONS, (State.FETCHING, Event.GAVE_UP), State.SETTLED)
 
 
 def without_the_fence(patch):
@@ -73,32 +69,32 @@ def without_checksums(patch):
 
 def without_finalize_once(patch):
     """A failed write finalizes its round itself, whether or not the round has already ended."""
-    completed = server_round.Round.completed
+    completed = ServerRound.completed
 
     def finalize_on_failure(self, slice, completion):
         completed(self, slice, completion)
         if completion.outcome is Outcome.REFUSED and not self.slices:
             self._end()
 
-    patch.setattr(server_round.Round, "completed", finalize_on_failure)
+    patch.setattr(ServerRound, "completed", finalize_on_failure)
 
 
 def without_waiting_for_writes(patch):
-    drain = server_round.Round.drain
+    drain = ServerRound.drain
 
     def unpin_and_drain(self, reason, detail=""):
         self._supply.close()
         drain(self, reason, detail)
 
-    patch.setattr(server_round.Round, "drain", unpin_and_drain)
+    patch.setattr(ServerRound, "drain", unpin_and_drain)
 
 
 def without_deadlines(patch):
-    patch.setattr(Loader, "sweep", lambda self: None)
+    patch.setattr(Job, "start_clock", lambda self: None)
 
 
 def without_letting_go(patch):
-    patch.setattr(Loader, "let_go", lambda self, load: None)
+    patch.setattr(Job, "let_go", lambda self: None)
 
 
 @pytest.mark.parametrize(
@@ -145,3 +141,15 @@ def test_bad_flags_are_named(flags):
     error = CliRunner().invoke(app, ["simulate", *flags.split()]).exception
     assert isinstance(error, BadInput)
     assert flags.split()[0] in str(error)
+
+
+def test_a_server_that_visits_every_round_on_each_event_is_caught(monkeypatch):
+    update = Account.update
+
+    def update_all(self, round, budget_bytes):
+        for each in [*self.rounds.values(), round]:
+            update(self, each, budget_bytes)
+
+    monkeypatch.setattr(Account, "update", update_all)
+    bursts = range(BURST_EVERY - 1, 10 * BURST_EVERY, BURST_EVERY)
+    assert "in a burst" in next(filter(None, (run_seed(seed).violation for seed in bursts)))

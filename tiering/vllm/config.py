@@ -11,8 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_none_hash_seed
 from vllm.v1.kv_offload.base import OffloadingSpec
 from vllm.v1.kv_offload.file_mapper import FileMapper
 
-from p2p.core.layout import Layout
-from p2p.core.settings import Settings
+from p2p import Layout, Settings
 from transports.address import Address
 
 STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")

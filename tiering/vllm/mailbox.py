@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from vllm.v1.kv_offload.tiering.base import JobResult
 
-from p2p.driver import Driver
+from p2p.interface import Driver
 
 News = Callable[[], JobResult | None]
 

@@ -5,20 +5,28 @@ from collections.abc import Callable, Iterable
 
 from vllm.v1.kv_offload.base import ReqContext
 
-# A step this small is mostly fixed cost, which recomputing a prefix would not add to.
-FEWEST_TOKENS = 64
+# Fewer tokens than a block are lost in the noise of a step's fixed cost.
+FEWEST_TOKENS = 16
 
 
 class PrefillTimer:
-    """Counts from the step that schedules a request, so cached and loaded tokens are left out."""
+    """Counts from the step that schedules a request, so cached and loaded tokens are left out.
 
-    def __init__(self, record: Callable[[int, float], None]) -> None:
+    `record` gets tokens, seconds and steps. A step that only decodes is recorded with no tokens.
+    """
+
+    def __init__(self, record: Callable[[int, float, int], None]) -> None:
         self._record = record
         self._prefilling: dict[str, tuple[ReqContext, int]] = {}  # With the tokens done so far.
-        self._since = 0.0
+        self._running: set[str] = set()
+        self._since, self._steps = 0.0, 0
 
     def step_scheduled(self, started: Iterable[ReqContext], stopped: Iterable[str]) -> None:
         now, tokens = time.monotonic(), 0
+        self._steps += 1
+        self._running.difference_update(stopped := list(stopped))
+        if self._running and not self._prefilling:
+            self._record(0, now - self._since, 1)
         for id, (context, before) in list(self._prefilling.items()):
             done = _prefilled(context)
             tokens += max(done - before, 0)
@@ -26,15 +34,16 @@ class PrefillTimer:
             if done == context.num_prompt_tokens:
                 del self._prefilling[id]
         if tokens >= FEWEST_TOKENS:
-            self._record(tokens, now - self._since)
+            self._record(tokens, now - self._since, self._steps)
         for id in stopped:
             self._prefilling.pop(id, None)
         # With asynchronous scheduling a step's tokens are counted a step later, so its time waits.
         if tokens or not self._prefilling:
-            self._since = now
+            self._since, self._steps = now, 0
         for context in started:
             if context.num_prompt_tokens is not None:
                 self._prefilling[context.req_id] = (context, _prefilled(context))
+                self._running.add(context.req_id)
 
 
 def _prefilled(context: ReqContext) -> int:

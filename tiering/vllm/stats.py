@@ -1,6 +1,9 @@
 """Our metrics, on vLLM's own `/metrics`. It takes changes, where a `Status` has totals."""
 
+import math
+import time
 from collections import deque
+from collections.abc import Callable
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.v1.kv_offload.base import (
@@ -10,10 +13,14 @@ from vllm.v1.kv_offload.base import (
     OffloadingMetricMetadata,
 )
 
-from p2p.core.status import LOAD_SECONDS_BOUNDS, Status
+from p2p import Status
+from p2p.interface import LOAD_SECONDS_BOUNDS, Timer
 from tiering.metrics import METRICS, Histogram
+from tiering.results import LoadResult
+from tiering.service import Service
 
 MAX_SERIES = 512  # vLLM never drops a series, and peers come and go.
+FRESH_S = 0.02  # About one engine step. A status is taken no more often.
 
 
 def definitions() -> dict[str, OffloadingMetricMetadata]:
@@ -27,21 +34,38 @@ def definitions() -> dict[str, OffloadingMetricMetadata]:
 
 
 class Stats:
-    def __init__(self) -> None:
-        self.load_seconds: deque[float] = deque(maxlen=4096)  # The driver's thread appends to it.
-        self._told: dict[tuple[str, tuple[str, ...]], float] = {}
-        self._status: Status | None = None
+    """The engine must not wait for a status, so the driver leaves one for its next step."""
 
-    def changes(self, status: Status | None) -> OffloadingConnectorStats | None:
-        if status is None or status is self._status:
+    def __init__(self, service: Service, status: Callable[[], Status]) -> None:
+        self._call, self._status = service.driver.call, status
+        self._timer = Timer(service.context.clock)
+        self._load_seconds: deque[float] = deque(maxlen=4096)
+        self._latest: deque[Status] = deque(maxlen=1)
+        self._asked_at = -math.inf
+        self._told: dict[tuple[str, tuple[str, ...]], float] = {}
+        service.loader.on_result = self._load_ended
+
+    def _load_ended(self, result: LoadResult) -> None:
+        self._load_seconds.append(result.seconds)
+        if not self._timer.is_set:
+            self._timer.set_in(FRESH_S, self._refresh)
+
+    def _refresh(self) -> None:
+        self._latest.append(self._status())
+
+    def changes(self) -> OffloadingConnectorStats | None:
+        if (now := time.monotonic()) > self._asked_at + FRESH_S:
+            self._asked_at = now
+            self._call(self._refresh)
+        if not self._latest:
             return None
-        self._status, stats = status, OffloadingConnectorStats()
+        status, stats = self._latest.pop(), OffloadingConnectorStats()
         for metric in METRICS:
             for labels, value in metric.read(status).items():
                 told = self._told.get((metric.name, labels))
                 if isinstance(value, Histogram):
-                    while self.load_seconds:
-                        stats.observe_histogram(metric.name, self.load_seconds.popleft())
+                    while self._load_seconds:
+                        stats.observe_histogram(metric.name, self._load_seconds.popleft())
                 elif value != told and (told is not None or len(self._told) < MAX_SERIES):
                     self._told[metric.name, labels] = value
                     if metric.kind == "counter":

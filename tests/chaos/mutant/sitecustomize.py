@@ -5,15 +5,9 @@ import os
 
 def quarantine():
     """An abandoned round's slots are freed at once."""
-    from p2p.core.client import Client
+    from p2p.core.client.round import TRANSITIONS, Event, State
 
-    abandon = Client._abandon
-
-    def abandon_and_free(self, round):
-        abandon(self, round)
-        round.writes_ended, round.needs_fence = True, False
-
-    Client._abandon = abandon_and_free
+    TRANSITIONS[State.FETCHING, Event.GAVE_UP] = State.SETTLED
 
 
 def fence():
@@ -46,17 +40,17 @@ def checksum():
 def finalize_once():
     """A failed write ends its round there and then, and the round's own ending follows."""
     from p2p.core.messages import TransferDone
-    from p2p.core.server_round import Round
+    from p2p.core.server.round import ServerRound
     from transports import Outcome
 
-    completed = Round.completed
+    completed = ServerRound.completed
 
     def end_and_complete(self, slice, completion):
         if completion.outcome is not Outcome.DONE:
             self.session.send(TransferDone(self.id, False, self.seq))
         completed(self, slice, completion)
 
-    Round.completed = end_and_complete
+    ServerRound.completed = end_and_complete
 
 
 def handle_release():

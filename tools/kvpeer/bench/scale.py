@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
+from kvpeer.bench import growth
 from kvpeer.bench.results import Options, Row, take_turns, timings
 from kvpeer.bench.tiers import Holder, Puller
 from kvpeer.child import Child
@@ -43,6 +44,7 @@ def run(options: Options) -> Iterator[Row]:
     case = f"each 1,000 blocks; base is {blocks:,} blocks, {10 * blocks:,} slots, {PEERS} peers"
     yield from timings("scale", case, seconds, "base")
     yield from _first_contact(options)
+    yield from growth.run(options)
 
 
 def _first_contact(options: Options) -> Iterator[Row]:

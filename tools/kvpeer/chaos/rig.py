@@ -7,7 +7,7 @@ from typing import Any
 from kvpeer.chaos.tap import Tap
 from p2p import Settings, open_link, open_transport
 from p2p.core.effects import Find
-from p2p.core.node import Owner
+from p2p.core.node import PoolOwner
 from p2p.threaded import ThreadedDriver
 from tiering import Parts
 from transports.faults import FaultyLink, FaultyTransport, Plan
@@ -39,7 +39,7 @@ class _DriverOfBusyEngine(ThreadedDriver):
         super().__init__(*arguments)
         self._rig = rig
 
-    def start(self, owner: Owner) -> None:
+    def start(self, owner: PoolOwner) -> None:
         find_now = owner.find
 
         def find(request: Find) -> None:

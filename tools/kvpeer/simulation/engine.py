@@ -9,7 +9,7 @@ from kvpeer.simulation.network import address_of
 from kvpeer.simulation.process import Process
 from tiering import Load, LoadResult, LookupResult, Offer, Reason, Remote
 
-# Deadlines are noticed in a sweep, which waits a moment after a pause.
+# A node takes a few steps to act on a deadline.
 DEADLINE_SLACK_S = 0.1
 RESET_S = 1.0
 
@@ -32,17 +32,17 @@ class Engine:
     def load(self, keys: Sequence[bytes], *peers: str, timeout_s: float | None = None) -> Load:
         name = f"load {len(self.loads) + 1}"
         self.process.note(f"starts {name} from {' '.join(peers) or 'the fleet'}", list(keys))
-        load = self.tier.load(keys, peers, timeout_s)
+        limit_s = self.tier.settings.load_timeout_s if timeout_s is None else timeout_s
+        load = self._start_load(keys, peers, limit_s)
         if timeout_s is None:
-            timeout_s = self.tier.settings.load_timeout_s
             self.patient_pulls.append(load)
-        return self._watch(name, load, keys, timeout_s)
+        return self._watch(name, load, keys, limit_s)
 
     def claim(self, remote: Remote, keys: Sequence[bytes]) -> Load:
         name = f"load {len(self.loads) + 1}"
         self.process.note(f"starts {name}, claiming {remote.id} from {remote.address}", list(keys))
         timeout_s = self.tier.settings.handoff_timeout_s
-        return self._watch(name, self.tier.claim(remote, keys), keys, timeout_s)
+        return self._watch(name, self._start_claim(remote, keys), keys, timeout_s)
 
     def lookup(self, keys: Sequence[bytes], peer: str) -> Future[LookupResult]:
         self.process.note(f"looks up at {peer}", list(keys))
@@ -68,7 +68,7 @@ class Engine:
             then()
             done.set_result(None)
 
-        self.process.driver.call(partial(self.process.loader.reset, on_done))
+        self.process.service.reset(on_done)
         # A transport that cannot poll or fence gives no evidence, so the reset has to wait.
         transport = self.process.transport
         before = transport.breakdowns
@@ -85,8 +85,17 @@ class Engine:
     def _watch(self, name: str, load: Load, keys: Sequence[bytes], timeout_s: float) -> Load:
         self.loads.append(load)
         load.add_done_callback(partial(self._check_result, name, keys))
-        self._expect(name, load.done, timeout_s)
+        self._expect_load(name, load, timeout_s)
         return load
+
+    def _start_load(self, keys: Sequence[bytes], peers: Sequence[str], timeout_s: float) -> Load:
+        return self.tier.load(keys, peers, timeout_s)
+
+    def _start_claim(self, remote: Remote, keys: Sequence[bytes]) -> Load:
+        return self.tier.claim(remote, keys)
+
+    def _expect_load(self, name: str, load: Load, timeout_s: float) -> None:
+        self._expect(name, load.done, timeout_s)
 
     def _expect(
         self, name: str, is_done: Callable[[], bool], within_s: float, after_freeze_s: float = 0.0

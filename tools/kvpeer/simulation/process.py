@@ -13,11 +13,12 @@ from kvpeer.simulation.ledger import LedgerPool
 from kvpeer.simulation.network import Network, Place, address_of, alias_of
 from kvpeer.simulation.taps import SimulatedDriver, TappedLink, TappedTransport
 from kvpeer.simulation.timeline import Action, Timeline
+from kvpeer.simulation.work_meter import WorkMeter
 from p2p import Layout, Settings
 from p2p.discovery import Discovery, open_discovery
 from p2p.driver import Driver
 from tiering import Parts, Tier
-from tiering.loader import Loader
+from tiering.store.owner import Owner
 from transports import ControlLink, DataTransport, Write
 from transports.faults import Fault, Plan, Rule
 from transports.memory import MemoryOrderedTransport, MemoryTransport
@@ -34,6 +35,7 @@ class Spec:
     layout: Layout
     settings: dict[str, object]
     discovery: Callable[..., Discovery] = open_discovery
+    grants_slots: bool = False  # Its engine owns the pool, as vLLM does.
 
 
 class Process:
@@ -48,10 +50,14 @@ class Process:
         self._put_off: list[Action] = []
         self._is_woken = False
         self._alarm_at = math.inf
+        self.meter = WorkMeter()
+        self.longest_step_lines = 0
+        self._worked_from = (0.0, 0)  # When its last step began, and the lines run by then.
 
         # One slot more than the node is meant to have, for the copy in which a bit is flipped.
         self.pool = LedgerPool(spec.slots + 1, spec.layout.block_bytes, self.fail)
-        [self._spare_slot] = self.pool.take(1)
+        self._spare_lease = self.pool.lease()
+        [self._spare_slot] = self.pool.take(self._spare_lease, 1)
         self.audit = Audit(self.pool, asks, self.fail)
         parts = Parts(
             link=self._open_link,
@@ -63,8 +69,8 @@ class Process:
         self.tier = Tier(spec.layout, self.pool.memory.nbytes, parts=parts, **spec.settings)
         atexit.unregister(self.tier.close)  # It would wait for a thread that does not exist.
         self.node = self.driver.node
-        assert isinstance(self.node.owner, Loader)
-        self.loader = self.node.owner
+        assert isinstance(self.node.owner, Owner)
+        self.owner, self.service = self.node.owner, self.tier._service
 
     def _open_link(self, settings: Settings) -> ControlLink:
         self.inbox = self._network.memory.link(address_of(self.name), [alias_of(self.name)])
@@ -101,7 +107,10 @@ class Process:
     # Time
 
     def now(self) -> float:
-        return self._timeline.now
+        """A process that is charged for its work runs ahead, and the others catch up."""
+        began_at, lines = self._worked_from
+        worked_until = began_at + (self.meter.lines - lines) * self._network.wires.line_s
+        return max(self._timeline.now, worked_until)
 
     def later(self, delay_s: float, action: Action) -> None:
         """The action waits while the process is frozen, and dies with it."""
@@ -127,14 +136,24 @@ class Process:
             self._wake()
 
     def _step(self) -> None:
+        if (busy_s := self.now() - self._timeline.now) > 0:
+            self.later(busy_s + WAKE_S, self._step)
+            return
         self._is_woken = False
-        step_at = self.driver.step()
+        step_at = self._charged_step() if self._network.wires.line_s else self.driver.step()
         if self.inbox.has_news:
             self._wake()
         if step_at < self._alarm_at:
             self._alarm_at = step_at
-            self.later(max(0.0, step_at - self.now()), partial(self._ring, step_at))
+            self.later(max(0.0, step_at - self._timeline.now), partial(self._ring, step_at))
         self._check_bounds()
+
+    def _charged_step(self) -> float:
+        self._worked_from = (self.now(), before := self.meter.lines)
+        with self.meter.counting():
+            step_at = self.driver.step()
+        self.longest_step_lines = max(self.longest_step_lines, self.meter.lines - before)
+        return step_at
 
     # What befalls it
 
@@ -189,8 +208,8 @@ class Process:
 
     def leftovers(self) -> dict[str, int]:
         """What keeps it from being idle."""
-        held = {"pinned": len(self.pool.pin_counts), "taken_slots": len(self.pool.leases) - 1}
-        return {name: size for name, size in (self.loader.status().tables | held).items() if size}
+        held = {"pinned": len(self.pool.pin_counts), "taken_slots": len(self.pool.spells) - 1}
+        return {name: size for name, size in (self.owner.status().tables | held).items() if size}
 
     def receiving(self, receive: Receive) -> None:
         assert isinstance(self._data_plane, MemoryOrderedTransport)
@@ -203,10 +222,10 @@ class Process:
             self.audit.read(write, index)
 
     def _check_bounds(self) -> None:
-        pool = self.pool
-        if (pool.taken, pool.pinned) != (len(pool.leases), len(pool.pin_counts)):
+        pool, counts = self.pool, self.pool.count()
+        if (counts.taken, counts.pinned) != (len(pool.spells), len(pool.pin_counts)):
             self.fail("the pool has lost count of its slots")
         if len(self.node.sessions.all()) > self.tier.settings.max_peers:
             self.fail("it has more sessions than max_peers")
-        if len(self.node.client) > pool.num_slots:
+        if self.node.tables()["fetches"] > pool.num_slots:
             self.fail("it has more fetches than slots")

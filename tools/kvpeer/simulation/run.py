@@ -4,19 +4,22 @@ import itertools
 import random
 from dataclasses import dataclass
 
+from kvpeer.simulation import burst
 from kvpeer.simulation.engine import Engine
 from kvpeer.simulation.mischief import Mischief
 from kvpeer.simulation.network import Wires, address_of
 from kvpeer.simulation.timeline import Timeline, Violation
 from kvpeer.simulation.work import Work
 from kvpeer.simulation.world import World
+from p2p.core.health import LAST_RETRY_S
 from tiering import Layout, LoadResult, Reason
-from tiering.policy import LAST_RETRY_S
 
 ACTIONS = 24
 MISHAPS = 12
 FAULT_FREE_SHARE = 0.1
 ORDERED_SHARE = 0.2
+GRANTING_SHARE = 0.35  # Of nodes, whose engines own their pools.
+BURST_EVERY = 100  # One seed in so many is a burst, which takes as long as twenty others.
 
 # Slices and shares are sized in bytes, so only large blocks make a fetch take several of them.
 _BLOCK_BYTES = (64, 64, 64 << 10, 64 << 10, 256 << 10)
@@ -39,10 +42,14 @@ def run_seed(seed: int) -> Outcome:
         writes_need_target=dice.random() < 0.5,
         is_ordered=dice.random() < ORDERED_SHARE,
     )
-    with World(wires, dice.getrandbits(64)) as world:
-        world.timeline.note("-", f"seed {seed}:", wires)
+    is_burst = seed % BURST_EVERY == BURST_EVERY - 1
+    with World(burst.WIRES if is_burst else wires, dice.getrandbits(64)) as world:
+        world.timeline.note("-", f"seed {seed}:", world.network.wires)
         try:
-            _Run(world).play()
+            if is_burst:
+                burst.play(world)
+            else:
+                _Run(world).play()
         except Violation as violation:
             return Outcome(seed, str(violation), world.timeline)
         return Outcome(seed, None, world.timeline)
@@ -69,7 +76,8 @@ class _Run:
             self._timeline.note(
                 name, f"has {slots} slots of {self._layout.block_bytes} B", settings
             )
-            self._world.start(name, slots, self._layout, **settings)
+            grants_slots = self._dice.random() < GRANTING_SHARE
+            self._world.start(name, slots, self._layout, grants_slots, **settings)
         if self._dice.random() < FAULT_FREE_SHARE:
             self._work(mischief=None)
             self._world.drain()

@@ -72,7 +72,9 @@ class TappedTransport(FaultyTransport):
             with process.noting_faults(self.fired):
                 super().submit(write)
         except InjectedFault:
-            process.audit.write_ended(write.id, Outcome.BROKEN)
+            if write.id not in self._held and write.id not in self._posted:
+                self._completions.append(Completion(write.id, Outcome.REFUSED))
+                self._wake()
             raise
 
     def poll(self) -> list[Completion]:

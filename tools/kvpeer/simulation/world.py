@@ -7,6 +7,7 @@ from typing import Self
 
 from kvpeer.simulation.audit import Asks
 from kvpeer.simulation.engine import Engine
+from kvpeer.simulation.granting import GrantingEngine
 from kvpeer.simulation.network import Network, Wires
 from kvpeer.simulation.process import Process, Spec
 from kvpeer.simulation.tables import table_sizes
@@ -42,16 +43,23 @@ class World:
                 load.release()  # Or its finalizer would keep this whole world alive.
 
     def start(
-        self, name: str, slots: int = 32, layout: Layout = SMALL_BLOCKS, **settings: object
+        self,
+        name: str,
+        slots: int = 32,
+        layout: Layout = SMALL_BLOCKS,
+        grants_slots: bool = False,
+        **settings: object,
     ) -> Engine:
-        return self.launch(Spec(name, slots, layout, settings))
+        return self.launch(Spec(name, slots, layout, settings, grants_slots=grants_slots))
 
     def launch(self, spec: Spec) -> Engine:
         self.timeline.note(spec.name, "starts")
         # In no order, as real ones are, but short enough to read.
         incarnation = (self.dice.randrange(1, 16) << 12 | len(self._runs)) << 16
         process = Process(spec, incarnation, self.timeline, self.network, self._asks)
-        engine = self.engines[spec.name] = Engine(process)
+        engine = self.engines[spec.name] = (GrantingEngine if spec.grants_slots else Engine)(
+            process
+        )
         self._runs.append(engine)
         return engine
 
@@ -88,7 +96,7 @@ class World:
                 raise Violation(f"{engine.name} sleeps with {left}")
             if not all(load.wait_until_retired(0) for load in engine.loads):
                 raise Violation(f"{engine.name} has a load that never retired")
-            results = sum(process.loader.status().loads.values())
+            results = sum(process.owner.status().loads.values())
             if results != len(engine.loads):
                 raise Violation(f"{engine.name} had {results} results of {len(engine.loads)} loads")
 

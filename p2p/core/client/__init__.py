@@ -1,0 +1,1 @@
+"""The client role: the side that asks for blocks and receives them."""

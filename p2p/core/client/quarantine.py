@@ -1,0 +1,38 @@
+"""The rounds whose slots a late write may still reach, and when to fence them."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+from p2p.core.client.round import ClientRound
+from p2p.core.clock import Timer
+from p2p.core.effects import Context
+
+# A quarantine that holds this share of the pool is fenced after a stall timeout, not a drain one.
+LARGE_SHARE = 0.25
+
+
+class Quarantine:
+    def __init__(self, context: Context, fence: Callable[[], None]) -> None:
+        self._context, self._fence = context, fence
+        self._timer = Timer(context.clock)
+        self.rounds: OrderedDict[ClientRound, float] = OrderedDict()  # With when each came.
+        self.slots = 0
+
+    def add(self, round: ClientRound) -> None:
+        self.rounds[round] = self._context.now
+        self.slots += round.confirmed.count(0)
+        self.review()
+
+    def remove(self, round: ClientRound) -> None:
+        del self.rounds[round]
+        self.slots -= round.confirmed.count(0)
+        self.review()
+
+    def review(self) -> None:
+        context, settings = self._context, self._context.settings
+        patience_s = settings.drain_timeout_s
+        if self.slots > LARGE_SHARE * context.endpoint.num_blocks:
+            patience_s = min(patience_s, settings.stall_timeout_s)
+        due_at = next(iter(self.rounds.values()), math.inf) + patience_s
+        self._timer.set(min(due_at, context.fence_by) if self.rounds else math.inf, self._fence)

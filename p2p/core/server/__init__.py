@@ -1,0 +1,1 @@
+"""The server role: the side that finds blocks and writes them."""

@@ -1,0 +1,63 @@
+"""The matcher: which blocks of one server round have been found, and the pins that hold them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from p2p.core.effects import Context, Find, Unpin
+
+# The pool's owner is asked in batches, so that it never holds an engine's lock for long, and a
+# few batches ahead of the writes, so that they do not wait for its next step.
+BATCH_KEYS = 256
+LOOKAHEAD_KEYS = 32 * BATCH_KEYS
+
+
+class Supply:
+    """A pull finds its blocks at once and a hand-off gradually. Both fill one of these."""
+
+    def __init__(self, context: Context, pin: bool, on_found: Callable[[], None]) -> None:
+        self._context = context
+        self._pin = pin
+        self._on_found = on_found
+        self._unpins: list[Unpin] = []
+        self._closed = False
+        self.slots: dict[bytes, int] = {}
+        self.absent: dict[bytes, None] = {}  # Asked for, and not found so far.
+        self.unanswered = 0
+
+    def find(self, keys: Sequence[bytes]) -> None:
+        missing = [key for key in keys if key not in self.slots] if self.slots else keys
+        self.absent.update(dict.fromkeys(missing))
+        for start in range(0, len(missing), BATCH_KEYS):
+            batch = missing[start : start + BATCH_KEYS]
+            self.unanswered += 1
+            self._context.counts["finds_waiting"] += 1
+            self._context.emit(Find(batch, self._pin, partial(self._found, batch)))
+
+    def leading(self, keys: Sequence[bytes], start: int) -> int:
+        """The end of the run of found keys that begins at `start`."""
+        slots, stop = self.slots, len(keys)
+        while start < stop and keys[start] in slots:
+            start += 1
+        return start
+
+    def close(self) -> None:
+        """Unpin everything, tails first. The caller knows that no write reads these blocks."""
+        self._closed = True
+        while self._unpins:
+            self._context.call(self._unpins.pop())
+
+    def _found(
+        self, keys: Sequence[bytes], slots: Sequence[int | None], unpin: Unpin | None
+    ) -> None:
+        self.unanswered -= 1
+        self._context.counts["finds_waiting"] -= 1
+        if unpin:
+            self._unpins.append(unpin)
+        if self._closed:
+            self.close()
+            return
+        for key, slot in zip(keys, slots, strict=True):
+            if slot is not None:
+                self.slots[key] = slot
+                self.absent.pop(key, None)
+        self._on_found()

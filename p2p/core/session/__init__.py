@@ -1,0 +1,1 @@
+"""Sessions: who this node is talking to, and how each conversation opens and closes."""

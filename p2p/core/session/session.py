@@ -1,0 +1,78 @@
+"""One conversation with one peer. `table.py` opens and closes them."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from p2p.core.clock import Timer
+from p2p.core.effects import Context, Send
+from p2p.core.messages import Connect, Hello, Message
+from p2p.core.reasons import Cause
+from transports import Endpoint
+
+
+class State(Enum):
+    RESTING = auto()  # After a session with a stock peer: nothing may be sent yet.
+    HANDSHAKE = auto()
+    READY = auto()
+    REFUSED = auto()  # The handshake showed that the two cannot work together.
+    CLOSED = auto()
+
+
+@dataclass(eq=False)
+class Session:
+    context: Context
+    address: str  # Where we dial.
+    token: int
+    names: set[str]  # That, and any other name known to mean the same peer.
+    timer: Timer
+    state: State = State.HANDSHAKE
+    theirs: Connect | None = None
+    window: Endpoint | None = None  # The one that our `connect` named.
+    acknowledged: bool = False
+    failure: Cause | None = None  # Set when dialling again would not help.
+    predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
+    proven: int = 0  # The peer's latest token seen in a stamp. It and older ones cannot return.
+    wanted: bool = False  # Someone asked for this peer while the session was resting.
+    users: int = 0  # Requests and rounds that need it, in either role.
+    writes: int = 0  # Ours to this peer that have not ended.
+    heard_at: float = -math.inf  # On the clock that stops while this node is paused.
+    used_at: float = 0.0
+    started_at: float = 0.0
+    greet_at: float = math.inf
+    _sent: int = field(default=0, repr=False)
+    _received: int = field(default=0, repr=False)
+
+    @property
+    def hello(self) -> Hello | None:
+        return self.theirs.kvpeer if self.theirs else None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.theirs is not None and self.theirs.kvpeer is None
+
+    def carry_on_from(self, old: "Session") -> None:
+        """This session has the token of `old`, and the peer remembers what went with that."""
+        self.window, self.proven, self._sent = old.window, old.proven, old._sent
+
+    def send(self, message: Message) -> None:
+        """Does nothing once the session is closed, so rounds that outlive it need not check."""
+        if self.state is State.CLOSED:
+            return
+        if self.hello:
+            self._sent += 1
+            message.stamp = (self.token, self.hello.token, self._sent)
+        self.context.emit(Send(self.address, message))
+
+    def accepts(self, message: Message) -> bool:
+        """False for a message that is repeated, overtaken, or from another session.
+
+        A repeated fetch would have the server write into slots that have since been reused.
+        """
+        if not self.hello or not message.stamp:
+            return not self.hello and not message.stamp
+        sender, receiver, count = message.stamp
+        if (sender, receiver) != (self.hello.token, self.token) or count <= self._received:
+            return False
+        self._received, self.proven = count, sender
+        return True

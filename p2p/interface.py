@@ -1,0 +1,37 @@
+"""All that `tiering` may use of this package, beside its public exports.
+
+A host opens a `Driver` over its pool, and gives it a `PoolOwner` that answers peers. On the
+driver's thread it then asks the `Node` to `probe` and `fetch`, and sets `Timer`s on the context's
+clocks. `import-linter` keeps `tiering` out of everything else. These names are not public.
+"""
+
+from p2p.core.clock import Timer
+from p2p.core.effects import Context, Find, Unpin
+from p2p.core.health import Peer, Trouble
+from p2p.core.log import logger, printable
+from p2p.core.messages import (
+    LONGEST_S,
+    MAX_FIELD_CHARS,
+    MAX_FIELDS,
+    MAX_ID_CHARS,
+    MAX_KEY_BYTES,
+    MAX_KEYS,
+    MAX_READERS,
+)
+from p2p.core.node import Node, PoolOwner
+from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
+from p2p.core.recent import Recent
+from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe
+from p2p.core.status import LOAD_SECONDS_BOUNDS, Failure, PeerStatus, PoolStatus
+from p2p.discovery import Discovery, open_discovery
+from p2p.driver import Driver
+from p2p.promise import Promise
+from p2p.threaded import ThreadedDriver
+
+__all__ = [
+    "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_FIELDS", "MAX_FIELD_CHARS",
+    "MAX_ID_CHARS", "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "TURN_KEYS", "Cause",
+    "Claim", "Context", "Discovery", "Driver", "Failure", "Fetch", "Find", "Node", "Peer",
+    "PeerStatus", "PoolOwner", "PoolStatus", "Probe", "Promise", "Recent", "ThreadedDriver",
+    "Timer", "Trouble", "Unpin", "logger", "open_discovery", "printable",
+]  # fmt: skip

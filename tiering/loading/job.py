@@ -1,0 +1,397 @@
+"""One load, on the driver's thread. It works a turn at a time, and only when it is woken.
+
+    QUEUED → SCANNING → FETCHING → ENDED          any state may end
+                ↑           ↓
+                └──── AWAITING_SLOTS              only with a store that answers late
+
+It pins what is here, searches for the rest, and fetches that in transfers, which other loads may
+join. When a transfer fails, its blocks are planned again into fresh slots, so no second writer is
+ever aimed at a slot in quarantine.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import compress
+
+from p2p import Reason
+from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, Cause, Promise, Timer
+from tiering.loading import plan
+from tiering.loading.policy import StopLoss
+from tiering.loading.request import LoadRequest
+from tiering.loading.search import Search
+from tiering.loading.sources import Sources
+from tiering.loading.store import Store
+from tiering.loading.transfer import Transfer
+from tiering.results import LoadResult
+
+# A transfer that ends for one of these says nothing about its peer to the loads that joined it.
+_STARTERS_OWN = (Reason.MISS, Reason.TIMEOUT, Reason.CANCELLED, Reason.TOO_SLOW)
+
+_NEWS_S = 0.01  # How soon to look again at a load that has news waiting. That is about two turns.
+
+_NO_SPACE = Cause(Reason.NO_SPACE, "every slot is pinned, filling or in quarantine")
+_TOO_SLOW = Cause(Reason.TOO_SLOW, "the rest is faster to recompute")
+_TOO_SHORT = Cause(Reason.TOO_SLOW, "the prompt is too short to repay a search")
+
+
+class State(Enum):
+    QUEUED = auto()
+    SCANNING = auto()
+    FETCHING = auto()
+    AWAITING_SLOTS = auto()
+    ENDED = auto()
+
+
+@dataclass
+class _Wait:
+    """The blocks that a load still expects of one transfer."""
+
+    is_own: bool
+    positions: list[int] = field(default_factory=list)
+    collected: int = 0
+
+
+class Job:
+    """Positions count from the first block that was missing."""
+
+    def __init__(
+        self, sources: Sources, request: LoadRequest, store: Store, on_end: Callable[..., None]
+    ) -> None:
+        """`on_end` gets the job and its result, just before the caller does."""
+        self._sources, self._context = sources, sources.context
+        self.request, self._store, self._on_end = request, store, on_end
+        self.state = State.QUEUED
+        self.fetched = 0
+        self.result: Promise[LoadResult] = Promise()
+        self.retired: Promise[None] = Promise()  # None of its slots is in quarantine any more.
+        self.deadline_at = request.started_at + request.timeout_s
+        self._keys = request.distinct
+        self._skipped = 0  # The leading blocks that were here from the start.
+        self._missing, self._unasked = bytearray(), bytearray()
+        self._blocks_left = len(self._keys)
+        self._scanned = 0
+        self._waits: dict[Transfer, _Wait] = {}
+        self._unreleased = 0
+        self._search: Search | None = None
+        self._stop_loss: StopLoss | None = None
+        self._deadline = Timer(self._context.clock)
+        self._patience, self._quiet = Timer(self._context.awake), Timer(self._context.awake)
+        self._is_due = self._must_plan = False
+        self._is_held = True  # Its caller still wants the blocks pinned.
+
+    # What its host asks
+
+    def start_clock(self) -> None:
+        self._deadline.set(self.deadline_at, self._time_out)
+
+    def run(self) -> None:
+        self._missing = bytearray([True]) * len(self._keys)
+        self._unasked = self._missing.copy()
+        self.state = State.SCANNING
+        self._scan()
+
+    def interrupt(self) -> None:
+        """Give up the slots that it has, but go on. A stock producer would not serve it again."""
+        claim = self.request.claim
+        if self.state is State.FETCHING and not (claim and self._sources.is_stock(claim.peer)):
+            for transfer in list(self._waits):
+                self._leave(transfer, CANCELLED)
+            self._replan()
+
+    def let_go(self) -> None:
+        self._is_held = False
+        if self.result.is_kept and not self._store.release():
+            self._context.soon(self.let_go)
+
+    def end(self, cause: Cause) -> None:
+        if self.state is State.ENDED:
+            return
+        self.state = State.ENDED
+        for timer in (self._deadline, self._patience, self._quiet):
+            timer.cancel()
+        for transfer in list(self._waits):
+            self._leave(transfer, CANCELLED if cause is COMPLETE else cause)
+        if search := self._search:
+            search.stop()
+            self._search = None  # It refers to us, and our keys should not wait for a collection.
+        self._store.load_ended()
+        self._finish(cause, self._missing.find(True) if self._missing else 0)
+
+    # Going forward
+
+    def wake(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._context.soon(self._advance)
+
+    def _replan(self) -> None:
+        self._must_plan = True
+        self.wake()
+
+    def _advance(self) -> None:
+        self._is_due = False
+        if self.state is State.SCANNING:
+            self._scan()
+        elif self.state is State.FETCHING and self._search:
+            self._collect(self._search)
+            if not self._blocks_left:
+                self.end(COMPLETE)
+            elif self._stop_loss and self._stop_loss.is_losing(self._blocks_left):
+                self.end(_TOO_SLOW)
+            elif self._must_plan:
+                self._plan(self._search)
+
+    def _scan(self) -> None:
+        turn = range(self._scanned, min(self._scanned + TURN_KEYS, len(self._keys)))
+        self._scanned = turn.stop
+        self._pin(list(compress(turn, self._missing[turn.start : turn.stop])))
+        if turn.stop < len(self._keys):
+            self.wake()
+        elif not self._blocks_left:
+            self.end(COMPLETE)
+        else:
+            self._begin_fetching()
+
+    def _begin_fetching(self) -> None:
+        request, policy = self.request, self._sources.policy
+        block_s = None if request.claim else policy.recompute_s(request.tokens_per_key)
+        self.state = State.FETCHING
+        if self._search is None:
+            first = self._skipped = self._missing.index(True)
+            self._keys = self._keys[first:]
+            del self._missing[:first], self._unasked[:first]
+            deadline_at = self._deadline_for_peers
+            self._search = Search(self._sources, self._keys, block_s, deadline_at, self._replan)
+            tokens = request.tokens_per_key and request.tokens_per_key * self._blocks_left
+            if request.claim:
+                self._search.start_with(request.claim.peer)
+            elif request.hints or not self._context.settings.peers or policy.repays_search(tokens):
+                self._search.start(request.hints, self._store.has_spare(self._blocks_left))
+            else:
+                self._search.failure = _TOO_SHORT
+        if block_s:
+            self._stop_loss = StopLoss(self._context, block_s)
+            self._check_patience()
+        self._plan(self._search)
+
+    def _deadline_for_peers(self) -> float:
+        return self.deadline_at
+
+    def _pin(self, positions: Sequence[int]) -> list[int]:
+        """Take in those that are here now, and return the others."""
+        is_here = self._store.pin([self._keys[at] for at in positions])
+        if True not in is_here:
+            return list(positions)
+        self._have(list(compress(positions, is_here)))
+        return [at for at in positions if self._missing[at]]
+
+    def _have(self, positions: list[int]) -> None:
+        missing, unasked = self._missing, self._unasked
+        for at in positions:
+            missing[at] = unasked[at] = False
+        self._blocks_left -= len(positions)
+
+    def _collect(self, search: Search) -> None:
+        before, busy_at = self.fetched, self._busy_at()
+        for transfer, wait in list(self._waits.items()):
+            cause, fetch = transfer.cause, transfer.fetch
+            if cause is None and transfer.arrivals > wait.collected:
+                due = wait.positions[: transfer.arrivals - wait.collected]
+                count = self._store.pin_leading([self._keys[at] for at in due])
+                self._have(wait.positions[:count])
+                del wait.positions[:count]
+                wait.collected += count
+                self.fetched += count
+            if cause or not wait.positions:
+                self._leave(transfer, CANCELLED)
+                self._must_plan = True
+            if cause is None or cause is COMPLETE or transfer.is_push:
+                continue
+            if wait.is_own or cause.reason not in _STARTERS_OWN:
+                search.drop(fetch.peer, cause, self._blocks_left)
+        if self._stop_loss and self.fetched > before:
+            self._stop_loss.arrived(self.fetched - before, busy_at)
+
+    def _leave(self, transfer: Transfer, cause: Cause) -> None:
+        positions = self._waits.pop(transfer).positions
+        lacking = self._pin(positions)
+        self.fetched += len(positions) - len(lacking)
+        for at in lacking:
+            self._unasked[at] = True
+        transfer.leave(self, cause)
+        if not transfer.is_released and (transfer.cause or not transfer.waiters):
+            self._unreleased += 1
+            transfer.on_released.append(self._transfer_released)
+
+    # Planning
+
+    def _plan(self, search: Search) -> None:
+        self._must_plan = False
+        self._leave_quiet_transfers(search)
+        if True in self._unasked and (self._start_a_share(search) or self._join_others(search)):
+            self._replan()  # One share is a turn's work.
+        elif not self._waits:
+            self._give_up_or_ask(search)
+
+    def _start_a_share(self, search: Search) -> bool:
+        running = Counter(t.fetch.peer for t, wait in self._waits.items() if wait.is_own)
+        for peer in sorted(search.holders, key=running.__getitem__):
+            if running[peer] >= plan.SHARES_IN_FLIGHT:
+                break
+            size = self._share_size(search, peer)
+            if share := plan.next_share(self._unasked, search.holders, peer, size):
+                rest = self._join(search, self._pin(share))
+                return (bool(rest) and self._fetch(peer, rest)) or len(rest) < len(share)
+        return False
+
+    def _share_size(self, search: Search, peer: str) -> int:
+        if self.request.claim and self._sources.is_stock(peer):
+            return len(self._keys)  # It serves a hand-off in one fetch.
+        if len(search.holders) == 1 and search.is_over:
+            return TURN_KEYS
+        return plan.share_blocks(self._context, peer, self._blocks_left, len(search.holders))
+
+    def _fetch(self, peer: str, positions: list[int]) -> bool:
+        everything, skipped, claim = self.request.distinct, self._skipped, self.request.claim
+        keys = [self._keys[at] for at in positions]
+        parents = [everything[skipped + at - 1] if skipped + at else None for at in positions]
+        if (filling := self._store.reserve(keys, parents)) is None:
+            return False
+        del keys[len(filling.slots) :]
+        where, offer = self._store.incoming, claim.offer if claim else None
+        transfer = Transfer(self._sources, filling, where, peer, keys, self.deadline_at, offer)
+        self._wait_for(transfer, positions[: len(keys)], is_own=True)
+        self._sources.fetch(transfer.fetch)
+        return True
+
+    def _join_others(self, search: Search) -> bool:
+        """With no holder of its own, a load can still have what other loads bring."""
+        if self._waits:
+            return False
+        start = self._unasked.index(True)
+        turn = list(
+            compress(range(start, start + TURN_KEYS), self._unasked[start : start + TURN_KEYS])
+        )
+        return len(self._join(search, self._pin(turn))) < len(turn)
+
+    def _join(self, search: Search, positions: list[int]) -> list[int]:
+        """Wait for those that are already on their way, and return the others."""
+        incoming = self._store.incoming
+        if not incoming:
+            return positions
+        by_transfer: dict[Transfer | None, list[int]] = defaultdict(list)
+        for at in positions:
+            by_transfer[incoming.get(self._keys[at])].append(at)
+        for transfer, shared in by_transfer.items():
+            if transfer and self._context.awake.now < self._leave_at(search, transfer):
+                self._wait_for(transfer, shared, is_own=False)
+        return [at for at in positions if self._unasked[at]]
+
+    def _leave_at(self, search: Search, other: Transfer) -> float:
+        """A load does not wait on another's producer, or on another's peer that has gone quiet."""
+        if other.fetch.offer is not None:
+            claim = self.request.claim
+            return math.inf if claim and claim.offer == other.fetch.offer else -math.inf
+        return math.inf if other.fetch.peer in search.holders else other.quiet_at
+
+    def _leave_quiet_transfers(self, search: Search) -> None:
+        next_at = math.inf
+        for transfer in [t for t, wait in self._waits.items() if not wait.is_own]:
+            if (leave_at := self._leave_at(search, transfer)) <= self._context.awake.now:
+                self._leave(transfer, CANCELLED)
+            else:
+                next_at = min(next_at, leave_at)
+        self._quiet.set(next_at, self._replan)
+
+    def _wait_for(self, transfer: Transfer, positions: list[int], is_own: bool) -> None:
+        transfer.waiters[self] = None
+        self._waits.setdefault(transfer, _Wait(is_own)).positions += positions
+        for at in positions:
+            self._unasked[at] = False
+
+    def _give_up_or_ask(self, search: Search) -> None:
+        if not self._blocks_left:
+            self.end(COMPLETE)
+            return
+        first = self._unasked.index(True)
+        is_held = any(True in hits[first : first + 1] for hits in search.holders.values())
+        if is_held and not self._store.is_late:
+            self.end(_NO_SPACE)
+        elif not search.is_over:
+            return
+        elif self._store.is_late and (is_held or (search.holders and not self.fetched)):
+            self._await_slots(plan.located(self._unasked, search.holders))
+        else:
+            self.end(search.failure)
+
+    def _await_slots(self, wanted: bytes) -> None:
+        """The wait is the engine's own doing, so it counts against no limit."""
+        left_s = self.deadline_at - self._context.now
+
+        def go_on() -> None:
+            if self.state is State.AWAITING_SLOTS:
+                self.state, self._scanned = State.SCANNING, 0
+                self.deadline_at = self._context.now + left_s
+                self.start_clock()
+                self._scan()
+
+        self.state = State.AWAITING_SLOTS
+        self._deadline.cancel()
+        self._patience.cancel()
+        self._store.ask_for_slots(list(compress(self._keys, wanted)), go_on)
+
+    # Ending
+
+    def _busy_at(self) -> float:
+        if self._stop_loss is None or self._search is None:
+            return -math.inf
+        return min((transfer.busy_at for transfer in self._waits), default=self._search.busy_at)
+
+    def _check_patience(self) -> None:
+        assert self._stop_loss is not None
+        give_up_at = self._stop_loss.give_up_at(self._blocks_left, self._busy_at())
+        if self._is_due:  # Its news is yet to be read.
+            give_up_at = max(give_up_at, self._context.awake.now + _NEWS_S)
+        if give_up_at <= self._context.awake.now:
+            self.end(_TOO_SLOW)
+        else:
+            self._patience.set(give_up_at, self._check_patience)
+
+    def _time_out(self) -> None:
+        waited = "for capacity" if self.state is State.QUEUED else "for its blocks"
+        self.end(Cause(Reason.TIMEOUT, f"the load ran out of time waiting {waited}"))
+
+    def _finish(self, cause: Cause, leading: int) -> None:
+        request = self.request
+        if leading < 0 or (cause.reason is Reason.TIMEOUT and not self._blocks_left):
+            leading, cause = len(self._keys), cause if self._blocks_left else COMPLETE
+        fell_short = cause.reason not in (Reason.COMPLETE, Reason.CANCELLED)
+        is_fatal = bool(request.claim) and self._context.settings.failure_policy == "fail"
+        failed = fell_short and is_fatal
+        if not failed and self._scanned <= leading < len(self._keys):  # These may be here too.
+            count = self._store.pin_leading(self._keys[leading : leading + TURN_KEYS])
+            leading += count
+            if count == TURN_KEYS:
+                self._context.soon(self._finish, cause, leading)
+                return
+        usable = 0 if failed else request.usable(self._skipped + leading)
+        seconds = max(0.0, self._context.now - request.started_at)
+        result = LoadResult(len(request.keys), usable, self.fetched, seconds, *cause, failed)
+        if failed:
+            self._store.release()
+        self._on_end(self, result)
+        self.result.keep(result)
+        if failed or not self._is_held:
+            self.let_go()
+        self._retire_if_quiet()
+
+    def _transfer_released(self) -> None:
+        self._unreleased -= 1
+        self._retire_if_quiet()
+
+    def _retire_if_quiet(self) -> None:
+        if self.result.is_kept and not self._unreleased and not self.retired.is_kept:
+            self.retired.keep(None)

@@ -1,0 +1,185 @@
+"""The pool's index: where each key is, and which block goes next.
+
+A block is useless without those before it, so only *leaves* wait their turn in the LRU. A block
+with children is never touched when they are used. It becomes a leaf when the last of them goes,
+and is then the oldest unless it has been used for its own sake. Tails therefore go before heads.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from sortedcontainers import SortedList
+
+# A dict grows by copying itself whole, which would stall a large pool. One of this many keys does
+# it in a tenth of a millisecond, and just fits a power of two.
+KEYS_PER_DICT = 2560
+
+Parents = Sequence[bytes | None]
+
+
+class Index:
+    """Not thread-safe. It loops over arrays, since numpy would give up the GIL at every step."""
+
+    def __init__(self, num_slots: int) -> None:
+        self._num_slots = num_slots
+        self._dicts: list[dict[bytes, int]] = [{} for _ in range(-(-num_slots // KEYS_PER_DICT))]
+        self._parent_of = np.empty(num_slots, object)  # The garbage collector does not walk these.
+        self._last_used = array("q", [0]) * num_slots
+        self._uses = 0
+        self.rebuild([])
+
+    def rebuild(self, pinned: Iterable[int]) -> None:
+        """Derive all else from the dicts, which an interrupted change leaves sound."""
+        self._key_at = np.empty(self._num_slots, object)
+        self._children = array("i", [0]) * self._num_slots
+        self._orphans: Counter[bytes] = Counter()  # Children, by a parent that is not here.
+        self._pins = array("i", [0]) * self._num_slots
+        self._is_idle = bytearray(self._num_slots)
+        self.stored = self.pinned = self.idle = 0
+        for slot in pinned:
+            self.pinned += not self._pins[slot]
+            self._pins[slot] += 1
+        entries = [entry for slots in self._dicts for entry in slots.items()]
+        for key, slot in entries:
+            self._key_at[slot], self._is_idle[slot] = key, not self._pins[slot]
+            if (parent := self._parent_of[slot]) is None:
+                continue
+            if (above := self._find(parent)) is None:
+                self._orphans[parent] += 1
+            else:
+                self._children[above] += 1
+        self.stored, self.idle = len(entries), self._is_idle.count(1)
+        leaves = (slot for _, slot in entries if self._is_idle[slot] and not self._children[slot])
+        self._leaves: SortedList[int] = SortedList(map(self._rank, leaves))
+
+    def forget_all(self) -> None:
+        """`rebuild` must follow."""
+        self._dicts = [{} for _ in self._dicts]
+
+    def keys(self) -> list[bytes]:
+        """Safe beside a change, since copying one dict does not let go of the GIL."""
+        return [key for slots in self._dicts for key in list(slots)]
+
+    def find(self, keys: Iterable[bytes]) -> list[int | None]:
+        dicts, count = self._dicts, len(self._dicts)
+        return [dicts[hash(key) % count].get(key) for key in keys]
+
+    def is_pinned(self, slot: int) -> bool:
+        return self._pins[slot] > 0
+
+    def is_in_use(self, slot: int) -> bool:
+        return bool(self._pins[slot] or self._is_idle[slot])
+
+    def pin(self, slots: Iterable[int]) -> None:
+        pins, is_idle, children, woken = self._pins, self._is_idle, self._children, 0
+        for slot in slots:
+            pins[slot] += 1
+            if is_idle[slot]:
+                is_idle[slot] = False
+                woken += 1
+                if not children[slot]:
+                    self._leaves.remove(self._rank(slot))
+        self.pinned, self.idle = self.pinned + woken, self.idle - woken
+
+    def unpin(self, slots: Iterable[int]) -> list[int]:
+        """Returns the slots that this frees, whose blocks were forgotten while they were pinned."""
+        pins, is_idle, children, key_at = self._pins, self._is_idle, self._children, self._key_at
+        self._uses += 1
+        last_used, now, rested, freed = self._last_used, self._uses, 0, []
+        for slot in slots:
+            pins[slot] = count = pins[slot] - 1
+            if count:
+                continue
+            if key_at[slot] is None:
+                freed.append(slot)
+                continue
+            is_idle[slot], last_used[slot] = True, now
+            rested += 1
+            if not children[slot]:
+                self._leaves.add(self._rank(slot))
+        self.pinned, self.idle = self.pinned - rested - len(freed), self.idle + rested
+        return freed
+
+    def add(self, keys: Sequence[bytes], parents: Parents, slots: Sequence[int]) -> list[int]:
+        """Pin each key in its slot, or in the one that it already has. Returns where."""
+        dicts, count, homes, added = self._dicts, len(self._dicts), [], 0
+        key_at, parent_of, children, pins = (
+            self._key_at,
+            self._parent_of,
+            self._children,
+            self._pins,
+        )
+        last_key, home = None, 0
+        for key, parent, slot in zip(keys, parents, slots, strict=True):
+            above: int | None = home
+            slot_of = dicts[hash(key) % count]
+            if key in slot_of:
+                self.pin([home := slot_of[key]])
+            else:
+                if parent is None or parent is not last_key:
+                    parent, above = self._adopt(parent)
+                if above is not None:
+                    children[above] += 1
+                parent_of[slot], key_at[slot], pins[slot] = parent, key, 1
+                children[slot] = self._orphans.pop(key, 0)
+                slot_of[key] = home = slot
+                added += 1
+            last_key = key
+            homes.append(home)
+        self.stored, self.pinned = self.stored + added, self.pinned + added
+        return homes
+
+    def evict(self, count: int) -> tuple[list[bytes], list[int]]:
+        """Forget up to `count` idle blocks. Returns their keys and their slots."""
+        keys, slots, leaves, children = [], [], self._leaves, self._children
+        slot, scanned = None, 0
+        for _ in range(min(count, self.idle)):
+            if slot is None and leaves:
+                slot = leaves.pop(0) % self._num_slots
+            elif slot is None:  # All that is left is above a pinned block.
+                slot = scanned = self._is_idle.index(True, scanned)
+                self._orphans[self._key_at[slot]] = children[slot]
+            key, parent, rank = self._key_at[slot], self._parent_of[slot], self._last_used[slot]
+            del self._dicts[hash(key) % len(self._dicts)][key]
+            self._key_at[slot] = self._parent_of[slot] = None
+            self._is_idle[slot] = False
+            keys.append(key)
+            slots.append(slot)
+            slot = self._disown(parent)
+            if slot is not None and self._last_used[slot] > rank:
+                leaves.add(self._rank(slot))
+                slot = None
+        if slot is not None:
+            leaves.add(self._rank(slot))
+        self.stored, self.idle = self.stored - len(keys), self.idle - len(keys)
+        return keys, slots
+
+    def _find(self, key: bytes) -> int | None:
+        return self._dicts[hash(key) % len(self._dicts)].get(key)
+
+    def _rank(self, slot: int) -> int:
+        return self._last_used[slot] * self._num_slots + slot
+
+    def _adopt(self, parent: bytes | None) -> tuple[bytes | None, int | None]:
+        """A parent is about to gain a child. Returns our own copy of its key, and its slot."""
+        if parent is None:
+            return None, None
+        if (slot := self._find(parent)) is None:
+            self._orphans[parent] += 1
+            return parent, None
+        if self._is_idle[slot] and not self._children[slot]:
+            self._leaves.remove(self._rank(slot))
+        return self._key_at[slot], slot
+
+    def _disown(self, parent: bytes | None) -> int | None:
+        """A parent has lost a child. Returns its slot, if that makes it an idle leaf."""
+        if parent is None:
+            return None
+        if (slot := self._find(parent)) is None:
+            if (left := self._orphans.pop(parent) - 1) > 0:
+                self._orphans[parent] = left
+            return None
+        self._children[slot] -= 1
+        return slot if self._is_idle[slot] and not self._children[slot] else None
