@@ -9,6 +9,7 @@ from functools import partial
 from p2p.core.reasons import Reason
 from p2p.core.status import LOAD_SECONDS_BOUNDS, Failure, PeerStatus, PoolStatus, Status
 from p2p.discovery import Discovery
+from p2p.discovery.contract import Selective
 from p2p.driver import Driver
 from tiering.policy import FAILURES_BEFORE_SKIPPING, Meter, Policy
 
@@ -79,9 +80,17 @@ class Fleet:
     def _peers(self) -> list[PeerStatus]:
         sessions = self.node.sessions
         peers = {name: PeerStatus(name, "closed") for name in self.policy.peers}
+        if isinstance(self.discovery, Selective):
+            for name, detail in self.discovery.refusals().items():
+                peers[name] = PeerStatus(name, "refused", detail=detail)
         for session in sessions.all():
-            state = session.state.name.lower()
-            peers[session.address] = PeerStatus(session.address, state, session.is_stock)
+            state, detail = (
+                session.state.name.lower(),
+                session.failure[1] if session.failure else "",
+            )
+            peers[session.address] = PeerStatus(
+                session.address, state, session.is_stock, detail=detail
+            )
         for name, peer in peers.items():
             if record := self.policy.peers.get(name):
                 peer.latency_s, peer.bytes_per_s = record.latency_s, record.bytes_per_s

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from p2p.core.layout import Layout
 from p2p.core.settings import Settings
@@ -41,7 +42,10 @@ def assemble(
     with ExitStack() as on_error:
         link = parts.link(settings)
         on_error.callback(link.close)
-        discovery = parts.discovery(
+        find_peers = parts.discovery
+        if find_peers is open_discovery:  # A replacement need not accept `fields`.
+            find_peers = partial(open_discovery, fields=lambda: layout().fields)
+        discovery = find_peers(
             settings.peers,
             address=link.address,
             namespace=lambda: layout().namespace,

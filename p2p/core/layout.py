@@ -1,7 +1,17 @@
 """What two nodes must agree on for their blocks to be interchangeable."""
 
+import hashlib
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+import msgspec
+
+# A field with a name like "config.*" is a `table`, and a mismatch names the entry that differs.
+TABLE_SUFFIX = ".*"
+MAX_FIELD_CHARS = 4096  # What a hello can carry.
+MAX_READABLE_CHARS = 160  # Two such values fit one line of the log.
 
 
 @dataclass(frozen=True)
@@ -20,13 +30,56 @@ class Layout:
 
     def differences(self, other: "Layout") -> dict[str, tuple[object, object]]:
         """Our value and theirs for each thing that differs, the most telling first."""
-        pairs: dict[str, tuple[object, object]] = {
-            name: (value, other.fields[name])
-            for name, value in self.fields.items()
-            if name in other.fields
-        }
+        pairs: dict[str, tuple[object, object]] = {}
+        for name, value in self.fields.items():
+            if (theirs := other.fields.get(name, value)) != value:
+                pairs |= _differing_entries(name, value, theirs) or {name: (value, theirs)}
         pairs["block_bytes"] = (self.block_bytes, other.block_bytes)
         pairs["hash_seed"] = (self.hash_seed, other.hash_seed)
         if self.fingerprint and other.fingerprint:
             pairs["fingerprint"] = (self.fingerprint, other.fingerprint)
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def table(entries: Mapping[str, object]) -> str:
+    """Many values as one field: a JSON object, with digests for what does not fit."""
+    shown: dict[str, object] = {}
+    for name, value in entries.items():
+        if value is not None:
+            text = _as_json(value)
+            shown[name] = value if len(text) <= MAX_READABLE_CHARS else f"#{digest(text)}"
+    if len(whole := _as_json(shown)) <= MAX_FIELD_CHARS:
+        return whole
+    rest, room = {}, MAX_FIELD_CHARS - 64  # Less what the entry for the rest needs.
+    for name in sorted(shown):
+        room -= len(_as_json({name: shown[name]}))
+        if room < 0:
+            rest[name] = shown.pop(name)
+    return _as_json({**shown, "(the rest)": f"#{digest(_as_json(rest))}"})
+
+
+def abridged(text: str) -> str:
+    """Text of any length as a field's value."""
+    if len(text) <= MAX_READABLE_CHARS:
+        return text
+    return f"{text[: MAX_READABLE_CHARS // 2]}...#{digest(text)}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def _differing_entries(name: str, *texts: str) -> dict[str, tuple[object, object]]:
+    if name.endswith(TABLE_SUFFIX):
+        with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+            ours, theirs = (msgspec.json.decode(text, type=dict[str, object]) for text in texts)
+            return {
+                name.removesuffix("*") + entry: (ours.get(entry), theirs.get(entry))
+                for entry in ours | theirs
+                if ours.get(entry) != theirs.get(entry)
+            }
+    return {}

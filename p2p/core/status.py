@@ -19,6 +19,7 @@ class PeerStatus(Struct):
     is_stock: bool = False
     latency_s: float | None = None
     bytes_per_s: float | None = None
+    detail: str = ""  # Why it is refused.
 
 
 class Failure(Struct):

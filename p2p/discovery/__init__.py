@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from p2p.discovery.contract import Discovery
 from p2p.discovery.dns import DnsDiscovery
+from p2p.discovery.statement import GetFields
 from p2p.discovery.static import StaticDiscovery
 from transports.address import Address
 
@@ -19,18 +20,20 @@ def open_discovery(
     address: str,
     namespace: Callable[[], str],
     held_keys: Callable[[], Sequence[bytes]] | None,
+    fields: GetFields = dict,
 ) -> Discovery:
     """Start finding peers for the node that advertises `address`.
 
     `peers` is empty, a list or comma-separated string of `host:port`, `dns://name:port` or a Redis
     URL. `namespace` gives the model's identity, and `held_keys` what the pool holds now, if the
-    pool can be listed. Both are called later, from another thread.
+    pool can be listed. A directory skips members that contradict the layout's `fields`. All three
+    are called later, from another thread.
     """
     entries = [entry.strip() for entry in ([peers] if isinstance(peers, str) else peers)]
     url = entries[0] if len(entries) == 1 else ""
     try:
         if url.lower().startswith(_REDIS_SCHEMES):
-            return _open_redis(url, address, namespace, held_keys)
+            return _open_redis(url, address, namespace, held_keys, fields)
         if url.lower().startswith("dns://"):
             service = url.removesuffix("/")[len("dns://") :]
             _refuse_urls([service])
@@ -61,10 +64,11 @@ def _open_redis(
     address: str,
     namespace: Callable[[], str],
     held_keys: Callable[[], Sequence[bytes]] | None,
+    fields: GetFields,
 ) -> Discovery:
     if find_spec("redis") is None:
         raise ValueError("a Redis URL needs the redis package: pip install 'kvpeer[redis]'")
     from p2p.discovery.redis_discovery import RedisDiscovery
     from p2p.discovery.redis_store import RedisStore
 
-    return RedisDiscovery(RedisStore(url, namespace), address, held_keys)
+    return RedisDiscovery(RedisStore(url, namespace), address, held_keys, fields)

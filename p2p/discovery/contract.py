@@ -1,7 +1,7 @@
 """What the loader needs from any way of finding peers."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 Reply = Callable[[list[str]], None]
 
@@ -26,3 +26,11 @@ class Discovery(Protocol):
         """This node no longer holds these. Cheap enough to call under the pool's lock."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Selective(Protocol):
+    """A discovery that leaves out peers whose handshake would be refused."""
+
+    def refusals(self) -> dict[str, str]:
+        """Those left out lately, each with the reason. Never blocks."""

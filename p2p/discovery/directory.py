@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from p2p.discovery.membership import Membership
 from p2p.discovery.publisher import HeldKeys, Publisher
 from p2p.discovery.search import Search
+from p2p.discovery.statement import GetFields, Statement
 from p2p.discovery.store import Store
 
 MAX_CANDIDATES = 8
@@ -15,21 +16,24 @@ BATCH_EVERY_S = 0.05
 class Directory:
     """`tick` and `candidates` raise the store's errors; `known` is the answer to fall back on.
 
-    One thread may call `candidates` while another calls the rest. All that they share is the
-    tuple of known peers, where a lost update is made good by the next heartbeat.
+    One thread may call `candidates` while another calls the rest. They share the statement,
+    and the tuple of known peers, where a lost update is made good by the next heartbeat.
     """
 
-    def __init__(self, store: Store, address: str, held_keys: HeldKeys | None) -> None:
-        self._membership = Membership(store, address)
+    def __init__(
+        self, store: Store, address: str, held_keys: HeldKeys | None, fields: GetFields = dict
+    ) -> None:
+        self.statement = Statement(fields)
+        self._membership = Membership(store, address, self.statement)
         self._publisher = Publisher(store, address, held_keys)
-        self._search = Search(store, address)
+        self._search = Search(store, address, self.statement)
         self._heartbeat_at = float("-inf")
 
     def known(self) -> list[str]:
         return list(self._membership.known)
 
     def candidates(self, keys: Sequence[bytes], now: float) -> list[str]:
-        self._membership.meet_newcomers()
+        self._membership.meet_newcomers(now)
         peers = self._search.holders(keys, now)
         # Asking the known peers too covers for entries that are late or lost. In a large fleet
         # with a sound directory they are too small a share to be worth the messages.

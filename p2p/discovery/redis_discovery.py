@@ -17,6 +17,7 @@ from p2p.discovery.contract import Reply
 from p2p.discovery.directory import BATCH_EVERY_S, HEARTBEAT_S, Directory
 from p2p.discovery.publisher import HeldKeys
 from p2p.discovery.redis_store import SOCKET_TIMEOUT_S, RedisStore
+from p2p.discovery.statement import GetFields
 from p2p.discovery.store import StoreError
 
 log = logging.getLogger("kvpeer")
@@ -49,9 +50,11 @@ class _Question:
 
 
 class RedisDiscovery:
-    def __init__(self, store: RedisStore, address: str, held_keys: HeldKeys | None) -> None:
+    def __init__(
+        self, store: RedisStore, address: str, held_keys: HeldKeys | None, fields: GetFields = dict
+    ) -> None:
         self._store = store
-        self._directory = Directory(store, address, held_keys)
+        self._directory = Directory(store, address, held_keys, fields)
         self._notes: deque[tuple[tuple[bytes, ...], bool]] = deque(maxlen=MAX_NOTES)
         self._to_search: SimpleQueue[_Question | None] = SimpleQueue()
         self._to_watch: SimpleQueue[_Question | None] = SimpleQueue()
@@ -87,6 +90,9 @@ class RedisDiscovery:
 
     def members(self) -> list[str]:
         return self._directory.known()
+
+    def refusals(self) -> dict[str, str]:
+        return self._directory.statement.refusals()
 
     def stored(self, keys: Sequence[bytes]) -> None:
         self._notes.append((tuple(keys), True))

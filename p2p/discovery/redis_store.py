@@ -1,7 +1,7 @@
 """The directory's store on Redis or Valkey, alone or as a cluster.
 
     kvpeer:MODEL:roster          a set of addresses
-    kvpeer:MODEL:lease:ADDRESS   exists while that node lives
+    kvpeer:MODEL:lease:ADDRESS   exists while that node lives, and holds its `Statement`
     kvpeer:MODEL:DIGEST          a sorted set of one key's holders, scored by when each expires
 
 Every command touches one Redis key and no name has a hash tag, so a cluster spreads them evenly.
@@ -37,20 +37,24 @@ class RedisStore:
         self._client: Any = None
         self._connecting = threading.Lock()
 
-    def renew(self, member: str) -> bool:
+    def renew(self, member: str, statement: str = "") -> bool:
         was_held, *_ = self._run(
             [
                 ("EXISTS", self._lease(member)),
-                ("SETEX", self._lease(member), LEASE_S, ""),
+                ("SETEX", self._lease(member), LEASE_S, statement),
                 ("SADD", self._roster, member),
                 ("EXPIRE", self._roster, LEASE_S),
             ]
         )
         return bool(was_held)
 
-    def leased(self, members: Sequence[str]) -> set[str]:
-        replies = self._run(("EXISTS", self._lease(member)) for member in members)
-        return {member for member, held in zip(members, replies, strict=True) if held}
+    def leased(self, members: Sequence[str]) -> dict[str, str]:
+        replies = self._run(("GET", self._lease(member)) for member in members)
+        return {
+            member: _text(reply)
+            for member, reply in zip(members, replies, strict=True)
+            if isinstance(reply, bytes | str)
+        }
 
     def sample(self, count: int) -> list[str]:
         return _names(*self._run([("SRANDMEMBER", self._roster, count)]))
@@ -161,7 +165,11 @@ def _checked(reply: Any) -> Any:
 
 
 def _names(reply: Iterable[bytes | str]) -> list[str]:
-    return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in reply]
+    return list(map(_text, reply))
+
+
+def _text(reply: bytes | str) -> str:
+    return reply.decode(errors="replace") if isinstance(reply, bytes) else reply
 
 
 def _now_ms() -> int:

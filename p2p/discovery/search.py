@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
 
+from p2p.discovery.statement import Statement
 from p2p.discovery.store import MAX_HOLDERS, Store, is_address
 
 PASSES = 4
@@ -24,13 +25,14 @@ Probes = dict[int, set[str]]  # Holders by position in the prompt.
 
 
 class Search:
-    def __init__(self, store: Store, address: str) -> None:
+    def __init__(self, store: Store, address: str, statement: Statement) -> None:
         self._store = store
         self._address = address
+        self._statement = statement
         self._hot: OrderedDict[bytes, tuple[float, list[str]]] = OrderedDict()
 
     def holders(self, keys: Sequence[bytes], now: float) -> list[str]:
-        """Peers with a lease that are listed for these keys, best first."""
+        """Compatible peers with a lease that are listed for these keys, best first."""
         probes: Probes = {}
         live: set[str] = set()
         dead: set[str] = set()
@@ -42,7 +44,8 @@ class Search:
             probes.update(zip(chosen, map(set, listed), strict=True))
             ranked = self._rank(_without(probes, dead), spares=LEASES_PER_PASS)
             if unchecked := [name for name in ranked[:LEASES_PER_PASS] if name not in live]:
-                live |= self._store.leased(unchecked)
+                leases = self._store.leased(unchecked)
+                live |= leases.keys() - self._statement.conflicting(leases, now)
                 dead |= set(unchecked) - live
             positions = _unexplained(_without(probes, dead))
         return self._rank({at: names & live for at, names in probes.items()}, SPARE_HOLDERS)

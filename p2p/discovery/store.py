@@ -20,11 +20,11 @@ class Store(Protocol):
     Anyone who can write to the store chooses the names that come back: see `is_address`.
     """
 
-    def renew(self, member: str) -> bool:
+    def renew(self, member: str, statement: str = "") -> bool:
         """Join the roster and hold a lease for `LEASE_S`. True if the lease was held already."""
 
-    def leased(self, members: Sequence[str]) -> set[str]:
-        """Those that hold a lease."""
+    def leased(self, members: Sequence[str]) -> dict[str, str]:
+        """Those that hold a lease, each with the statement that it renewed it with."""
 
     def sample(self, count: int) -> list[str]:
         """Some of the roster, at random. Their leases may have lapsed."""

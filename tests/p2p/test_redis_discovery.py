@@ -36,8 +36,10 @@ def server(tmp_path):
 
 @pytest.fixture
 def join(server):
-    def join(address, held=(), url=server.url, model="model"):
-        node = open_discovery(url, address=address, namespace=lambda: model, held_keys=lambda: held)
+    def join(address, held=(), url=server.url, model="model", fields=dict):
+        node = open_discovery(
+            url, address=address, namespace=lambda: model, held_keys=lambda: held, fields=fields
+        )
         return nodes.enter_context(closing(node))
 
     with ExitStack() as nodes:
@@ -79,6 +81,31 @@ def test_models_do_not_see_each_other(server, join):
     a, _, _ = join(A), join(B, KEYS), join(C, KEYS, model="another")
     wait_until(lambda: len(server.entries()) == 2 * len(KEYS) and a.members())
     assert ask(a) == a.members() == [B]
+
+
+def test_members_that_conflict_are_skipped_until_their_leases_agree(server, join, caplog):
+    ours, theirs = {"weights": "v1", "only_here": "x"}, {"weights": "v2", "long": "x" * 4096}
+    a, b, c = join(A, fields=ours.copy), join(B, KEYS, fields=theirs.copy), join(C)
+    wait_until(lambda: len(server.entries()) == len(KEYS) and a.members() and a.refusals())
+
+    assert ask(a) == a.members() == [C]  # It states nothing, as a released node does.
+    assert a.refusals() == {B: f"{B}: weights is 'v1' here and 'v2' there"}
+    wait_until(lambda: "weights is 'v1' here and 'v2' there" in caplog.text)
+    wait_until(lambda: sorted(c.members()) == [A, B])
+    assert len(server.client.get(*server.client.keys(f"*:lease:{B}"))) < 100
+
+    ours["weights"] = "v2"
+    wait_until(lambda: ask(a) == [B, C] and A in b.members() and not a.refusals())
+
+
+@pytest.mark.parametrize("statement", [b"\xff", b"[1]", b'{"weights": 1}', b"[" * 2000], ids=len)
+def test_an_unreadable_statement_matches_anything(server, join, statement):
+    a = join(A, fields={"weights": "v1"}.copy)
+    [roster] = wait_until(lambda: server.client.keys("*:roster"))
+    server.client.set(roster.replace(b"roster", f"lease:{B}".encode()), statement)
+    server.client.sadd(roster, B)
+
+    wait_until(lambda: a.members() == [B])
 
 
 def test_inside_an_engine_the_identity_is_not_read_before_first_use(server, join):

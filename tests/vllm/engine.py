@@ -14,7 +14,12 @@ from pathlib import Path
 
 import torch
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.config import (
+    KVTransferConfig,
+    MultiModalConfig,
+    SpeculativeConfig,
+    set_current_vllm_config,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.engine.arg_utils import EngineArgs
@@ -23,14 +28,17 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.engine.core import CheckpointState, EngineCore
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvpeer.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_pool
 from kvpeer.vllm_keys import vllm_keys
+from p2p import Layout
 from tests.vllm.ledger import Ledger
 from tests.vllm.prompts import BLOCK_TOKENS
+from tiering.vllm.identity import describe_engine
 
 MODEL = str(Path(__file__).with_name("tiny-model"))
 HEADS, HEAD_SIZE = 2, 64
@@ -43,22 +51,65 @@ class _Run:
     ended: Future = field(default_factory=Future)
 
 
+class _NoWorkers:
+    is_sleeping = False
+
+    def sleep(self, level):
+        self.is_sleeping = True
+
+    def wake_up(self, tags):
+        self.is_sleeping = False
+
+    def _ignore(self, *arguments):
+        pass
+
+    collective_rpc = reset_mm_cache = reset_encoder_cache = _ignore
+    get_kv_connector_handshake_metadata = _ignore
+
+
+class _Core(EngineCore):
+    """vLLM's own weight version, pause and sleep, with no workers to start."""
+
+    def __init__(self, config):
+        self.model_executor = _NoWorkers()
+        self.model_executor.vllm_config = config
+        self.mm_receiver_cache = None
+        self._weight_version = "default"
+        self._checkpoint_state = CheckpointState.RUNNING
+        self._kv_cache_reclaimable = False
+
+
 class Engine(Ledger):
     def __init__(
-        self, tier, device_blocks=512, pool_blocks=512, window=None, hashing="sha256", **extra
+        self,
+        tier,
+        device_blocks=512,
+        pool_blocks=512,
+        window=None,
+        hashing="sha256",
+        flags=(),
+        kv_cache_layout="LBHNC",
+        **extra,
     ):
-        """With a `window`, a second key group has sliding-window attention."""
+        """With a `window`, a second key group has sliding-window attention. `flags` are vLLM's."""
         set_nixl_wrapper_sleeping(True)  # Otherwise each stock tier takes one of CI's two cores.
         self._entry = {"host": "127.0.0.1", "port": free_port(), **tier}
         self._windows = [None, window] if window else [None]
         layout = _layout(device_blocks, self._windows)
         pool_bytes = pool_blocks * layout.kv_cache_tensors[0].block_stride
-        config = _config(cpu_bytes_to_use=pool_bytes, secondary_tiers=[self._entry], **extra)
+        config = make_config(
+            flags, cpu_bytes_to_use=pool_bytes, secondary_tiers=[self._entry], **extra
+        )
         config.cache_config.num_gpu_blocks = device_blocks
+        config.cache_config.kv_cache_layout = kv_cache_layout
+        self._core = core = _Core(config)  # The tier finds it among its callers' variables.
+        self._weights = 0
         self._kv = torch.zeros(device_blocks, HEADS, BLOCK_TOKENS, 2 * HEAD_SIZE)
+        self.open_log()
         try:
             outputs = StructuredOutputManager(config)
             self._scheduler = Scheduler(config, layout, outputs, BLOCK_TOKENS, BLOCK_TOKENS)
+            core.scheduler = self._scheduler
             self._worker = OffloadingConnector(config, KVConnectorRole.WORKER, layout)
             layers = [name for group in layout.kv_cache_groups for name in group.layer_names]
             with set_current_vllm_config(config):
@@ -117,10 +168,19 @@ class Engine(Ledger):
         with self._between_steps:
             self._step()
 
-    def reset(self, pool=True):
+    def reset(self, pool=True, preempt=True):
         """Empty the device's prefix cache and perhaps the pool, preempting running requests."""
         with self._between_steps:
-            return self._scheduler.reset_prefix_cache(True, reset_connector=pool)
+            return self._scheduler.reset_prefix_cache(preempt, reset_connector=pool)
+
+    def update_weights(self):
+        """From now on the stand-in computes other KV, and takes the earlier KV for wrong."""
+        with self._between_steps:
+            self._weights += 1
+
+    def core(self, method, *arguments, **options):
+        with self._between_steps:
+            return getattr(self._core, method)(*arguments, **options)
 
     def keys(self, tokens):
         request = Request("", tokens, SamplingParams(), None, block_hasher=self._hasher)
@@ -130,6 +190,19 @@ class Engine(Ledger):
         """As the command does, in a process that has already imported vLLM."""
         kv_cache_utils.NONE_HASH = b""  # It must take the seed from `layout`.
         return vllm_keys(tokens, salt, self.address(), layout, flags)
+
+    def layout_with(self, flags=(), speculative=None, media=None):
+        """What an engine with these flags would state, for those that the stand-in cannot run."""
+        config = make_config(flags)
+        if speculative:  # On a CPU, vLLM refuses it as a flag.
+            config.speculative_config = SpeculativeConfig(
+                target_model_config=config.model_config,
+                target_parallel_config=config.parallel_config,
+                num_speculative_tokens=2,
+                **speculative,
+            )
+        config.model_config.multimodal_config = media and MultiModalConfig(**media)
+        return Layout(1, fields=describe_engine(config))
 
     def forgive_crash(self):
         self._crash = None
@@ -196,20 +269,20 @@ class Engine(Ledger):
                 positions % BLOCK_TOKENS,
             )
             seen = slice(max(0, start - window + 1) if window else 0, start)
-            expected = values + group / 2
+            expected = values + group / 2 + self._weights
             assert (self._kv[blocks[seen], :, offsets[seen]] == expected[seen]).all(), "wrong KV"
             new = expected[start:].expand(-1, HEADS, 2 * HEAD_SIZE)
             self._kv[blocks[start:], :, offsets[start:]] = new
         return [1] if end == request.num_tokens else []
 
 
-def _config(**offloading):
+def make_config(flags=(), **offloading):
     transfer = KVTransferConfig(
         kv_connector="OffloadingConnector",
         kv_role="kv_both",
         kv_connector_extra_config={"spec_name": "TieringOffloadingSpec", **offloading},
     )
-    return EngineArgs(
+    defaults = dict(  # noqa: C408 (they are keywords)
         model=MODEL,
         skip_tokenizer_init=True,
         dtype="float32",
@@ -220,7 +293,8 @@ def _config(**offloading):
         max_num_batched_tokens=1024,
         max_num_seqs=64,
         kv_transfer_config=transfer,
-    ).create_engine_config()
+    )
+    return EngineArgs(**defaults | dict(flags)).create_engine_config()
 
 
 def _layout(num_blocks, windows):

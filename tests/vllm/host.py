@@ -17,6 +17,7 @@ PAINT = np.uint64(0xEEEE_EEEE_EEEE_EEEE)  # No block of `contents` holds this wo
 class Host(VllmHost, Ledger):
     def __init__(self, tier, num_slots=16, block_bytes=4096, **options):
         init_none_hash(sha256)  # An earlier engine in this process may have had another seed.
+        self.open_log()
         super().__init__(tier, num_slots, block_bytes, nixl_sleeps=True, **options)
         self.open_ledger()
         self._pull = None

@@ -15,6 +15,7 @@ from tests.vllm.prompts import prompt, pull_from
 
 # The stand-in model computes faster than any pull, and CI's machine may pause for a second.
 PATIENT = {**PEER_TIER, "prefill_tokens_per_s": 1, "stall_timeout_s": 20, "load_timeout_s": 60}
+FIXED = {**PATIENT, "fixed_weights": True}  # It shares as before when its cache has been reset.
 TIERS = {"kvpeer": PATIENT, "stock": STOCK}
 
 

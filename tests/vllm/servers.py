@@ -28,7 +28,7 @@ _http = build_opener(ProxyHandler({}))
 
 
 class Server:
-    def __init__(self, tier, variables, log):
+    def __init__(self, tier, variables, log, flags=()):
         self.address = f"{tier['host']}:{tier['port']}"
         self._log, self._engine_id = log, f"kvpeer-{os.getpid()}-{tier['port']}"
         transfer = {
@@ -43,7 +43,7 @@ class Server:
         }
         self._url = f"http://127.0.0.1:{(port := free_port())}"
         command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, *_FLAGS.split()]
-        command += ["--port", str(port), "--kv-transfer-config", json.dumps(transfer)]
+        command += ["--port", str(port), "--kv-transfer-config", json.dumps(transfer), *flags]
         with log.open("w") as output:
             self._process = subprocess.Popen(
                 command,
@@ -68,12 +68,15 @@ class Server:
         """The text, and the number of prompt tokens that were not computed."""
         body = {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": max_tokens}
         body |= fields | ({"kv_transfer_params": params} if params else {})
-        headers = {"Content-Type": "application/json"}
-        request = Request(f"{self._url}/v1/completions", json.dumps(body).encode(), headers)
-        with _http.open(request, timeout=150) as response:
-            reply = json.load(response)
+        reply = self.post("/v1/completions", **body)
         details = reply["usage"].get("prompt_tokens_details") or {}
         return reply["choices"][0]["text"], details.get("cached_tokens") or 0
+
+    def post(self, path, **body):
+        headers = {"Content-Type": "application/json"}
+        request = Request(self._url + path, json.dumps(body).encode(), headers)
+        with _http.open(request, timeout=150) as response:
+            return json.loads(response.read() or "null")
 
     def metric(self, name, **labels):
         """The sum of the series that have these labels."""

@@ -1,6 +1,5 @@
 """From vLLM's configuration, stock keys and variables included, to our settings and layout."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -11,11 +10,14 @@ from vllm.v1.core.kv_cache_utils import get_none_hash_seed
 from vllm.v1.kv_offload.base import OffloadingSpec
 from vllm.v1.kv_offload.file_mapper import FileMapper
 
-from p2p.core.layout import Layout
+from p2p.core.layout import Layout, abridged, digest
 from p2p.core.settings import Settings
+from tiering.vllm import identity, weights
+from tiering.vllm.engine import find_config, find_engine
 from transports.address import Address
 
 STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")
+WEIGHT_KEYS = ("revision", "fixed_weights")
 
 _VARIABLES = {
     "VLLM_P2P_MAX_PEERS": "max_peers",
@@ -30,7 +32,8 @@ _LONGEST_TIMEOUT_S = 86_400
 def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Settings:
     """A key of the tier's entry wins over a variable, as in the stock tier."""
     given = {name: value for name, value in entry.items() if value is not None}
-    given.pop("locality", None)
+    for name in ("locality", *WEIGHT_KEYS):
+        given.pop(name, None)
     host, port = given.pop("host", None), given.pop("port", None)
     if "listen" not in given:
         given["listen"] = _stock_address(host, port)
@@ -44,7 +47,7 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
             is_never = name in _ZERO_MEANS_NEVER and not text.strip("0.")
             given = _checked(variable, name, _LONGEST_TIMEOUT_S if is_never else text) | given
 
-    settings = Settings.parse(given, also_known=STOCK_KEYS)
+    settings = Settings.parse(given, also_known=STOCK_KEYS + WEIGHT_KEYS)
     if settings.failure_policy != "recompute":
         raise ValueError("bad setting 'failure_policy': in vLLM a failed load is always recomputed")
     return replace_fields(
@@ -54,8 +57,17 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
     )
 
 
-def describe_blocks(spec: OffloadingSpec, block_bytes: int) -> Callable[[], Layout]:
-    """The layout is read at each handshake, since vLLM sets its hash seed after building tiers."""
+def watch_weights(entry: Mapping[str, object]) -> weights.Weights:
+    are_fixed = entry.get("fixed_weights")
+    if not isinstance(are_fixed, bool | None):
+        raise ValueError(f"bad setting 'fixed_weights': expected true or false, not {are_fixed!r}")
+    return weights.Weights(find_engine().state, bool(are_fixed))
+
+
+def describe_blocks(
+    spec: OffloadingSpec, block_bytes: int, entry: Mapping[str, object], current: weights.Weights
+) -> Callable[[], Layout]:
+    """The layout is read at each handshake: vLLM sets its hash seed late, and weights change."""
     config = FileMapper.from_offloading_spec("", spec, spec.blocks_per_chunk, True).get_run_config()
     fields = {name: str(value) for name, value in config.items()}
     fields["model"] = fields.pop("model_name")
@@ -70,8 +82,24 @@ def describe_blocks(spec: OffloadingSpec, block_bytes: int) -> Callable[[], Layo
         for group in spec.config.groups
         if (window := group.sliding_window_size_in_chunks) is not None
     )
-    layout = Layout(block_bytes, _digest(config), fields=fields)
-    return lambda: replace(layout, hash_seed=get_none_hash_seed())
+    fields |= _beyond_the_fingerprint(spec, entry.get("revision"))
+    fingerprint = _digest(config)
+    return lambda: Layout(
+        block_bytes, fingerprint, get_none_hash_seed(), {**fields, weights.FIELD: current.stated}
+    )
+
+
+def _beyond_the_fingerprint(spec: OffloadingSpec, revision: object) -> dict[str, str]:
+    if revision == "" or not isinstance(revision, str | None):
+        raise ValueError(f"bad setting 'revision': expected some text, not {revision!r}")
+    fields = {}
+    if spec.config.kv_cache_layout:
+        fields["kv_cache_layout"] = str(spec.config.kv_cache_layout)
+    if vllm_config := find_config():
+        fields |= identity.describe_engine(vllm_config, revision)
+    elif revision:
+        fields["checkpoint"] = abridged(revision)
+    return fields
 
 
 def tokens_per_key(spec: OffloadingSpec) -> float | None:
@@ -110,5 +138,4 @@ def _checked(source: str, name: str, value: object) -> dict[str, object]:
 
 
 def _digest(value: object) -> str:
-    compact = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(compact.encode()).hexdigest()[:16]
+    return digest(json.dumps(value, sort_keys=True, separators=(",", ":")))

@@ -6,6 +6,7 @@ import msgspec
 
 from kvpeer.console import say, show_table
 from p2p import PeerInfo, Status
+from p2p.core.layout import TABLE_SUFFIX, digest
 from tiering.sizes import format_size
 
 
@@ -19,13 +20,21 @@ def show(info: PeerInfo) -> None:
     layout = info.layout
     _line("node", f"{info.address} ({'stock vLLM' if info.is_stock else 'kvpeer'})")
     identity = {**layout.fields, "fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
-    _line("identity", ", ".join(f"{name}={value}" for name, value in identity.items() if value))
+    weights = identity.pop("weight_version", None)
+    _line("identity", ", ".join(f"{n}={brief(n, value)}" for n, value in identity.items() if value))
+    if weights is not None:
+        _line("weights", weights)
     if info.status is None:
         _line("pool", f"blocks of {format_size(layout.block_bytes)}; a stock peer tells no more")
         return
     _show_figures(info.status)
     _show_peers(info.status)
     _show_failures(info.status)
+
+
+def brief(name: str, value: str) -> str:
+    """A table of settings would fill the screen. `status --json` has it whole."""
+    return f"#{digest(value)[:8]}" if name.endswith(TABLE_SUFFIX) else value
 
 
 def _show_figures(status: Status) -> None:
@@ -57,6 +66,9 @@ def _show_peers(status: Status) -> None:
     if rows:
         say("")
         show_table(["peer", "state", "latency", "speed"], rows)
+    for peer in status.peers:
+        if peer.detail:
+            _line("refused", peer.detail)
 
 
 def _show_failures(status: Status) -> None:

@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 
 from kvpeer.doctor.findings import Finding, failed, ok, warning
+from kvpeer.status_view import brief
 from p2p import Layout
+from p2p.core.layout import TABLE_SUFFIX
 
 _FIXES = {
     "block_bytes": "use the same model, block size, KV dtype and parallelism on both",
     "hash_seed": "start both with the same PYTHONHASHSEED",
     "fingerprint": "it is a digest of the model and its cache's format; start both the same way",
+    "kv_cache_layout": "give both the same attention back end, or the same KV cache layout",
+    "checkpoint": "load the same weights in the same way; if they are, give both one `revision`",
+    "weight_version": "once their weights are equal, set one weight version and reset the caches",
 }
 
 
@@ -17,14 +22,24 @@ def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
     differences = first.differences(second)
     stated = _stated(first), _stated(second)
     for name in {**stated[0], **stated[1]}:
-        if name in differences:
-            text = "{!r} on the first, and {!r} on the second".format(*differences[name])
-            yield failed(name, text, _FIXES.get(name, f"start both with the same {name}"))
+        if differing := [entry for entry in differences if _is_part(entry, name)]:
+            for entry in differing:
+                text = "{!r} on the first, and {!r} on the second".format(*differences[entry])
+                yield failed(entry, text, _FIXES.get(entry, f"start both with the same {entry}"))
         elif name in stated[0] and name in stated[1]:
-            yield ok(name, repr(stated[0][name]))
+            value = stated[0][name]
+            yield ok(name, repr(brief(name, value) if isinstance(value, str) else value))
         elif not (first.fingerprint and second.fingerprint):  # Or those speak for it.
             who, values = ("first", stated[0]) if name in stated[0] else ("second", stated[1])
             yield warning(name, f"only the {who} states it, as {values[name]!r}")
+        elif name == "weight_version":  # It stands for all that a fingerprint leaves out.
+            who = "first" if name in stated[0] else "second"
+            text = f"only the {who} states its weights, model config and KV layout: none is checked"
+            yield warning("identity", text, "start both the same way, or run this kvpeer on both")
+
+
+def _is_part(entry: str, field: str) -> bool:
+    return entry.startswith(field[:-1]) if field.endswith(TABLE_SUFFIX) else entry == field
 
 
 def _stated(layout: Layout) -> dict[str, object]:

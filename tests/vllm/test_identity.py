@@ -1,0 +1,193 @@
+"""Engines share only if they would compute the same KV, under vLLM's real scheduler."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from kvpeer.vllm_host import STOCK
+from p2p import inquire
+from tests.support.command import kvpeer
+from tests.support.redis import RedisServer
+from tests.support.waiting import wait_until
+from tests.vllm.nodes import PATIENT
+from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
+
+TINY_MODEL = Path(__file__).with_name("tiny-model")
+LINEAR_ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}
+LONG_ROPE = {
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "short_factor": [1.0] * 32,
+        "long_factor": [2.0] * 32,
+        "original_max_position_embeddings": 1024,
+    }
+}
+
+
+def flags(**values):
+    return {"flags": values}
+
+
+def pulled(server, client):
+    server.run(tokens := prompt(20))
+    return client.run(tokens, pull_from(server.address())) / loadable(tokens)
+
+
+def refusal(node, peer):
+    rows = [row for row in node.status().peers if row.address == peer.address()]
+    return rows[0].detail if rows and rows[0].state == "refused" else ""
+
+
+# The field, words from its two values, and the two engines' options.
+DIFFERENT = [
+    ("kv_cache_layout", ["LBHNC", "LBNHC"], {}, {"kv_cache_layout": "LBNHC"}),
+    ("config.rope_parameters", ["default", "linear"], {}, flags(hf_overrides=LINEAR_ROPE)),
+    ("config.rms_norm_eps", ["1e-06", "0.1"], {}, flags(hf_overrides={"rms_norm_eps": 0.1})),
+    (
+        "compute.long_rope",
+        ["False", "True"],
+        flags(hf_overrides=LONG_ROPE, max_model_len=1024),
+        flags(hf_overrides=LONG_ROPE, max_model_len=2048),
+    ),
+    ("compute.architecture", ["Llama", "Transformers"], {}, flags(model_impl="transformers")),
+    (
+        "checkpoint",
+        ["seed 1", "seed 2"],
+        flags(load_format="dummy", seed=1),
+        flags(load_format="dummy", seed=2),
+    ),
+    (
+        "cache.mamba_ssm_cache_dtype",
+        ["auto", "float16"],
+        {},
+        flags(mamba_ssm_cache_dtype="float16"),
+    ),
+    (
+        "lora.target_modules",
+        ["None", "o_proj"],
+        flags(enable_lora=True),
+        flags(enable_lora=True, lora_target_modules=["o_proj"]),
+    ),
+]
+
+
+@pytest.mark.parametrize(("field", "words", "a", "b"), DIFFERENT, ids=[row[0] for row in DIFFERENT])
+def test_another_engine_is_refused_by_name_and_an_equal_one_hits(engine, field, words, a, b):
+    server, other, equal = engine(**a), engine(**b), engine(**a)
+
+    assert pulled(server, other) == 0
+    assert other.status().loads == {"incompatible": 1}
+    for node, peer in [(other, server), (server, other)]:
+        detail = wait_until(lambda node=node, peer=peer: refusal(node, peer))
+        assert all(word in detail for word in [f"{field} is", *words]), detail
+        assert any(detail in line for line in node.warnings())
+    assert pulled(server, equal) == 1
+
+
+def test_a_handoff_between_different_engines_is_recomputed(engine):
+    producer, consumer = engine(), engine(kv_cache_layout="LBNHC")
+    tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())
+    producer.run(tokens, prefill)
+
+    assert consumer.run(tokens, decode) == 0
+    assert "kv_cache_layout" in refusal(consumer, producer)
+
+
+def test_settings_that_do_not_change_kv_do_not_split_a_fleet(engine):
+    harmless = flags(
+        max_num_seqs=3,
+        max_num_batched_tokens=512,
+        max_model_len=1000,
+        seed=5,
+        load_format="safetensors",
+        model_impl="vllm",
+        served_model_name="alias",
+        enable_lora=True,
+        hf_overrides={"use_cache": False},
+    )
+    assert pulled(engine(), engine(pool_blocks=64, device_blocks=100, **harmless)) == 1
+
+
+def test_what_the_stand_in_cannot_run_is_stated_too(engine):
+    layout_with = engine().layout_with
+    plain = layout_with()
+
+    assert plain.differences(layout_with(speculative={"method": "ngram"})) == {}
+    drafted = layout_with(speculative={"method": "draft_model", "model": str(TINY_MODEL)})
+    assert plain.differences(drafted)["draft.method"] == (None, "draft_model")
+    quantized = layout_with({"quantization": "fp8"})
+    assert plain.differences(quantized)["compute.quantization"] == (None, "fp8")
+
+    small, large = (layout_with(media={"mm_processor_kwargs": {"max_pixels": n}}) for n in (1, 2))
+    assert small.differences(large) == {"multimodal.mm_processor_kwargs.max_pixels": (1, 2)}
+    assert plain.differences(small) == {}
+
+
+def test_two_checkpoints_at_one_path_are_told_apart(engine, tmp_path):
+    folder = shutil.copytree(TINY_MODEL, tmp_path / "model")
+
+    def start(value):
+        save_file({"weight": np.full(10_000, value, "float32")}, folder / "model.safetensors")
+        return engine(**flags(model=str(folder)))
+
+    server, other, equal = start(1), start(2), start(1)
+    assert (pulled(server, other), pulled(server, equal)) == (0, 1)
+    assert "checkpoint is 'sampled " in refusal(other, server)
+
+
+def test_a_revision_names_the_weights(engine):
+    server, other, equal = (engine({**PATIENT, "revision": name}) for name in ["v1", "v2", "v1"])
+
+    assert (pulled(server, other), pulled(server, equal)) == (0, 1)
+    assert "checkpoint is 'v2' here and 'v1' there" in refusal(other, server)
+    assert not [line for line in server.warnings() if "cannot" in line]
+
+
+def test_what_cannot_be_checked_is_said_at_start_up(engine, host):
+    assert any("set 'revision'" in line for line in engine().warnings())  # It has no weights.
+    said = "\n".join(host().warnings())  # No engine builds this one.
+    assert "cannot reach vLLM's configuration" in said
+    assert "cannot reach vLLM's engine core" in said
+
+
+def test_status_and_doctor_name_the_entry_and_warn_about_a_stock_peer(engine):
+    server, other, stock = engine(), engine(**flags(hf_overrides=LINEAR_ROPE)), engine(STOCK)
+    patient = ("--peer-timeout-s", 60, "--load-timeout-s", 120)
+
+    ran = kvpeer("doctor", server.address(), other.address(), *patient)
+    [failure] = [line for line in ran.stdout.splitlines() if "FAIL" in line]
+    assert all(word in failure for word in ["config.rope_parameters", "default", "linear"])
+
+    ran = kvpeer("doctor", server.address(), stock.address(), *patient)
+    assert ran.returncode == 0
+    assert "only the first states its weights" in ran.stdout
+
+    def status_shows_it():  # A refusal is forgotten after a while.
+        assert pulled(server, other) == 0
+        return "config.rope_parameters is" in kvpeer("status", server.address(), *patient).stdout
+
+    wait_until(status_shows_it)
+    assert json.loads(inquire(server.address()).layout.fields["config.*"])["hidden_size"] == 128
+
+
+def test_a_directory_keeps_different_engines_from_dialling_each_other(engine, tmp_path):
+    with RedisServer(tmp_path) as redis:
+        tier = {**PATIENT, "peers": redis.url}
+        server, equal, other = engine(tier), engine(tier), engine(tier, kv_cache_layout="LBNHC")
+        server.run(tokens := prompt(20))
+        wait_until(lambda: len(redis.entries()) == 20)
+
+        assert other.run(tokens) == 0
+        assert "'LBNHC' here and 'LBHNC' there" in wait_until(lambda: refusal(other, server))
+        assert "incompatible" not in other.status().loads
+
+        def a_prompt_is_shared():
+            server.run(tokens := prompt(2))
+            return equal.run(tokens)
+
+        wait_until(a_prompt_is_shared)
