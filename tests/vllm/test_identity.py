@@ -120,7 +120,7 @@ def test_what_the_stand_in_cannot_run_is_stated_too(engine):
     assert plain.differences(layout_with(speculative={"method": "ngram"})) == {}
     drafted = layout_with(speculative={"method": "draft_model", "model": str(TINY_MODEL)})
     assert plain.differences(drafted)["draft.method"] == (None, "draft_model")
-    quantized = layout_with({"quantization": "fp8"})
+    quantized = layout_with({"quantization": "fp8", "dtype": "bfloat16"})
     assert plain.differences(quantized)["compute.quantization"] == (None, "fp8")
 
     small, large = (layout_with(media={"mm_processor_kwargs": {"max_pixels": n}}) for n in (1, 2))
