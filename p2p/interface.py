@@ -8,11 +8,10 @@ clocks. `import-linter` keeps `tiering` out of everything else. These names are 
 from p2p.core.clock import Timer
 from p2p.core.effects import Context, Find, Unpin
 from p2p.core.health import Peer, Trouble
+from p2p.core.layout import TABLE_SUFFIX, abridged, digest, table
 from p2p.core.log import logger, printable
 from p2p.core.messages import (
     LONGEST_S,
-    MAX_FIELD_CHARS,
-    MAX_FIELDS,
     MAX_ID_CHARS,
     MAX_KEY_BYTES,
     MAX_KEYS,
@@ -24,14 +23,15 @@ from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe
 from p2p.core.status import LOAD_SECONDS_BOUNDS, Failure, PeerStatus, PoolStatus
 from p2p.discovery import Discovery, open_discovery
+from p2p.discovery.contract import Selective
 from p2p.driver import Driver
 from p2p.promise import Promise
 from p2p.threaded import ThreadedDriver
 
 __all__ = [
-    "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_FIELDS", "MAX_FIELD_CHARS",
-    "MAX_ID_CHARS", "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "TURN_KEYS", "Cause",
-    "Claim", "Context", "Discovery", "Driver", "Failure", "Fetch", "Find", "Node", "Peer",
-    "PeerStatus", "PoolOwner", "PoolStatus", "Probe", "Promise", "Recent", "ThreadedDriver",
-    "Timer", "Trouble", "Unpin", "logger", "open_discovery", "printable",
+    "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ID_CHARS", "MAX_KEYS",
+    "MAX_KEY_BYTES", "MAX_READERS", "MISS", "TABLE_SUFFIX", "TURN_KEYS", "Cause", "Claim",
+    "Context", "Discovery", "Driver", "Failure", "Fetch", "Find", "Node", "Peer", "PeerStatus",
+    "PoolOwner", "PoolStatus", "Probe", "Promise", "Recent", "Selective", "ThreadedDriver", "Timer",
+    "Trouble", "Unpin", "abridged", "digest", "logger", "open_discovery", "printable", "table",
 ]  # fmt: skip

@@ -47,6 +47,7 @@ class Model:
             if name in ("model", "block_tokens"):
                 raise ValueError(f"the field name {name!r} is reserved")
         object.__setattr__(self, "fields", dict(self.fields))  # The caller's dict may change.
+        self.layout  # noqa: B018  It refuses fields that a handshake could not carry.
 
     @classmethod
     def from_layout(cls, layout: Layout) -> "Model":

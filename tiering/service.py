@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from p2p import Status
-from p2p.interface import Discovery, Driver, PeerStatus, PoolStatus, Promise, Trouble
+from p2p.interface import Discovery, Driver, PeerStatus, PoolStatus, Promise, Selective, Trouble
 from tiering.loading.loader import Loader
 from tiering.loading.sources import Sources
 
@@ -98,9 +98,13 @@ class Service:
         members = set(map(health.of, names))
         rows = {p.address: PeerStatus(p.address, "closed") for p in health.all()}
         rows = {name: row for name, row in rows.items() if not self.node.is_self(name)}
+        if isinstance(self.discovery, Selective):
+            for name, detail in self.discovery.refusals().items():
+                rows[name] = PeerStatus(name, "refused", detail=detail)
         for session in self.node.sessions.all():
-            state = session.state.name.lower()
-            rows[session.address] = PeerStatus(session.address, state, session.is_stock)
+            name, state = session.address, session.state.name.lower()
+            detail = session.failure.detail if session.failure else ""
+            rows[name] = PeerStatus(name, state, session.is_stock, detail=detail)
         for name, row in rows.items():
             if peer := health.get(name):
                 row.latency_s, row.bytes_per_s = peer.latency_s, peer.bytes_per_s

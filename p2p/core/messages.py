@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from p2p.core.layout import Layout
+from p2p.core.layout import MAX_FIELD_CHARS, MAX_FIELDS, Layout
 from p2p.core.log import printable
 from p2p.core.reasons import Cause, Reason
 from transports import Endpoint
@@ -20,8 +20,6 @@ MAX_KEYS = 1 << 20
 MAX_KEY_BYTES = 256
 MAX_ID_CHARS = 512
 MAX_READERS = 1024
-MAX_FIELDS = 64  # Of a layout.
-MAX_FIELD_CHARS = 4096
 MAX_NUMBER = (1 << 63) - 1
 LONGEST_S = 86_400.0
 CHECKSUM_BYTES = 8
