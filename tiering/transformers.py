@@ -6,9 +6,9 @@ the next layer's, each as (heads, tokens, head size) in the model's own dtype.
 
 import inspect
 import json
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,12 +20,16 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from tiering import Load, LoadResult, Model, Remote, Tier
+from tiering.hf import Refusal
+from tiering.hf.media import Media
+from tiering.hf.watch import NOTE, Note, Watch
 from tiering.keys import TokenIds, token_array
 
 __all__ = ["PromptCache", "Restored", "UnsupportedCache", "cache_argument"]
 
 _BATCH_BYTES = 64 << 20  # Few copies from the device, and little extra memory.
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PART_OF_MEDIA = "a model takes all of a prompt's images or none, and not all of them were found"
 # Any other entry of a config might change the KV, so it counts towards the identity.
 _IRRELEVANT_CONFIG = {
     *("_name_or_path", "_commit_hash", "architectures", "transformers_version", "dtype"),
@@ -43,6 +47,14 @@ class Restored:
     past_key_values: DynamicCache  # Empty after a miss, and ready for the model either way.
     tokens: int  # How many of the prompt's leading tokens it covers.
     result: LoadResult
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise UnsupportedCache(*refusal.args) from None
 
 
 class PromptCache:
@@ -64,7 +76,7 @@ class PromptCache:
         if type(block_tokens) is not int or block_tokens < 1:
             raise ValueError(f"block_tokens must be a positive int, not {block_tokens!r}")
         _check_model(model)
-        self._model = model
+        self._model, self._media = model, Media(model)
         # Configs spell the KV's shape in many ways, so look at the KV of one token instead.
         self._sample = _tensors(self._forward(np.zeros(1, np.int64), None))
         if {tensor.dtype for tensor in self._sample} not in [{dtype} for dtype in _DTYPES]:
@@ -84,6 +96,7 @@ class PromptCache:
             },
         )
         self.tier = Tier(self.identity, capacity, **settings)
+        self._watch = Watch(model, self.tier, block_tokens, self._media, _refusing)
 
     def __enter__(self) -> Self:
         return self
@@ -92,10 +105,12 @@ class PromptCache:
         self.close()
 
     def close(self) -> None:
+        self._watch.close()
         self.tier.close()
 
     def save(self, token_ids: TokenIds, past_key_values: object, *, salt: str | bytes = "") -> int:
         """Store the full blocks that both arguments cover. Returns how many tokens are stored."""
+        tokens = self._tokens(token_ids)
         tensors = _tensors(past_key_values)
         if _describe(tensors) != _describe(self._sample):
             raise UnsupportedCache(
@@ -103,7 +118,7 @@ class PromptCache:
                 f"but the model's KV is {_describe(self._sample)}"
             )
         length = min(tensor.shape[2] for tensor in tensors)
-        keys = self.identity.keys(token_array(token_ids)[:length], salt)
+        keys = self._keys(tokens[:length], salt)
         with self.tier.get(keys) as held:
             start = len(held)
             stored = self.tier.put(keys, self._to_blocks(tensors, start, len(keys)), start)
@@ -118,23 +133,32 @@ class PromptCache:
         timeout_s: float | None = None,
     ) -> Restored:
         """Wait for as much of the prompt's KV as this node and its peers can supply."""
-        tokens = token_array(token_ids)
-        keys = self.identity.keys(tokens, salt)
+        tokens = self._tokens(token_ids)
+        keys = self._keys(tokens, salt)
         with self.tier.load(keys, peer=peer, timeout_s=timeout_s) as load:
-            return self._receive(load, keys, len(tokens))
+            return self._receive(load, keys, tokens)
 
     def prefill(
         self, token_ids: TokenIds, past_key_values: DynamicCache | None = None
     ) -> DynamicCache:
         """Compute the KV that `past_key_values` lacks, and tell the tier how fast that was."""
+        prompt = self._tokens(token_ids)
         cache = DynamicCache() if past_key_values is None else past_key_values
-        tokens = token_array(token_ids)[cache.get_seq_length() :]
-        if len(tokens):
-            started_at = time.perf_counter()
-            cache = self._forward(tokens, cache)
-            _tensors(cache)[-1][0, 0, -1, 0].item()  # Waits for an accelerator to finish.
-            if len(tokens) >= self.identity.block_tokens:  # A shorter run is mostly overhead.
-                self.tier.record_prefill(len(tokens), time.perf_counter() - started_at)
+        held, span = int(cache.get_seq_length()), self._media.span(prompt)
+        if span.stop > held:
+            raise UnsupportedCache("prefill takes no images or audio; run the model on this prompt")
+        if not span:
+            self._media.forget_offset()
+        old: Note | None = vars(cache).get(NOTE)
+        if span and old and old.is_unused and old.offset_was_forgotten:
+            with _refusing():
+                self._media.check_offset(prompt, {})
+        vars(cache).pop(NOTE, None)  # The hooks are for the user's calls.
+        if len(prompt) > held:
+            finish_timing = self._watch.start_timing(len(prompt) - held)
+            cache = self._forward(prompt[held:], cache)
+            finish_timing()
+        setattr(cache, NOTE, Note(prompt, offset_was_forgotten=not span))
         return cache
 
     def offer(
@@ -149,10 +173,17 @@ class PromptCache:
 
     def claim(self, token_ids: TokenIds, remote: Remote, *, salt: str | bytes = "") -> Restored:
         """Like `restore`, from a producer's offer."""
-        tokens = token_array(token_ids)
-        keys = self.identity.keys(tokens, salt)
+        tokens = self._tokens(token_ids)
+        keys = self._keys(tokens, salt)
         with self.tier.claim(remote, keys) as load:
-            return self._receive(load, keys, len(tokens))
+            return self._receive(load, keys, tokens)
+
+    def _tokens(self, token_ids: TokenIds) -> NDArray[np.int64]:
+        _ = self.tier.address  # Raises in a forked child, before any slow work.
+        return token_array(token_ids)
+
+    def _keys(self, tokens: NDArray[np.int64], salt: str | bytes) -> list[bytes]:
+        return self.identity.keys(self._media.named_by_keys(tokens, salt), salt)
 
     def _forward(self, tokens: NDArray[np.int64], cache: DynamicCache | None) -> Any:
         input_ids = torch.tensor(tokens, device=self._model.device)[None]
@@ -177,15 +208,19 @@ class PromptCache:
                 columns.append(by_block.reshape(count, -1).cpu())
             yield from torch.cat(columns, dim=1).view(torch.uint8).numpy()
 
-    def _receive(self, load: Load, keys: list[bytes], prompt_tokens: int) -> Restored:
+    def _receive(self, load: Load, keys: list[bytes], prompt: NDArray[np.int64]) -> Restored:
         result = load.result()
         size = self.identity.block_tokens
         cache = DynamicCache()
+        setattr(cache, NOTE, Note(prompt))
         with self.tier.get(keys[: result.usable]) as blocks:
             # The model needs at least one token to compute, for the next token's logits.
-            tokens = min(len(blocks) * size, max(prompt_tokens - 1, 0))
+            tokens = min(len(blocks) * size, max(len(prompt) - 1, 0))
+            if 0 < tokens < self._media.span(prompt).stop:
+                tokens, result = 0, replace(result, detail=_PART_OF_MEDIA)
             if not tokens:
                 return Restored(cache, 0, result)
+            self._media.forget_offset()
             slots, start, pair = np.asarray(blocks.slots), 0, []
             for index, sample in enumerate(self._sample):
                 _, heads, _, head_size = sample.shape
@@ -211,6 +246,13 @@ def _check_model(model: PreTrainedModel) -> None:
         raise UnsupportedCache("an encoder-decoder model's KV depends on its encoder's input")
     if model.training:
         raise UnsupportedCache("dropout makes the KV random in training mode; call model.eval()")
+    config = model.config.get_text_config(decoder=True)
+    if (
+        getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(config, "is_causal", True) is False
+        or getattr(config, "prefix_lm", False)
+    ):
+        raise UnsupportedCache("with bidirectional attention, a prefix's KV depends on the rest")
     for module in model.modules():
         rope_type = str(getattr(module, "rope_type", ""))
         if "dynamic" in rope_type or "longrope" in rope_type:

@@ -1,0 +1,5 @@
+"""The machinery behind `tiering.transformers`."""
+
+
+class Refusal(ValueError):
+    """Its text is the cause. Users get it as an `UnsupportedCache`."""

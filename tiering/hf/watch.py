@@ -1,0 +1,173 @@
+"""Hooks on a model, which act only on calls with a cache that a `PromptCache` handed out.
+
+`generate` does not prepare a cache that it is given, and tells nobody how long it took. The
+model's `forward` is the one place where every way of generating can be seen.
+"""
+
+import inspect
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import DynamicCache, PreTrainedModel
+
+from tiering.hf import Refusal, media
+from tiering.tier import Tier
+from transports.forks import Home
+
+NOTE = "_kvpeer_note"
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PER_TOKEN = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
+# Timing waits for the accelerator, so it is spent on few of the decode steps.
+_STEPS_PER_TIMING = 16
+
+Arguments = dict[str, Any]
+
+
+@dataclass
+class Note:
+    """Kept on the cache itself, so that a copy of the cache has it too."""
+
+    prompt: NDArray[np.int64]  # The cache was handed out with a prefix of this.
+    is_unused: bool = True
+    offset_was_forgotten: bool = True
+
+
+class Watch:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tier: Tier,
+        block_tokens: int,
+        its_media: media.Media,
+        refusing: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        # An adapter's or a compiler's wrapper passes `generate` on to the model inside it.
+        self._model = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
+        self._parameters = list(inspect.signature(self._model.forward).parameters)
+        self._tier, self._block_tokens = tier, block_tokens
+        self._media, self._refusing = its_media, refusing
+        self._timings = threading.local()
+        self._steps = 0
+        self._handles = [
+            self._model.register_forward_pre_hook(_Hook(self._before), with_kwargs=True),
+            self._model.register_forward_hook(_Hook(self._after)),
+        ]
+        if (owner := its_media.offset_owner) is not None:
+            self._handles.append(owner.register_forward_hook(_Hook(its_media.offset_was_used)))
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def start_timing(self, tokens: int) -> Callable[[], None]:
+        """Call the result when the model has computed them. One token is a decode step."""
+        self._steps += tokens == 1
+        is_step = tokens == 1 and self._steps % _STEPS_PER_TIMING == 1
+        if not is_step and tokens < max(self._block_tokens, 2):  # Such a run is mostly overhead.
+            return lambda: None
+        started_at = self._settled_time()
+        return lambda: self._tier.record_prefill(
+            0 if is_step else tokens, self._settled_time() - started_at
+        )
+
+    def _settled_time(self) -> float:
+        if (device := self._model.device).type not in ("cpu", "meta"):
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    def _before(self, _: object, positional: tuple[Any, ...], named: Arguments) -> Any:
+        self._timings.finish = None
+        arguments = dict(zip(self._parameters, positional, strict=False)) | named
+        cache = next((arguments[n] for n in _CACHE_NAMES if hasattr(arguments.get(n), NOTE)), None)
+        if cache is None:
+            return None
+        note: Note = getattr(cache, NOTE)
+        if arguments.get("input_ids") is not None:
+            if note.is_unused:
+                with self._refusing():
+                    self._prepare(cache, note, arguments)
+            self._timings.finish = self.start_timing(arguments["input_ids"].numel())
+        note.is_unused = False
+        return tuple(map(arguments.pop, self._parameters[: len(positional)])), arguments
+
+    def _after(self, *_: object) -> None:
+        if finish := getattr(self._timings, "finish", None):
+            finish()
+
+    def _prepare(self, cache: DynamicCache, note: Note, arguments: Arguments) -> None:
+        """Make the first call with a cache compute what it would with an empty one."""
+        if not (held := int(cache.get_seq_length())):
+            return
+        given = arguments["input_ids"].cpu().numpy()
+        if note.offset_was_forgotten:
+            self._media.check_offset(note.prompt, arguments)
+        if self._starts_again(note.prompt, held, given[0], arguments):
+            keep = min(held, self._skippable(given, arguments))
+            if keep < held:
+                cache.crop(keep - held)
+            _skip(arguments, keep)
+        elif self._media.span(note.prompt[:held]) and not self._media.span(given.ravel()):
+            for name in media.given(arguments):  # Their KV is in the cache.
+                del arguments[name]
+
+    def _starts_again(
+        self, prompt: NDArray[np.int64], held: int, given: NDArray[np.int64], arguments: Arguments
+    ) -> bool:
+        """`generate` sends the whole prompt if none of it is left, and in assisted decoding."""
+        if not np.array_equal(given[:held], prompt[:held]):
+            return False
+        if "position_ids" in self._parameters:
+            positions = arguments.get("position_ids")
+            return positions is not None and not positions[..., 0].any()
+        if len(prompt) > held:  # Otherwise these are the rest of a prompt that repeats itself.
+            return np.array_equal(given[: len(prompt)], prompt)
+        mask = arguments.get("attention_mask")
+        if len(given) == held and (mask is None or mask.shape[-1] == held):
+            raise Refusal(
+                "this cache already holds the whole prompt; "
+                "give prefill all but the last token if generate is to follow"
+            )
+        return False
+
+    def _skippable(self, given: NDArray[np.int64], arguments: Arguments) -> int:
+        """How many of the leading tokens the caller wants no output for."""
+        wanted = arguments.get("logits_to_keep", 0)
+        mask = arguments.get("attention_mask")
+        if (
+            not isinstance(wanted, int)
+            or not wanted
+            or arguments.get("output_hidden_states")
+            or arguments.get("output_attentions")
+            or self._media.span(given.ravel())
+            or not (mask is None or (torch.is_tensor(mask) and mask.ndim == 2 and mask.all()))
+        ):
+            return 0
+        return max(int(given.shape[1]) - wanted, 0)
+
+
+def _skip(arguments: Arguments, tokens: int) -> None:
+    for name in _PER_TOKEN:
+        if arguments.get(name) is not None:
+            arguments[name] = arguments[name][..., tokens:]
+
+
+class _Hook:
+    """Does nothing in a copy of the model, in a forked child, or in a compiled graph."""
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function, self._home = function, Home()
+
+    def __call__(self, *arguments: object) -> Any:
+        if torch.compiler.is_compiling() or self._function is None or not self._home.is_here:
+            return None
+        return self._function(*arguments)
+
+    def __reduce__(self) -> tuple[type["_Hook"], tuple[()]]:
+        return _Hook, ()
