@@ -6,7 +6,7 @@ import transformers
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from tiering import Reason
-from tiering import transformers as adapter
+from tiering.hf import layers
 from tiering.transformers import PromptCache, UnsupportedCache
 
 SHAPE = {
@@ -20,6 +20,15 @@ SHAPE = {
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 PROMPT = list(range(3, 22))  # Four blocks of four tokens, and three more.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def build(config=None, dtype=torch.float32, seed=0):
@@ -55,7 +64,7 @@ def test_kv_from_a_peer_is_exact(dtype, device, monkeypatch):
     model = build(dtype=dtype).to(device)
     computed = compute(model, PROMPT)
     with open_cache(model) as holder, open_cache(model) as cache:
-        monkeypatch.setattr(adapter, "_BATCH_BYTES", 2 * holder.identity.block_bytes)
+        monkeypatch.setattr(layers, "_BATCH_BYTES", 2 * holder.identity.block_bytes)
         assert holder.save(PROMPT[:5], computed) == 4
         assert holder.save(PROMPT, computed) == 16
         restored = cache.restore(PROMPT, holder.tier.address)
@@ -145,13 +154,26 @@ def test_models_with_different_kv_never_share_keys(tmp_path):
     assert first_key(AutoModelForCausalLM.from_pretrained(tmp_path)) == keys[0]
 
 
+def remembering():
+    model = build(transformers.MistralConfig(**SHAPE))
+    layer = model.model.layers[0]
+    layer.register_forward_pre_hook(lambda _, given: setattr(layer, "last_input", given[0]))
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: build(transformers.MistralConfig(**SHAPE, sliding_window=8)), "SlidingWindow"),
         (
-            lambda: build(transformers.Lfm2Config(**SHAPE, layer_types=["conv", "full_attention"])),
-            "only full attention",
+            lambda: build(transformers.RecurrentGemmaConfig(**{**SHAPE, "num_hidden_layers": 3})),
+            "returns no cache",
+        ),
+        (lambda: build(transformers.MoshiConfig(**SHAPE, ffn_dim=32)), "leaves its window"),
+        (remembering, "layers.0.last_input, outside its cache"),
+        (lambda: build(transformers.MambaConfig(**SHAPE)), "ignores its recurrent_states"),
+        (
+            lambda: build(transformers.GemmaConfig(**SHAPE, use_bidirectional_attention=True)),
+            "bidirectional",
         ),
         (
             lambda: transformers.T5Model(

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import LlamaConfig
 
-from tests.tiering.test_transformers import PROMPT, SHAPE, build, open_cache
+from tests.tiering.test_transformers import PROMPT, SHAPE, build, one_thread, open_cache  # noqa: F401
 from tiering import Tier
 from tiering.transformers import PromptCache, UnsupportedCache, cache_argument
 
@@ -78,7 +78,7 @@ def vision_model(family):
         )
     elif family == "gemma3":
         config = transformers.Gemma3Config(
-            text_config={**text, "head_dim": 8, "layer_types": ["full_attention"] * 2},
+            text_config={**text, "head_dim": 8, "sliding_window": 20},
             vision_config=clip,
             image_token_index=IMAGE,
             mm_tokens_per_image=16,
@@ -128,6 +128,17 @@ def test_a_prompt_with_an_image_after_one_with_another(family, saved, restored):
         assert hit.tokens == restored
         assert ("images" in hit.result.detail) == (restored == 0)
         assert_same(generate(model, inputs, hit.past_key_values), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen", "llava", "gemma3"])
+def test_one_call_tells_images_apart_by_itself(family):
+    model, options = vision_model(family), {"max_new_tokens": 6, "num_beams": 2}
+    requests = [with_image(family), with_image(family, (2, 32), seed=1), with_image(family)]
+    expected = [model.generate(**inputs, **options).tolist() for inputs in requests]
+    with open_cache(model) as cache:
+        counts = count_tokens(model)
+        assert [cache.generate(inputs, **options).tolist() for inputs in requests] == expected
+    assert [count for count in counts if count > 1] == [30, 30, 2]
 
 
 def test_text_after_a_prompt_with_an_image():
@@ -213,3 +224,5 @@ def test_every_method_asks_the_tier_first_so_that_a_forked_child_hears_at_once(m
         for method in (cache.save, cache.restore, cache.prefill, cache.offer, cache.claim):
             with pytest.raises(RuntimeError, match="another process"):
                 method(None, None)
+        with pytest.raises(RuntimeError, match="another process"):
+            cache.generate("not tokens")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 from transformers.generation import utils as generation
@@ -37,7 +36,7 @@ class Media:
         self.offset_owner: Any = next(
             (module for module in model.modules() if "rope_deltas" in vars(module)), None
         )
-        self._used_offset: torch.Tensor | None = None
+        self._used_offset: Any = None
 
     def span(self, tokens: NDArray[np.int64]) -> range:
         """From the first placeholder to the last."""

@@ -7,9 +7,9 @@ model's `forward` is the one place where every way of generating can be seen.
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from transformers import DynamicCache, PreTrainedModel
 
 from tiering.hf import Refusal, media
+from tiering.hf.layers import Shape
 from tiering.tier import Tier
 from transports.forks import Home
 
@@ -26,6 +27,12 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PER_TOKEN = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
 # Timing waits for the accelerator, so it is spent on few of the decode steps.
 _STEPS_PER_TIMING = 16
+# A state can be as large as thousands of tokens of KV. This covers the last two prefills.
+_STATES_KEPT = 4
+_WHOLE_PROMPT = (
+    "this cache already holds the whole prompt; "
+    "give prefill all but the last token if generate is to follow"
+)
 
 Arguments = dict[str, Any]
 
@@ -37,6 +44,17 @@ class Note:
     prompt: NDArray[np.int64]  # The cache was handed out with a prefix of this.
     is_unused: bool = True
     offset_was_forgotten: bool = True
+    batch: int = 1
+    states: dict[bytes, NDArray[np.uint8]] = field(default_factory=dict)  # By the tokens before.
+
+    def keep_state(self, tokens: NDArray[np.int64], state: NDArray[np.uint8]) -> None:
+        self.states = dict([*self.states.items(), (tokens.tobytes(), state)][-_STATES_KEPT:])
+
+    def states_of(self, tokens: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """Those that follow a prefix of `tokens`, each with that prefix's length."""
+        for prefix, state in self.states.items():
+            if tokens.tobytes().startswith(prefix):
+                yield len(prefix) // tokens.itemsize, state
 
 
 class Watch:
@@ -44,14 +62,15 @@ class Watch:
         self,
         model: PreTrainedModel,
         tier: Tier,
-        block_tokens: int,
+        shape: Shape,
         its_media: media.Media,
+        extend: Callable[[DynamicCache, Note, NDArray[np.int64]], None],
         refusing: Callable[[], AbstractContextManager[None]],
     ) -> None:
         # An adapter's or a compiler's wrapper passes `generate` on to the model inside it.
         self._model = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
         self._parameters = list(inspect.signature(self._model.forward).parameters)
-        self._tier, self._block_tokens = tier, block_tokens
+        self._tier, self._shape, self._extend = tier, shape, extend
         self._media, self._refusing = its_media, refusing
         self._timings = threading.local()
         self._steps = 0
@@ -70,8 +89,8 @@ class Watch:
         """Call the result when the model has computed them. One token is a decode step."""
         self._steps += tokens == 1
         is_step = tokens == 1 and self._steps % _STEPS_PER_TIMING == 1
-        if not is_step and tokens < max(self._block_tokens, 2):  # Such a run is mostly overhead.
-            return lambda: None
+        if not is_step and tokens < max(self._shape.block_tokens, 2):
+            return lambda: None  # Such a run is mostly overhead.
         started_at = self._settled_time()
         return lambda: self._tier.record_prefill(
             0 if is_step else tokens, self._settled_time() - started_at
@@ -85,14 +104,17 @@ class Watch:
     def _before(self, _: object, positional: tuple[Any, ...], named: Arguments) -> Any:
         self._timings.finish = None
         arguments = dict(zip(self._parameters, positional, strict=False)) | named
-        cache = next((arguments[n] for n in _CACHE_NAMES if hasattr(arguments.get(n), NOTE)), None)
-        if cache is None:
+        name = next((name for name in _CACHE_NAMES if hasattr(arguments.get(name), NOTE)), None)
+        if name is None:
             return None
+        cache = arguments[name]
         note: Note = getattr(cache, NOTE)
         if arguments.get("input_ids") is not None:
             if note.is_unused:
                 with self._refusing():
                     self._prepare(cache, note, arguments)
+            elif arguments.get("use_cache") is False and _starts_with(arguments, note.prompt):
+                arguments[name] = None  # `generate` then sends every token in every step.
             self._timings.finish = self.start_timing(arguments["input_ids"].numel())
         note.is_unused = False
         return tuple(map(arguments.pop, self._parameters[: len(positional)])), arguments
@@ -103,19 +125,55 @@ class Watch:
 
     def _prepare(self, cache: DynamicCache, note: Note, arguments: Arguments) -> None:
         """Make the first call with a cache compute what it would with an empty one."""
-        if not (held := int(cache.get_seq_length())):
-            return
-        given = arguments["input_ids"].cpu().numpy()
-        if note.offset_was_forgotten:
+        given, held = arguments["input_ids"].cpu().numpy(), int(cache.get_seq_length())
+        if held and note.offset_was_forgotten:
             self._media.check_offset(note.prompt, arguments)
-        if self._starts_again(note.prompt, held, given[0], arguments):
-            keep = min(held, self._skippable(given, arguments))
-            if keep < held:
-                cache.crop(keep - held)
-            _skip(arguments, keep)
-        elif self._media.span(note.prompt[:held]) and not self._media.span(given.ravel()):
+        if held and self._starts_again(note.prompt, held, given[0], arguments):
+            held = self._cut_back(cache, held, min(held, self._skippable(given, arguments)))
+            _skip(arguments, held)
+            given = given[:, held:]
+        has_media = self._media.span(note.prompt[:held])
+        if has_media and not self._media.span(given.ravel()):
             for name in media.given(arguments):  # Their KV is in the cache.
                 del arguments[name]
+        if self._shape.state_blocks and not has_media and held <= len(note.prompt):
+            self._pass_last_boundary(cache, note, note.prompt[:held], given, arguments)
+        note.batch = len(given)
+        if note.batch > 1:  # Beams or samples, each of which starts from the one prompt.
+            _repeat(cache, note.batch)
+
+    def _cut_back(self, cache: DynamicCache, held: int, keep: int) -> int:
+        """Returns how many tokens the cache is left with."""
+        if keep < held and not self._shape.state_blocks:
+            cache.crop(keep - held)
+        elif keep < held:
+            cache.reset()  # type: ignore[no-untyped-call]
+        if (left := int(cache.get_seq_length())) > keep:
+            raise Refusal(_WHOLE_PROMPT)
+        return left
+
+    def _pass_last_boundary(
+        self,
+        cache: DynamicCache,
+        note: Note,
+        prefix: NDArray[np.int64],
+        given: NDArray[np.int64],
+        arguments: Arguments,
+    ) -> None:
+        """Compute the prompt's full blocks apart from the rest, to have a state to save."""
+        held, size = len(prefix), self._shape.block_tokens
+        count = (held + self._skippable(given, arguments)) // size * size - held
+        positions = arguments.get("position_ids")
+        if (
+            count > 0
+            and (given == given[0]).all()
+            and (positions is None or (positions[..., count - 1] == held + count - 1).all())
+            # In assisted decoding, a layer's state has its history in it.
+            and not any(getattr(layer, "record_past", False) for layer in cache.layers)
+        ):
+            _repeat(cache, 1)
+            self._extend(cache, note, np.concatenate([prefix, given[0, :count]]))
+            _skip(arguments, count)
 
     def _starts_again(
         self, prompt: NDArray[np.int64], held: int, given: NDArray[np.int64], arguments: Arguments
@@ -130,32 +188,40 @@ class Watch:
             return np.array_equal(given[: len(prompt)], prompt)
         mask = arguments.get("attention_mask")
         if len(given) == held and (mask is None or mask.shape[-1] == held):
-            raise Refusal(
-                "this cache already holds the whole prompt; "
-                "give prefill all but the last token if generate is to follow"
-            )
+            raise Refusal(_WHOLE_PROMPT)
         return False
 
     def _skippable(self, given: NDArray[np.int64], arguments: Arguments) -> int:
         """How many of the leading tokens the caller wants no output for."""
         wanted = arguments.get("logits_to_keep", 0)
         mask = arguments.get("attention_mask")
+        others = arguments.keys() - {*_PER_TOKEN, "attention_mask"}
         if (
             not isinstance(wanted, int)
             or not wanted
             or arguments.get("output_hidden_states")
             or arguments.get("output_attentions")
             or self._media.span(given.ravel())
+            or any(torch.is_tensor(arguments[name]) for name in others)
             or not (mask is None or (torch.is_tensor(mask) and mask.ndim == 2 and mask.all()))
         ):
             return 0
         return max(int(given.shape[1]) - wanted, 0)
 
 
+def _starts_with(arguments: Arguments, prompt: NDArray[np.int64]) -> bool:
+    return len(prompt) > 0 and arguments["input_ids"][0, : len(prompt)].tolist() == prompt.tolist()
+
+
 def _skip(arguments: Arguments, tokens: int) -> None:
     for name in _PER_TOKEN:
         if arguments.get(name) is not None:
             arguments[name] = arguments[name][..., tokens:]
+
+
+def _repeat(cache: Any, batch: int) -> None:
+    """Every kind of layer can be reordered, though not all can be repeated."""
+    cache.reorder_cache(torch.zeros(batch, dtype=torch.long))
 
 
 class _Hook:

@@ -24,6 +24,8 @@ NEW_TOKENS = 16
 BLOCK_TOKENS = 16
 # In 16 bits, the shape of a batch changes the rounding enough to flip a close greedy choice.
 DTYPE = "float32"
+# Room for the two recurrent states that a prefill may save. Unused slots take no memory.
+STATE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def _generate(
 
     started_at = time.perf_counter()
     restored = restore() if restore else None
-    past = cache_argument(model, restored.past_key_values if restored else DynamicCache())
+    cache = restored.past_key_values if restored else DynamicCache(config=model.config)
+    past = cache_argument(model, cache)
     pending = prompt[restored.tokens :] if restored else prompt
     tokens: list[int] = []
     with torch.no_grad():
@@ -105,9 +108,10 @@ def _open_cache(model: Any, prompt: list[int], settings: GivenSettings) -> "Prom
 
     # Room for the prompt even if every attention head has keys and values of its own.
     config = model.config.get_text_config()
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", 0)
     width = max(config.hidden_size, heads * (getattr(config, "head_dim", None) or 0))
     capacity = len(prompt) * config.num_hidden_layers * 2 * width * model.dtype.itemsize
+    capacity += STATE_BYTES
     with starting_node():
         return PromptCache(model, capacity, block_tokens=BLOCK_TOKENS, **settings)
 
