@@ -153,7 +153,7 @@ class PromptCache:
         cache = self._shape.empty() if past_key_values is None else past_key_values
         held, span = int(cache.get_seq_length()), self._media.span(prompt)
         if not held and type(cache) is DynamicCache and not self._shape.is_plain:
-            vars(cache).update(vars(self._shape.empty()))  # Its own layers would drop tokens.
+            self._shape.clear(cache)  # Its own layers would drop tokens.
         if span.stop > held:
             raise UnsupportedCache("prefill takes no images or audio; run the model on this prompt")
         old: Note = vars(cache).get(NOTE) or Note(prompt, is_unused=False)

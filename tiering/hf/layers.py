@@ -91,6 +91,10 @@ class Shape:
             raise Refusal(f"KV must be all float32, float16 or bfloat16, not {self.description}")
         if any(tensor.shape[2] != 1 for tensor in self._kv):
             raise Refusal("the model's cache does not hold one entry for each token")
+        try:
+            self._template.get_seq_length()
+        except ValueError:
+            raise Refusal("a model with no attention layer needs a newer transformers") from None
         self.dtype = self._kv[0].dtype if self._kv else model.dtype
         self.attention_layers = len(self._kv) // 2
         self.block_tokens = block_tokens
@@ -101,6 +105,9 @@ class Shape:
 
     def empty(self) -> DynamicCache:
         return copy.deepcopy(self._empty)
+
+    def clear(self, cache: DynamicCache) -> None:
+        vars(cache).update(vars(self.empty()))
 
     def check(self, cache: Any, is_batch_allowed: bool = False) -> int:
         """How many tokens a cache holds, if it is this model's and can be saved."""

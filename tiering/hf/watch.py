@@ -146,8 +146,10 @@ class Watch:
         """Returns how many tokens the cache is left with."""
         if keep < held and not self._shape.state_blocks:
             cache.crop(keep - held)
-        elif keep < held:
+        elif keep < held and _records_past(cache):
             cache.reset()  # type: ignore[no-untyped-call]
+        elif keep < held:
+            self._shape.clear(cache)  # In older releases, `reset` keeps a cache's length.
         if (left := int(cache.get_seq_length())) > keep:
             raise Refusal(_WHOLE_PROMPT)
         return left
@@ -168,8 +170,7 @@ class Watch:
             count > 0
             and (given == given[0]).all()
             and (positions is None or (positions[..., count - 1] == held + count - 1).all())
-            # In assisted decoding, a layer's state has its history in it.
-            and not any(getattr(layer, "record_past", False) for layer in cache.layers)
+            and not _records_past(cache)
         ):
             _repeat(cache, 1)
             self._extend(cache, note, np.concatenate([prefix, given[0, :count]]))
@@ -178,8 +179,11 @@ class Watch:
     def _starts_again(
         self, prompt: NDArray[np.int64], held: int, given: NDArray[np.int64], arguments: Arguments
     ) -> bool:
-        """`generate` sends the whole prompt if none of it is left, and in assisted decoding."""
-        if not np.array_equal(given[:held], prompt[:held]):
+        """`generate` starts from the first token if none is left, and in assisted decoding.
+
+        Older releases of transformers do so in a chunked prefill too.
+        """
+        if not np.array_equal(given[:held], prompt[: min(held, len(given))]):
             return False
         if "position_ids" in self._parameters:
             positions = arguments.get("position_ids")
@@ -217,6 +221,11 @@ def _skip(arguments: Arguments, tokens: int) -> None:
     for name in _PER_TOKEN:
         if arguments.get(name) is not None:
             arguments[name] = arguments[name][..., tokens:]
+
+
+def _records_past(cache: DynamicCache) -> bool:
+    """In assisted decoding, a layer's state has its history in it."""
+    return any(getattr(layer, "record_past", False) for layer in cache.layers)
 
 
 def _repeat(cache: Any, batch: int) -> None:
