@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpeer.chaos.scenarios import SCENARIOS
+from kvpeer.lab.chaos.scenarios import SCENARIOS
 from tests.support.command import KVPEER, kvpeer
 
 MUTANT = Path(__file__).with_name("mutant")

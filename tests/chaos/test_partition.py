@@ -11,9 +11,9 @@ import time
 
 import pytest
 
-from kvpeer.chaos.engine import Engine
-from kvpeer.chaos.peer import Peer, wait_for
-from kvpeer.chaos.trial import Trial
+from kvpeer.lab.chaos.engine import Engine
+from kvpeer.lab.chaos.peer import Peer, wait_for
+from kvpeer.lab.chaos.trial import Trial
 from tiering import Reason
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@ from functools import partialmethod
 
 import pytest
 
-from kvpeer.chaos.scenarios import SCENARIOS
+from kvpeer.lab.chaos.scenarios import SCENARIOS
 from tests.tiering.test_library_docs import DOCS, examples
 from tiering import Tier
 from transports.faults import Fault

@@ -1,6 +1,6 @@
 import pytest
 
-from kvpeer.simulation.world import World
+from kvpeer.lab.simulation.world import World
 
 pytest.register_assert_rewrite("tests.support.staged")
 

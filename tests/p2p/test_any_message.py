@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvpeer.simulation.network import Place, Wires
-from kvpeer.simulation.tables import table_sizes
-from kvpeer.simulation.world import World
+from kvpeer.lab.simulation.network import Place, Wires
+from kvpeer.lab.simulation.tables import table_sizes
+from kvpeer.lab.simulation.world import World
 from p2p.core import ordering
 from p2p.core.messages import (
     VERSION,

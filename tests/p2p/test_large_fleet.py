@@ -4,8 +4,8 @@ import random
 from functools import partial
 from statistics import mean
 
-from kvpeer.simulation.process import Spec
-from kvpeer.simulation.world import SMALL_BLOCKS, World
+from kvpeer.lab.simulation.process import Spec
+from kvpeer.lab.simulation.world import SMALL_BLOCKS, World
 from p2p.discovery.directory import BATCH_EVERY_S, Directory
 from tests.support.memory_store import MemoryStore
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from kvpeer.simulation.network import address_of, alias_of
+from kvpeer.lab.simulation.network import address_of, alias_of
 from p2p.core.server import offers
 from tests.support.staged import KEYS, OTHER_KEYS, acquainted, story
 from tiering import Layout, Reason, Remote, Shard

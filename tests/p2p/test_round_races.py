@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvpeer.simulation.network import Wires, alias_of
-from kvpeer.simulation.world import World
+from kvpeer.lab.simulation.network import Wires, alias_of
+from kvpeer.lab.simulation.world import World
 from tests.support.staged import KEYS, OTHER_KEYS, acquainted, expect
 from tiering import Layout, Reason
 from transports.faults import Fault, Rule

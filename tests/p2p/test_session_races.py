@@ -3,8 +3,8 @@
 import itertools
 from functools import partial
 
-from kvpeer.simulation.network import Wires, alias_of
-from kvpeer.simulation.world import World
+from kvpeer.lab.simulation.network import Wires, alias_of
+from kvpeer.lab.simulation.world import World
 from p2p.core.messages import FetchBlocks, encode
 from tests.support.staged import KEYS, OTHER_KEYS, acquainted, expect, story
 from tiering import Reason

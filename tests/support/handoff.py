@@ -1,8 +1,8 @@
 """One side of a hand-off: a real tier whose writes and messages can be made to fail."""
 
 from datetime import timedelta
-from hashlib import shake_128
 
+from kvpeer.contents import block_for
 from p2p.parts import open_link, open_transport
 from tests.support.waiting import wait_until
 from tiering import Layout, Parts, Tier
@@ -104,7 +104,7 @@ class BlockSide(Side):
         return self.open(Layout(block_bytes), slots, settings, transport)
 
     def blocks(self, keys):
-        return [shake_128(key).digest(self.tier.layout.block_bytes) for key in keys]
+        return [block_for(key, self.tier.layout.block_bytes).tobytes() for key in keys]
 
     def put(self, keys):
         return self.tier.put(keys, self.blocks(keys))

@@ -2,7 +2,7 @@
 
 from textwrap import dedent
 
-from kvpeer.simulation.transcript import message_type
+from kvpeer.lab.simulation.transcript import message_type
 
 KEYS = [b"k%d" % n for n in range(4)]
 OTHER_KEYS = [b"o%d" % n for n in range(4)]

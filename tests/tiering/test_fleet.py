@@ -2,10 +2,10 @@
 
 import signal
 from contextlib import ExitStack
-from hashlib import shake_128
 
 import pytest
 
+from kvpeer.contents import block_for
 from kvpeer.replay.fleet import reserved_addresses
 from p2p.discovery import directory, membership, redis_discovery
 from tests.support.command import make_snapshot, serving
@@ -22,7 +22,7 @@ def prompt(name, length=8):
 
 
 def block(key):
-    return shake_128(key).digest(BLOCK_BYTES)
+    return block_for(key, BLOCK_BYTES).tobytes()
 
 
 def put(tier, keys, start=0):

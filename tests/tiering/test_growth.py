@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from kvpeer.bench import growth
 from kvpeer.child import Child
-from kvpeer.simulation.network import Wires
-from kvpeer.simulation.work_meter import WorkMeter
-from kvpeer.simulation.world import World
+from kvpeer.lab.bench import growth
+from kvpeer.lab.simulation.network import Wires
+from kvpeer.lab.simulation.work_meter import WorkMeter
+from kvpeer.lab.simulation.world import World
 from p2p.interface import TURN_KEYS
 from tiering import Layout, Reason, Remote, Tier
 from tiering.blocks import Blocks, Reservation

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpeer.snapshot import Snapshot
+from kvpeer.files.snapshot import Snapshot
 from tiering import Tier
 
 DOCS = Path(__file__).parents[2] / "docs"

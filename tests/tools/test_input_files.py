@@ -4,8 +4,8 @@ import re
 import pytest
 
 from kvpeer.console import BadInput
-from kvpeer.keyfile import read_keys
-from kvpeer.textfile import MAX_PROMPT_BYTES, read_prompt
+from kvpeer.files.keyfile import read_keys
+from kvpeer.files.textfile import MAX_PROMPT_BYTES, read_prompt
 from tests.support.command import make_snapshot
 
 KEYS = [bytes.fromhex("00ab12cd"), bytes.fromhex("ffee0011")]

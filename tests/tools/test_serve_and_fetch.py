@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from kvpeer import download
+from kvpeer.files.snapshot import Snapshot
 from kvpeer.peers import open_tier
-from kvpeer.snapshot import Snapshot
 from p2p import PeerInfo
 from tests.support.command import KVPEER, kvpeer, make_snapshot, serving, write_keys
 from tests.support.redis import RedisServer

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from kvpeer.cli import app
 from kvpeer.console import BadInput, Failure
-from kvpeer.simulation import transcript
-from kvpeer.simulation.run import BURST_EVERY, run_seed
+from kvpeer.lab.simulation import transcript
+from kvpeer.lab.simulation.run import BURST_EVERY, run_seed
 from p2p import driver
 from p2p.core.client.round import TRANSITIONS, Event, State
 from p2p.core.server.account import Account
@@ -43,7 +43,7 @@ def test_a_seed_replays_exactly_in_another_process():
     seeds = range(8)
     here = [line for seed in seeds for line in transcript.lines(run_seed(seed).timeline.entries)]
     script = (
-        "from kvpeer.simulation import run, transcript\n"
+        "from kvpeer.lab.simulation import run, transcript\n"
         f"for seed in {seeds}:\n"
         "    print(*transcript.lines(run.run_seed(seed).timeline.entries), sep='\\n')"
     )

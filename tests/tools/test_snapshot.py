@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kvpeer import snapshot as snapshot_module
 from kvpeer.console import BadInput
-from kvpeer.snapshot import Snapshot, SnapshotWriter
+from kvpeer.files import snapshot as snapshot_module
+from kvpeer.files.snapshot import Snapshot, SnapshotWriter
 from p2p.core.layout import Layout
 from tests.support.command import make_snapshot
 

@@ -33,7 +33,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvpeer.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_pool
+from kvpeer.lab.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_pool
 from kvpeer.vllm_keys import vllm_keys
 from p2p import Layout
 from tests.vllm.ledger import Ledger

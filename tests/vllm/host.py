@@ -6,12 +6,12 @@ import numpy as np
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import init_none_hash
 
-from kvpeer.bench import contents
-from kvpeer.vllm_host import VllmHost
+from kvpeer import contents
+from kvpeer.lab.vllm_host import VllmHost
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import Ledger, freeze
 
-PAINT = np.uint64(0xEEEE_EEEE_EEEE_EEEE)  # No block of `contents` holds this word.
+PAINT = np.uint64(0xEEEE_EEEE_EEEE_EEEE)  # A block of `contents` has this word once in 2**64.
 
 
 class Host(VllmHost, Ledger):

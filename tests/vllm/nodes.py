@@ -8,7 +8,7 @@ from functools import partial
 from pkgutil import resolve_name
 
 from kvpeer.child import Child
-from kvpeer.vllm_host import PEER_TIER, STOCK
+from kvpeer.lab.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
 from tests.vllm.prompts import prompt, pull_from

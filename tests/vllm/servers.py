@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvpeer.vllm_host import free_port, unlink_pool
+from kvpeer.lab.vllm_host import free_port, unlink_pool
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
 

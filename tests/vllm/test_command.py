@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvpeer.console import BadInput, Failure
-from kvpeer.vllm_host import STOCK
+from kvpeer.lab.vllm_host import STOCK
 from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from p2p import Layout, inquire
 from tests.support.command import kvpeer, serving, write_keys

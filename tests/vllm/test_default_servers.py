@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from kvpeer.vllm_host import PEER_TIER, free_port
+from kvpeer.lab.vllm_host import PEER_TIER, free_port
 from p2p import inquire
 from tests.support.waiting import wait_until
 from tests.vllm.servers import START_LIMIT_S, Server

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpeer.vllm_host import PEER_TIER, STOCK
+from kvpeer.lab.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
 from tests.vllm.nodes import FIXED, PATIENT, TIERS, assert_idle, meet
 from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from

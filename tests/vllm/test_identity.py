@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvpeer.vllm_host import STOCK
+from kvpeer.lab.vllm_host import STOCK
 from p2p import inquire
 from tests.support.command import kvpeer
 from tests.support.redis import RedisServer

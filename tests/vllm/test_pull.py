@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpeer.vllm_host import PEER_TIER, free_port
+from kvpeer.lab.vllm_host import PEER_TIER, free_port
 from tests.support.waiting import wait_until
 from tests.vllm.nodes import FIXED, PATIENT, NodeError, assert_idle, meet
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, loadable, prompt, pull_from

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 from transformers import AutoTokenizer
 
-from kvpeer.snapshot import Snapshot
-from kvpeer.vllm_host import PEER_TIER, free_port
+from kvpeer.files.snapshot import Snapshot
+from kvpeer.lab.vllm_host import PEER_TIER, free_port
 from p2p import inquire
 from tests.support.command import kvpeer
 from tests.support.waiting import wait_until

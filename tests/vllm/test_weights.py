@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpeer.vllm_host import free_port
+from kvpeer.lab.vllm_host import free_port
 from p2p import inquire
 from tests.support.waiting import wait_until
 from tests.vllm.nodes import FIXED, PATIENT, assert_idle

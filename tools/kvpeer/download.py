@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from kvpeer.console import BadInput, Failure, cause, progress_bar
+from kvpeer.files.snapshot import SnapshotWriter
 from kvpeer.flags import GivenSettings
 from kvpeer.peers import Deadline, meet, open_tier
-from kvpeer.snapshot import SnapshotWriter
 from kvpeer.wanted import Wanted, keys_for
 from p2p import PeerError, Settings
 from tiering import Load, Reason, Tier

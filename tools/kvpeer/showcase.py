@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpeer.console import BadInput, Failure, note, starting_node
+from kvpeer.files.textfile import read_prompt
 from kvpeer.flags import GivenSettings
 from kvpeer.models import BUILTIN, check_length, load_model, tokenize
-from kvpeer.textfile import read_prompt
 from tiering import Remote
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvpeer.console import BadInput, Failure
-from kvpeer.keyfile import read_keys
+from kvpeer.files.keyfile import read_keys
+from kvpeer.files.textfile import read_prompt
 from kvpeer.models import tokenize
-from kvpeer.textfile import read_prompt
 from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
 from p2p import PeerInfo
 from tiering import Model

@@ -17,7 +17,7 @@ from kvpeer.flags import GivenSettings, Json, size_of, with_settings
 from kvpeer.plots import check_plot
 
 if TYPE_CHECKING:
-    from kvpeer.bench.results import Row
+    from kvpeer.lab.bench.results import Row
 
 SMALLEST_BYTES = 2 << 20
 
@@ -66,12 +66,12 @@ def bench(
         check_plot(plot)
     modules = ["link"] if peer else _local_modules(only)
 
-    from kvpeer.bench.results import Options
+    from kvpeer.lab.bench.results import Options
 
     options = Options(repeats, most_bytes, model, peer, settings)
     rows: list[Row] = []
     for module in modules:
-        for row in import_module(f"kvpeer.bench.{module}").run(options):
+        for row in import_module(f"kvpeer.lab.bench.{module}").run(options):
             if not rows or row.case != rows[-1].case:
                 note(f"measured {row.section}: {row.case}")
             rows.append(row)
@@ -81,7 +81,7 @@ def bench(
         headings = ("Section", "Case", "Contestant", "Median", "Quartiles", "GB/s", "Speed")
         show_table(headings, map(_cells, rows))
     if plot:
-        from kvpeer.bench.plot import save_plot
+        from kvpeer.lab.bench.plot import save_plot
 
         save_plot(plot, rows)
 

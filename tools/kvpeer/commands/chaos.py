@@ -11,8 +11,8 @@ from kvpeer.console import BadInput, Failure, note, say, show_table
 from kvpeer.flags import Json
 
 if TYPE_CHECKING:
-    from kvpeer.chaos.runner import Report
-    from kvpeer.chaos.scenario import Scenario
+    from kvpeer.lab.chaos.runner import Report
+    from kvpeer.lab.chaos.scenario import Scenario
 
 SOAK_MINUTES = 10.0
 MAX_SOAK_MINUTES = 24 * 60
@@ -49,8 +49,8 @@ def chaos(
     if minutes is not None and not 0 < minutes <= MAX_SOAK_MINUTES:
         raise BadInput(f"--minutes must be above 0 and at most {MAX_SOAK_MINUTES}, not {minutes}")
 
-    from kvpeer.chaos import soak as soaking
-    from kvpeer.chaos.runner import Runner
+    from kvpeer.lab.chaos import soak as soaking
+    from kvpeer.lab.chaos.runner import Runner
 
     scenarios = [soaking.soak(minutes or SOAK_MINUTES)] if soak else _choose(names or [])
     if list_only:
@@ -76,7 +76,7 @@ def chaos(
 
 
 def _choose(names: list[str]) -> list["Scenario"]:
-    from kvpeer.chaos.scenarios import SCENARIOS
+    from kvpeer.lab.chaos.scenarios import SCENARIOS
 
     def is_named(scenario: "Scenario", name: str) -> bool:
         return f"{scenario.name}/".startswith(f"{name}/")

@@ -49,8 +49,8 @@ def fetch(
     input.
     """
     from kvpeer.download import check_output, download
+    from kvpeer.files.snapshot import Snapshot, is_snapshot
     from kvpeer.peers import parse_peers, status_of
-    from kvpeer.snapshot import Snapshot, is_snapshot
     from kvpeer.wanted import read_wanted
     from tiering.sizes import format_size
 

@@ -96,7 +96,7 @@ def _empty(block_bytes: int, capacity: int, settings: GivenSettings) -> Filled:
 
 @contextmanager
 def _from_snapshot(path: Path, capacity: int, settings: GivenSettings) -> Filled:
-    from kvpeer.snapshot import Snapshot
+    from kvpeer.files.snapshot import Snapshot
     from tiering import Tier
 
     snapshot = Snapshot(path)
@@ -114,8 +114,8 @@ def _from_snapshot(path: Path, capacity: int, settings: GivenSettings) -> Filled
 def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
 ) -> Filled:
+    from kvpeer.files.textfile import read_prompt
     from kvpeer.models import check_length, load_model, tokenize
-    from kvpeer.textfile import read_prompt
 
     texts = [read_prompt(path) for path in paths]
     prompts = [tokenize(name, text) for text in texts]

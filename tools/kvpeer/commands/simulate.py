@@ -33,8 +33,8 @@ def simulate(
         raise BadInput(f"--seeds must be at least 1, not {seeds}")
     if seed is not None and seed < 0:
         raise BadInput(f"--seed cannot be negative, as {seed} is")
-    from kvpeer.simulation import transcript
-    from kvpeer.simulation.run import run_seed
+    from kvpeer.lab.simulation import transcript
+    from kvpeer.lab.simulation.run import run_seed
 
     chosen = range(seeds or DEFAULT_SEEDS) if seed is None else range(seed, seed + 1)
     show = note if as_json else say

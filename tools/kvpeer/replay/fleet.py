@@ -4,11 +4,10 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from hashlib import blake2b, shake_128
-
-import numpy as np
+from hashlib import blake2b
 
 from kvpeer.console import starting_node
+from kvpeer.contents import block_for
 from kvpeer.replay.trace import Request
 from tiering import Layout, Reason, Tier
 
@@ -74,7 +73,7 @@ def _key_of(block_id: str) -> bytes:
 
 def _serve(tier: Tier, keys: list[bytes], tally: Tally) -> None:
     """Do as an engine does: load what can be had, check it, then compute and store the rest."""
-    contents = [np.frombuffer(shake_128(key).digest(BLOCK_BYTES), np.uint8) for key in keys]
+    contents = [block_for(key, BLOCK_BYTES) for key in keys]
     with tier.load(keys) as load:
         result = load.result()
         with tier.get(keys) as blocks:

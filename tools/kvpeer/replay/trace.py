@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from kvpeer.console import BadInput
-from kvpeer.textfile import read_text
+from kvpeer.files.textfile import read_text
 
 MAX_TRACE_BYTES = 256 << 20
 MAX_REQUEST_BLOCKS = 1 << 16

@@ -1,0 +1,1 @@
+"""Where kvpeer is put to the test: faults between processes, a simulator, and benchmarks."""

@@ -1,0 +1,39 @@
+"""What a scenario is, and how one is declared."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from kvpeer.lab.chaos.trial import Trial
+
+Play = TypeVar("Play", bound=Callable[..., None])
+
+BOTH_PATHS = ("cma", "tcp")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    summary: str
+    play: Callable[[Trial], None]
+    allow_cma: bool = True
+
+
+class Table(list[Scenario]):
+    def add(
+        self, paths: tuple[str, ...] = ("",), cases: Mapping[str, Any] | None = None
+    ) -> Callable[[Play], Play]:
+        """Declare a function as a scenario for each case, which it takes as `case`, and path."""
+
+        def declare(play: Play) -> Play:
+            stem, summary = play.__name__.replace("_", "-"), inspect.getdoc(play) or ""
+            bound = {label: partial(play, case=case) for label, case in (cases or {}).items()}
+            for label, variant in (bound or {"": partial(play)}).items():
+                for path in paths:
+                    name = "/".join(filter(None, (stem, label, path)))
+                    self.append(Scenario(name, summary, variant, allow_cma=path != "tcp"))
+            return play
+
+        return declare

@@ -1,0 +1,12 @@
+"""Every scenario, in the order that they run."""
+
+from kvpeer.lab.chaos.scenario import Scenario
+from kvpeer.lab.chaos.scenarios import content, handoffs, late_writes, peers, submitting
+
+SCENARIOS: list[Scenario] = [
+    *submitting.table,
+    *late_writes.table,
+    *content.table,
+    *peers.table,
+    *handoffs.table,
+]
