@@ -8,7 +8,7 @@ import zmq
 
 from kvpeer import contents
 from kvpeer.child import Child
-from kvpeer.lab.bench.contents import Memory
+from kvpeer.contents import Memory
 from transports import Endpoint
 from transports.nixl.agent import Agent, AgentOptions
 
