@@ -1,6 +1,31 @@
-"""A forked child inherits a node's memory and descriptors, but none of its threads."""
+"""A forked child inherits a node's memory and descriptors, but none of its threads.
 
+So that it cannot disturb the parent, a child gives up what it inherited before it runs a line of
+its own. Shared memory becomes private and blank. Sockets, pipes and epoll sets become /dev/null,
+which keeps their numbers from being reused under the code that remembers them. Their owners are
+never finalized, since a native destructor would wait for threads that the child does not have.
+"""
+
+import contextlib
+import ctypes
+import mmap
 import os
+import threading
+from collections.abc import Iterator, Mapping
+from weakref import WeakKeyDictionary
+
+from transports.descriptors import EPOLL, is_channel, open_descriptors, watched_by
+from transports.pages import address_of, blank
+
+# A fork waits only this long for `held_off` work, which may be what a signal handler interrupted.
+_LONGEST_WAIT_S = 5.0
+
+inherited: list[object] = []  # The owners that were open when an ancestor forked.
+_owners: WeakKeyDictionary[object, Mapping[int, str]] = WeakKeyDictionary()
+_ranges: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
+_channels_at_fork: set[str] = set()
+_gate = threading.RLock()  # Held during a fork.
+_holders: list[threading.Event] = []
 
 
 class Home:
@@ -19,3 +44,95 @@ class Home:
                 f"this tier belongs to process {self._pid}, and a forked child cannot use it: "
                 "make a new Tier or PromptCache in the child, after the fork"
             )
+
+
+def make_private_in_children(buffer: mmap.mmap) -> None:
+    """In a forked child this mapping, anonymous or of a file, is zeros of the child's own."""
+    blank_in_children(buffer, address_of(memoryview(buffer)), len(buffer))
+
+
+def blank_in_children(owner: object, start: int, size: int) -> None:
+    _ranges[owner] = (start, size)
+
+
+def keep_from_children(owner: object, descriptors: Mapping[int, str]) -> None:
+    """Children give up these, each epoll set that watches one, and all that those sets watch.
+
+    That reaches the connections that a library has since made or accepted by itself. Call this
+    and `forget` with forks `held_off`.
+    """
+    _owners[owner] = descriptors
+
+
+def forget(owner: object) -> None:
+    """It has closed its descriptors, or unmapped its range."""
+    _owners.pop(owner, None)
+    _ranges.pop(owner, None)
+
+
+@contextlib.contextmanager
+def held_off() -> Iterator[None]:
+    """Forks wait for this work, which a child must not inherit half done, or with a lock held."""
+    done = threading.Event()
+    with _gate:
+        _holders.append(done)
+    try:
+        yield
+    finally:
+        _holders.remove(done)
+        done.set()
+
+
+def _survey() -> tuple[set[int], set[str]]:
+    """The owners' epoll sets, and the names of their sockets and pipes."""
+    known = [item for descriptors in list(_owners.values()) for item in descriptors.items()]
+    own = {name for _, name in known if is_channel(name)}
+    epolls, channels = set(), set(own)
+    for fd, name in open_descriptors().items() if known else ():
+        watched = watched_by(fd).values() if name == EPOLL else None
+        if watched is not None and ((fd, name) in known or not own.isdisjoint(watched)):
+            epolls.add(fd)
+            channels.update(filter(is_channel, watched))
+    return epolls, channels
+
+
+def _before_fork() -> None:
+    _gate.acquire()
+    for done in list(_holders):
+        done.wait(_LONGEST_WAIT_S)
+    # The child looks too, but by then the parent may have taken a socket out of their shared set.
+    _channels_at_fork.clear()
+    _channels_at_fork.update(_survey()[1])
+
+
+def _in_child() -> None:
+    global _gate
+    _gate = threading.RLock()
+    _holders.clear()
+    for owner in _owners:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # It outlives even the interpreter.
+        inherited.append(owner)
+    for owner, (start, size) in _ranges.items():
+        if not getattr(owner, "closed", False):
+            blank(start, size)
+    _ranges.clear()
+    if _owners:
+        epolls, channels = _survey()
+        _owners.clear()
+        _give_up(epolls, channels | _channels_at_fork)
+
+
+def _give_up(epolls: set[int], channels: set[str]) -> None:
+    doomed = [fd for fd, name in open_descriptors().items() if fd in epolls or name in channels]
+    if doomed:
+        os.close(doomed[0])  # The process may have no descriptor to spare.
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for fd in set(doomed) - {nothing}:
+            os.dup2(nothing, fd, inheritable=False)
+        if nothing not in doomed:
+            os.close(nothing)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _gate.release(), after_in_child=_in_child
+)

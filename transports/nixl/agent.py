@@ -14,8 +14,10 @@ from typing import Any, NewType
 import numpy as np
 from numpy.typing import NDArray
 
+from transports import forks
 from transports.data import Endpoint
 from transports.nixl.bindings import load_bindings
+from transports.nixl.ucx import Footprint
 
 Slots = NDArray[np.int32]
 Handle = NewType("Handle", int)
@@ -102,14 +104,18 @@ class Agent:
         config.pthrDelay = _PROGRESS_SLEEP_US
         # NIXL destroys an agent when its last reference goes, so this must stay the only one.
         # The name is new each time, because peers refuse a known name with a new address.
-        self._nixl = api.nixlAgent(f"kvpeer-{uuid.uuid4().hex}", config)
+        self._nixl: Any = None
+        self._footprint = Footprint()
         try:
-            self._create_backends(options)
+            with forks.held_off(), self._footprint.recording():
+                forks.keep_from_children(self, {})
+                self._nixl = api.nixlAgent(f"kvpeer-{uuid.uuid4().hex}", config)
+                self._create_backends(options)
             self._call("registerMem", self._region, [])
             self.endpoint = Endpoint(self._call("getLocalMD"), base_addr, num_blocks, block_len)
             self._own_slots = self._describe(api.NIXL_INIT_AGENT, runs, block_len)
         except BaseException:
-            self._nixl = None
+            self._destroy()
             raise
 
     @property
@@ -162,9 +168,14 @@ class Agent:
         for method, argument in clean_up:
             with contextlib.suppress(NixlError):
                 self._call(method, argument)
-        self._nixl = None
+        self._destroy()
         self._handles.clear()
         self._slot_lists.clear()
+
+    def _destroy(self) -> None:
+        with forks.held_off(), self._footprint.erasing():
+            self._nixl = None
+            forks.forget(self)
 
     def _create_backends(self, options: AgentOptions) -> None:
         available = self._call("getAvailPlugins")

@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 
 from transports.data import Completion, Endpoint, Outcome, Write
+from transports.forks import Home
 from transports.nixl.agent import Agent, AgentOptions
 from transports.nixl.job import MAX_BLOCKS, Job
 from transports.nixl.receiver import Receiver
-from transports.nixl.window import address_of
 from transports.nixl.writers import CLOSED, WorkQueue, Writer
+from transports.pages import address_of
 
 logger = logging.getLogger("kvpeer")
 
@@ -45,6 +46,7 @@ class NixlTransport:
             )
         if num_threads < 1 or not backends:
             raise ValueError("NIXL needs at least one writer thread and one back end")
+        self._home = Home()
         self._pool = memoryview(pool)  # A view of our own keeps the memory mapped until `close`.
         self._num_blocks = pool.nbytes // block_len
         self._block_len = block_len
@@ -76,6 +78,7 @@ class NixlTransport:
         return self._receiver.cma_refusal
 
     def start(self, wake: Callable[[], None]) -> Endpoint:
+        self._home.require()
         self._wake = wake
         try:
             endpoint = self._receiver.reopen()
@@ -89,6 +92,7 @@ class NixlTransport:
         return endpoint
 
     def submit(self, write: Write) -> None:
+        self._home.require()
         try:
             job = Job.check(write, self._num_blocks, self._block_len)
             if len(job.sources):
@@ -99,21 +103,27 @@ class NixlTransport:
             self._report(Completion(write.id, Outcome.REFUSED, str(error)))
 
     def poll(self) -> list[Completion]:
+        self._home.require()
         with self._completions_lock:
             completions, self._completions = self._completions, []
         return completions
 
     def detach(self, target: Endpoint) -> None:
+        self._home.require()
         self._queue.detach(target)
 
     def fence_writes(self, write_ids: Collection[int]) -> None:
+        self._home.require()
         for job in self._queue.fence(write_ids):
             self._report(Completion(job.id, Outcome.REFUSED, "fenced before it was posted"))
 
     def fence_window(self) -> Endpoint:
+        self._home.require()
         return self._receiver.reopen()
 
     def close(self) -> None:
+        if not self._home.is_here:
+            return
         atexit.unregister(self.close)
         for job in self._queue.close():
             self._report(Completion(job.id, Outcome.REFUSED, CLOSED))

@@ -13,12 +13,11 @@ import re
 import threading
 from pathlib import Path
 
-_PROT_NONE = 0
-_MAP_FIXED = 0x10
-_MAP_NORESERVE = 0x4000
+from transports import forks
+from transports.pages import PROT_NONE, SCRATCH, blank, libc
+
 _MREMAP_MAYMOVE = 1
 _MREMAP_FIXED = 2
-_SCRATCH = _MAP_NORESERVE | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _MADV_POPULATE_READ = 22
 _PREFAULT_STEP_BYTES = 32 << 20
 
@@ -29,35 +28,28 @@ MAX_WINDOWS = 4096
 SWEEP_INTERVAL_S = 5.0
 _windows: list["Window"] = []  # Every one that this process has opened.
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_libc.mmap.argtypes = [_address, _size, _int, _int, _int, ctypes.c_long]
-_libc.mremap.argtypes = [_address, _size, _size, _int, _address]
-_libc.munmap.argtypes = [_address, _size]
-_libc.madvise.argtypes = [_address, _size, _int]
-_libc.mincore.argtypes = [_address, _size, ctypes.c_char_p]
-_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
-
 
 class NoWindow(Exception):
     """The pool cannot be mapped again. The message says why."""
 
 
-def address_of(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+def _advise(start: int, size: int, advice: int) -> bool:
+    # UCX hooks calls on memory, and holds a lock in them that a child's first agent would need.
+    with forks.held_off():
+        return not libc.madvise(start, size, advice)
 
 
 def _map_again(start: int, size: int) -> int:
     pieces = _shared_pieces(start, start + size)
-    window: int = _libc.mmap(None, size, _PROT_NONE, _SCRATCH, -1, 0)
+    window: int = libc.mmap(None, size, PROT_NONE, SCRATCH, -1, 0)
     if window == -1:
         raise NoWindow(f"the pool cannot be mapped twice: {os.strerror(ctypes.get_errno())}")
     for at, end in pieces:
         # With an old size of 0, mremap maps the same pages again.
         flags = _MREMAP_MAYMOVE | _MREMAP_FIXED
-        if _libc.mremap(at, 0, end - at, flags, window + at - start) == -1:
+        if libc.mremap(at, 0, end - at, flags, window + at - start) == -1:
             cause = os.strerror(ctypes.get_errno())
-            _libc.munmap(window, at - start)  # The failed piece's addresses may no longer be ours.
+            libc.munmap(window, at - start)  # The failed piece's addresses may no longer be ours.
             raise NoWindow(f"the pool cannot be mapped twice: {cause}")
     return window
 
@@ -83,7 +75,9 @@ class Window:
         reserved = self._size + sum(window._size for window in _windows)
         if len(_windows) >= MAX_WINDOWS or reserved > MAX_RESERVED_BYTES:
             raise NoWindow("fences have used up the address space set aside for windows")
-        self._start = _map_again(pool_addr - offset, self._size)
+        with forks.held_off():
+            self._start = _map_again(pool_addr - offset, self._size)
+            forks.blank_in_children(self, self._start, self._size)
         self.base_addr = self._start + offset
         self._closing = False
         self._covered = False
@@ -97,28 +91,24 @@ class Window:
         """Replace the window with private scratch pages, where late writes do no harm."""
         self._closing = True
         self._prefaulter.join()
-        # Strict overcommit may refuse that much scratch, but never a range with no access.
-        for access in (mmap.PROT_READ | mmap.PROT_WRITE, _PROT_NONE):
-            if _libc.mmap(self._start, self._size, access, _MAP_FIXED | _SCRATCH, -1, 0) != -1:
-                self._covered = True
-                return
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot cover the window: {os.strerror(code)}")
+        with forks.held_off():
+            blank(self._start, self._size)
+        self._covered = True
 
     def drop_scratch(self) -> None:
         if self._covered:
-            _libc.madvise(self._start, self._size, mmap.MADV_DONTNEED)
+            _advise(self._start, self._size, mmap.MADV_DONTNEED)
 
     def _prefault(self) -> None:
         """Map the pages that the pool already has, or the first writes are a third slower."""
         for offset in range(0, self._size, _PREFAULT_STEP_BYTES):
             start, size = self._start + offset, min(_PREFAULT_STEP_BYTES, self._size - offset)
             resident = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-            if self._closing or _libc.mincore(start, size, resident):
+            if self._closing or libc.mincore(start, size, resident):
                 return
             for run in re.finditer(rb"\x01+", resident.raw):
                 first, end = (page * mmap.PAGESIZE for page in run.span())
-                if self._closing or _libc.madvise(start + first, end - first, _MADV_POPULATE_READ):
+                if self._closing or not _advise(start + first, end - first, _MADV_POPULATE_READ):
                     return  # Linux before 5.14 lacks this advice, which costs only speed.
 
 

@@ -1,7 +1,10 @@
 """The receiving half: one ROUTER that every peer dials, and that never sends."""
 
+import contextlib
 import functools
 import os
+import socket as sockets
+from collections.abc import Iterator
 
 import zmq
 
@@ -9,33 +12,45 @@ from transports.address import IP, Address
 from transports.control import MAX_FRAME_BYTES, Received
 from transports.zmq.curve import Curve
 from transports.zmq.frames import Socket, try_receive
-from transports.zmq.names import tcp_endpoint
 
+_BACKLOG = 1024
 _BATCH_FRAMES = 256
 _BATCH_BYTES = 4 << 20
 _CURVE_OVERHEAD_BYTES = 64
 
 
+@contextlib.contextmanager
+def listening(listen: Address, ip: IP) -> Iterator[sockets.socket]:
+    family = sockets.AF_INET6 if ip.version == 6 else sockets.AF_INET
+    both = ip.version == 6 and sockets.has_dualstack_ipv6()
+    try:
+        listener = sockets.create_server(
+            (str(ip), listen.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
+        )
+    except OSError as error:
+        code = error.errno or 0
+        raise OSError(code, f"cannot listen on {listen}: {os.strerror(code)}") from None
+    with listener:
+        listener.setblocking(False)
+        yield listener
+        # This frees the port even if a child that has only just been forked still has a copy.
+        listener.shutdown(sockets.SHUT_RDWR)
+
+
 class Inbox:
-    def __init__(self, socket: Socket, listen: Address, ip: IP, curve: Curve | None) -> None:
+    def __init__(self, socket: Socket, listener: sockets.socket, curve: Curve | None) -> None:
         self.socket = socket
         # Otherwise a restarted peer is ignored for as long as its old connection seems alive.
         socket.set(zmq.ROUTER_HANDOVER, 1)
         socket.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES + _CURVE_OVERHEAD_BYTES)
-        socket.set(zmq.BACKLOG, 1024)
-        socket.set(zmq.IPV6, ip.version == 6)
         # Judging a peer is the dialler's job. This only clears away connections of vanished hosts.
         socket.set(zmq.TCP_KEEPALIVE, 1)
         socket.set(zmq.TCP_KEEPALIVE_IDLE, 60)
         socket.set(zmq.TCP_KEEPALIVE_INTVL, 10)
         if curve is not None:
             curve.protect_listener(socket)
-        try:
-            socket.bind(tcp_endpoint(ip, listen.port))
-        except zmq.ZMQError as error:
-            code = error.errno or 0
-            raise OSError(code, f"cannot listen on {listen}: {os.strerror(code)}") from None
-        self.port = int(socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        socket.set(zmq.USE_FD, os.dup(listener.fileno()))  # libzmq closes its copy.
+        socket.bind("tcp://*:*")  # Given a listener, it ignores the address.
 
     def take(self) -> list[Received]:
         """A bounded batch. The ROUTER takes from its peers in turn, so none can crowd it."""

@@ -9,14 +9,16 @@ from collections.abc import Sequence
 
 import zmq
 
+from transports import forks
 from transports.address import Address, resolve_with_system
 from transports.allow import AllowList
 from transports.control import Lost, Received
+from transports.descriptors import name_of
 from transports.zmq.bell import Bell
 from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
 from transports.zmq.frames import Socket, has_message
-from transports.zmq.inbox import Inbox
+from transports.zmq.inbox import Inbox, listening
 from transports.zmq.names import Resolve, Resolver, find_ips
 from transports.zmq.outbox import Outbox
 
@@ -55,34 +57,35 @@ class ZmqLink:
         curve = None if secret is None else Curve(secret)
         ip = find_ips(local, resolve)[0]
 
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
-        self._context.setsockopt(zmq.LINGER, 0)
-        try:
-            self._inbox = Inbox(self._context.socket(zmq.ROUTER), local, ip, curve)
-        except OSError:
-            self._context.destroy()
-            raise
-        self._address = str(Address(public.host, public.port or self._inbox.port))
-        dealers = Dealers(self._context, self._address, curve, peer_timeout_s)
-        self._monitor = dealers.monitor
-        self._bell = Bell()
-        resolver = Resolver(resolve, self._bell.ring)
-        self._outbox = Outbox(dealers, resolver, allow_list, peer_timeout_s)
+        self._home = forks.Home()
         self._batches_before_losses = 0
+        # Left to itself, the garbage collector would close the parts in an order that can hang.
+        with forks.held_off(), contextlib.ExitStack() as parts:
+            listener = parts.enter_context(listening(local, ip))
+            self._address = str(Address(public.host, public.port or listener.getsockname()[1]))
+            context: zmq.Context[Socket] = zmq.Context()
+            parts.callback(context.term)
+            context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+            context.setsockopt(zmq.LINGER, 0)
+            self._inbox = Inbox(parts.enter_context(context.socket(zmq.ROUTER)), listener, curve)
+            dealers = Dealers(context, self._address, curve, peer_timeout_s)
+            self._monitor = parts.enter_context(dealers.monitor)
+            self._bell = Bell()
+            parts.callback(self._bell.close)
+            resolver = Resolver(resolve, self._bell.ring)
+            self._outbox = Outbox(dealers, resolver, allow_list, peer_timeout_s)
+            parts.callback(self._outbox.close)
 
-        self._epoll = select.epoll()
-        self._epoll.register(self._inbox.socket.fileno(), select.EPOLLIN)
-        self._epoll.register(self._monitor.fileno(), select.EPOLLIN)
-        # Each ring is a new edge, so the bell is never read, which would release the GIL.
-        self._epoll.register(self._bell.fd, select.EPOLLIN | select.EPOLLET)
+            self._epoll = parts.enter_context(select.epoll())
+            self._epoll.register(self._inbox.socket.fileno(), select.EPOLLIN)
+            self._epoll.register(self._monitor.fileno(), select.EPOLLIN)
+            # Each ring is a new edge, so the bell is never read, which would release the GIL.
+            self._epoll.register(self._bell.fd, select.EPOLLIN | select.EPOLLET)
 
-        # Left to itself, the garbage collector would close these in an order that can hang.
-        self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback(self._context.term)
-        for part in (self._inbox.socket, self._monitor, self._outbox, self._bell, self._epoll):
-            self._cleanup.callback(part.close)
-        # Not at exit, though, when a daemon thread may still be using them.
+            # libzmq watches the listener and every connection in one epoll set.
+            forks.keep_from_children(self, {listener.fileno(): name_of(listener.fileno())})
+            self._cleanup = parts.pop_all()
+        # Not at exit, when a daemon thread may still be using them.
         weakref.finalize(self, self._cleanup.close).atexit = False
 
     @property
@@ -90,19 +93,23 @@ class ZmqLink:
         return self._address
 
     def send(self, peer: str, frame: bytes) -> None:
+        self._home.require()
         if not self._epoll.closed:
             self._outbox.send(peer, frame)
 
     def hang_up(self, peer: str) -> None:
+        self._home.require()
         self._outbox.hang_up(peer)
 
     def receive(self) -> list[Received | Lost]:
+        self._home.require()
         if self._epoll.closed:
             return []
         self._outbox.advance()
         return [*self._inbox.take(), *self._take_losses()]
 
     def wait(self, timeout_s: float | None) -> None:
+        self._home.require()
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while not self._epoll.closed and not self._has_news():
             sleep_s = min(until, self._outbox.next_deadline()) - time.monotonic()
@@ -111,10 +118,14 @@ class ZmqLink:
                 return
 
     def wake(self) -> None:
-        self._bell.ring()
+        if self._home.is_here:
+            self._bell.ring()
 
     def close(self) -> None:
-        self._cleanup.close()
+        if self._home.is_here:
+            with forks.held_off():
+                self._cleanup.close()
+                forks.forget(self)
 
     def _has_news(self) -> bool:
         while True:

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import BLOCK_LEN, process_usage
-from transports import Outcome
+from transports import Outcome, pages
 from transports.nixl import window
 from transports.nixl.agent import NixlError
 
@@ -199,12 +199,12 @@ def test_a_hundred_fences_leave_the_process_bounded(node, peer):
 
 def test_a_window_spans_a_pool_made_of_several_mappings():
     pool = mmap.mmap(-1, 3 * mmap.PAGESIZE, flags=mmap.MAP_SHARED)
-    start = window.address_of(memoryview(pool))
+    start = pages.address_of(memoryview(pool))
     with tempfile.TemporaryFile() as file:
         file.truncate(mmap.PAGESIZE)
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | window._MAP_FIXED
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | pages.MAP_FIXED
         middle = start + mmap.PAGESIZE
-        assert window._libc.mmap(middle, mmap.PAGESIZE, access, flags, file.fileno(), 0) == middle
+        assert pages.libc.mmap(middle, mmap.PAGESIZE, access, flags, file.fileno(), 0) == middle
     opened = window.Window(start, len(pool))
     ctypes.memset(opened.base_addr, 1, len(pool))
     opened.cover()

@@ -1,0 +1,99 @@
+"""What UCX does behind NIXL's back: the descriptors that it opens, and its one *async thread*.
+
+That thread accepts connections for every agent in the process, from one epoll set. UCX starts it
+with the first agent and stops it with the last. A forked child still counts its parent's agents,
+so there UCX never starts another, and a Python thread stands in for it.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import select
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from transports import forks
+from transports.descriptors import EPOLL, is_channel, open_descriptors, watched_by
+
+# UCX's numbers for the events, from ucs/sys/event_set.h.
+_EVENTS = {select.EPOLLIN: 1, select.EPOLLOUT: 2, select.EPOLLERR: 4}
+_LIBUCS = re.compile(rb" (/.*/libucs(?:-[0-9a-f]+)?\.so[.0-9]*)$", re.MULTILINE)
+
+
+class Footprint:
+    """The descriptors of one agent."""
+
+    def __init__(self) -> None:
+        self._async_epoll: int | None = None
+        self._epolls: list[int] = []
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around the making of the agent's back ends."""
+        with _one_at_a_time(os.getpid()):
+            for parent in forks.inherited:
+                if isinstance(parent, Footprint) and parent._async_epoll is not None:
+                    _stand_in(os.getpid(), parent._async_epoll)
+            before = _native_descriptors()
+            yield
+            after = _native_descriptors()
+        new = dict(after.items() - before.items())
+        for epoll in (fd for fd, name in after.items() if name == EPOLL):
+            watched = watched_by(epoll)
+            is_shared = epoll not in new or any(n.startswith("pipe:") for n in watched.values())
+            if not is_shared:
+                self._epolls.append(epoll)
+            elif watched.items() & new.items():
+                self._async_epoll = epoll
+                new[epoll] = EPOLL
+        forks.keep_from_children(self, new)
+
+    @contextlib.contextmanager
+    def erasing(self) -> Iterator[None]:
+        """Around the agent's destruction."""
+        with _one_at_a_time(os.getpid()):
+            yield
+        forks.forget(self)
+
+
+def _native_descriptors() -> dict[int, str]:
+    """UCX's would survive an exec, unlike those of Python, libzmq and most other libraries."""
+    found = {}
+    for fd, name in open_descriptors().items():
+        with contextlib.suppress(OSError):
+            if (name == EPOLL or is_channel(name)) and os.get_inheritable(fd):
+                found[fd] = name
+    return found
+
+
+@functools.cache
+def _one_at_a_time(pid: int) -> threading.Lock:
+    """Two agents that opened at once could not tell whose descriptors were whose."""
+    return threading.Lock()
+
+
+@functools.cache
+def _libucs() -> ctypes.CDLL:
+    return ctypes.CDLL(os.fsdecode(_LIBUCS.findall(Path("/proc/self/maps").read_bytes())[0]))
+
+
+@functools.cache
+def _stand_in(pid: int, number: int) -> None:
+    """Give UCX an empty epoll set under the number that it knows, and serve it. Once a process."""
+    ucs = _libucs()
+    ucs.ucs_async_global_init()  # Forgets the parent's handlers, and a lock that it may have held.
+    events = select.epoll()
+    os.dup2(events.fileno(), number)
+
+    def serve() -> None:
+        while True:
+            for fd, mask in events.poll():
+                which = sum(theirs for ours, theirs in _EVENTS.items() if mask & ours)
+                ucs.ucs_async_dispatch_handlers(
+                    ctypes.byref(ctypes.c_int(fd)), ctypes.c_size_t(1), which
+                )
+
+    threading.Thread(target=serve, name="kvpeer-ucx", daemon=True).start()

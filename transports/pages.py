@@ -1,0 +1,33 @@
+"""The calls on memory that Python's `mmap` lacks, because they name addresses."""
+
+import ctypes
+import mmap
+import os
+
+PROT_NONE = 0
+MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+SCRATCH = _MAP_NORESERVE | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+libc = ctypes.CDLL(None, use_errno=True)
+_address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+libc.mmap.argtypes = [_address, _size, _int, _int, _int, ctypes.c_long]
+libc.mremap.argtypes = [_address, _size, _size, _int, _address]
+libc.munmap.argtypes = [_address, _size]
+libc.madvise.argtypes = [_address, _size, _int]
+libc.mincore.argtypes = [_address, _size, ctypes.c_char_p]
+libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def blank(start: int, size: int) -> None:
+    """Replace a range with private scratch pages, where writes do no harm."""
+    # Strict overcommit may refuse that much scratch, but never a range with no access.
+    for access in (mmap.PROT_READ | mmap.PROT_WRITE, PROT_NONE):
+        if libc.mmap(start, size, access, MAP_FIXED | SCRATCH, -1, 0) != -1:
+            return
+    code = ctypes.get_errno()
+    raise OSError(code, f"cannot cover the pool's pages: {os.strerror(code)}")
