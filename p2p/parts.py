@@ -6,7 +6,8 @@ from pathlib import Path
 
 from p2p.core.settings import Settings
 from transports import ControlLink, DataTransport
-from transports.address import Address
+from transports.address import Address, resolve_with_system
+from transports.interfaces import interface_of
 
 SECRET_VARIABLE = "KVPEER_SECRET"
 MAX_SECRET_BYTES = 4096
@@ -27,14 +28,33 @@ def open_link(settings: Settings) -> ControlLink:
 def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> DataTransport:
     from transports.nixl import NixlTransport
 
+    interface = data_interface(settings)
     return NixlTransport(
         pool,
         block_bytes,
         backends=settings.backends,
         num_threads=settings.num_threads,
         allow_cma=settings.allow_cma,
-        loopback=Address.parse(settings.listen).is_loopback,
+        loopback=interface == "lo",
+        interface=interface,
     )
+
+
+def data_interface(settings: Settings) -> str | None:
+    """The interface of `listen`, or of `advertise` with a wildcard. None leaves it to UCX."""
+    from transports.zmq.names import find_ips
+
+    listen = address = Address.parse(settings.listen)
+    if listen.is_wildcard and settings.advertise:
+        address = Address.parse(settings.advertise, default_port=0)
+    try:
+        ip = find_ips(address, resolve_with_system)[0]
+    except OSError:
+        return None  # An advertised name need only resolve elsewhere.
+    if ip.is_loopback:
+        return None if listen.is_wildcard else "lo"
+    interface = interface_of(ip)
+    return None if interface == "lo" else interface  # A routed IP on `lo` may come in by any.
 
 
 def _read_secret(settings: Settings) -> bytes | None:

@@ -40,6 +40,11 @@ class Outcome(Enum):
     REFUSED = auto()  # Nothing was posted, so nothing will land.
     BROKEN = auto()  # The sources are no longer read, but bytes already sent may still land.
     UNKNOWN = auto()  # Not an ending: the write is in trouble and may still be running.
+    MOVING = auto()  # Not an ending: its bytes, or those queued ahead of it, are reaching the host.
+
+    @property
+    def is_ending(self) -> bool:
+        return self not in (Outcome.UNKNOWN, Outcome.MOVING)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +55,15 @@ class Completion:
 
 
 class DataTransport(Protocol):
-    """Called from one thread, except for `fence_window`. Only that and `close` may wait."""
+    """Called from one thread, except for `fence_window`. Only that and `close` may wait.
+
+    A transport may also have any of these. `ask_for_moving` and `getattr` allow for their absence.
+
+        report_moving()          from now on, `poll` also gives MOVING for a write that is slow
+        windows_left             how many more fences can open a window of their own
+        reuse_window(endpoint)   the caller knows that nobody will write to this fenced one again
+        needs_new_window         true if no new peer can reach the present window until a fence
+    """
 
     def start(self, wake: Callable[[], None]) -> Endpoint:
         """Open the first window. `wake` is called, from any thread, when `poll` has news."""
@@ -80,3 +93,8 @@ class DataTransport(Protocol):
 
     def close(self) -> None:
         """Fence both ways, in bounded time. Afterwards the pool is neither read nor written."""
+
+
+def ask_for_moving(transport: DataTransport) -> None:
+    """MOVING is sent only on request, since a caller that has not heard of it would see an end."""
+    getattr(transport, "report_moving", lambda: None)()

@@ -11,12 +11,39 @@ import re
 
 EPOLL = "anon_inode:[eventpoll]"
 
+# A NIXL agent takes 14 on loopback, and 2 for each further interface. A process's first takes 5
+# more. A peer takes 4 for the control link, and one for each sending agent of either node.
+PER_AGENT = 24
+_PER_LINK = 4
+# What must be free for each step, so that the least urgent fails first and a fence still works.
+TO_ATTACH = 4
+TO_DIAL = PER_AGENT + _PER_LINK + TO_ATTACH
+_KEPT_FREE = TO_DIAL + 2 * PER_AGENT  # For agents that are being replaced, and for the engine.
+
 _SCAN_STEP = 256
 _WATCHED = re.compile(rb"^tfd: *(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
 
 _libc = ctypes.PyDLL(None)
 _libc.read.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
 _libc.readlink.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t]
+
+
+def room_for_peers(num_threads: int) -> int:
+    """How many more fit in the process's limit. At 0, an idle peer should make way for a new one.
+
+    A peer opens its descriptors over its first loads, and closes them a second after it is hung up.
+    """
+    return max(0, (_free() - _KEPT_FREE) // (_PER_LINK + 2 * num_threads))
+
+
+def shortage(needed: int) -> str | None:
+    """Says so if fewer than `needed` descriptors are free."""
+    if (free := _free()) >= needed:
+        return None
+    return (
+        f"this process is out of file descriptors ({free} of {_limit()} are free): "
+        "raise `ulimit -n`, or lower max_peers"
+    )
 
 
 def name_of(fd: int) -> str:
@@ -43,6 +70,10 @@ def watched_by(epoll: int) -> dict[int, str]:
         if name.startswith("anon_inode:") or name.endswith(f":[{int(inode, 16)}]"):
             found[int(number)] = name
     return found
+
+
+def _free() -> int:
+    return _limit() - len(_open_numbers())
 
 
 def _limit() -> int:

@@ -11,7 +11,7 @@ import ctypes
 import mmap
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
 from transports.descriptors import EPOLL, is_channel, open_descriptors, watched_by
@@ -44,6 +44,12 @@ class Home:
                 f"this tier belongs to process {self._pid}, and a forked child cannot use it: "
                 "make a new Tier or PromptCache in the child, after the fork"
             )
+
+
+def lock_per_process() -> Callable[[], threading.Lock]:
+    """A child gets a new lock, since a thread that it lacks may hold the parent's."""
+    locks: dict[int, threading.Lock] = {}
+    return lambda: locks.setdefault(os.getpid(), threading.Lock())
 
 
 def make_private_in_children(buffer: mmap.mmap) -> None:

@@ -177,6 +177,15 @@ def new_tiers_work_in_children_and_grandchildren(cma):
         generation(b"child", parent, b"parent", grandchild)
 
 
+def a_child_forked_after_the_close_starts_afresh(cma):
+    peer, node = Child(allow_cma=cma), Node(allow_cma=cma)
+    exchange(node, peer, 1)
+    node.transport.close()
+
+    assert succeeds(fork(lambda: exchange(Node(allow_cma=cma), peer, 3)))
+    peer.kill()
+
+
 def a_childs_agents_stay_out_of_the_parents_epoll_sets(cma):
     peer, node = Child(allow_cma=cma), Node(allow_cma=cma)
     exchange(node, peer, 1)
@@ -211,7 +220,7 @@ def forks_amid_fences_and_writes(cma):
         assert own.write(own.endpoint, [0], [1]) is Outcome.DONE
 
     with repeating(node.fence_window), repeating(lambda: node.write(peer.endpoint)):
-        assert all([succeeds(fork_and_leave(child)) for _ in range(5)])
+        assert all(succeeds(fork_and_leave(child)) for _ in range(5))
     exchange(node, peer, 1)
     peer.kill()
 

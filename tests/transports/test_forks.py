@@ -34,9 +34,13 @@ def test_a_node_that_forks(story, path):
     run(story, path)
 
 
-def test_forks_amid_fences_and_writes():
-    run("forks_amid_fences_and_writes", "tcp")
-
-
-def test_a_pool_is_private_in_a_child():
-    run("a_pool_is_private_in_a_child", "cma")
+@pytest.mark.parametrize(
+    "story",
+    [
+        "forks_amid_fences_and_writes",
+        "a_child_forked_after_the_close_starts_afresh",
+        "a_pool_is_private_in_a_child",
+    ],
+)
+def test_whichever_the_path(story):
+    run(story, "cma")

@@ -246,7 +246,12 @@ def test_an_oversized_frame_is_a_loss(link):
     assert "over the limit" in loss(a).detail
 
 
-def test_frames_of_the_wrong_shape_or_from_a_bad_identity_are_dropped(link, dealer):
+@pytest.mark.parametrize("through_pyzmq", [False, True])
+def test_frames_of_the_wrong_shape_or_from_a_bad_identity_are_dropped(
+    link, dealer, monkeypatch, through_pyzmq
+):
+    if through_pyzmq:
+        monkeypatch.setattr(frames, "_libzmq", None)
     a = link()
     for identity in [None, b"no-port", b"host:0", b"\xff:1"]:
         stranger = dealer(identity, a.address)
@@ -259,11 +264,45 @@ def test_frames_of_the_wrong_shape_or_from_a_bad_identity_are_dropped(link, deal
     assert take(a) == [Received("stock:1", b"good")]
 
 
-def test_a_new_connection_takes_over_a_live_identity(link):
+def test_a_new_connection_is_heard_beside_an_old_one_with_its_identity(link):
     a, old, new = link(), link(advertise="same:1"), link(advertise="same:1")
     for sender in (old, new):
         sender.send(a.address, b"hello")
         assert take(a) == [Received("same:1", b"hello")]
+
+
+def test_any_names_and_ips_of_one_listener_are_all_heard(link):
+    a, b = link(resolve=lambda _: ["127.0.0.1"]), link("0.0.0.0:0", advertise="127.0.0.1")
+    port = b.address.split(":")[1]
+    names = [f"{host}:{port}" for host in ["127.0.0.1", "127.0.0.2", "localhost", "127.0.0.3"]]
+    for name in names * 2:
+        a.send(name, name.encode())
+        assert wait_until(lambda: a.receive() or b.receive()) == [
+            Received(a.address, name.encode())
+        ]
+
+
+def test_names_of_one_ip_share_a_connection_so_a_router_hears_them_all(link):
+    a = link(resolve=lambda _: ["127.0.0.1"])
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        router.router_handover = 1
+        port = router.bind_to_random_port("tcp://127.0.0.1")
+        first, second, third = (f"{host}:{port}" for host in ["127.0.0.1", "one", "two"])
+
+        def is_heard(name):
+            a.send(name, name.encode())
+            wait_until(lambda: not a.receive() and router.poll(0))
+            return router.recv_multipart() == [a.address.encode(), name.encode()]
+
+        assert all(map(is_heard, [first, second, third, first, second]))
+        a.hang_up(first)
+        wait_until(lambda: not a.receive() and first not in a._outbox._ways)
+        assert is_heard(second)
+
+    assert {(lost.peer, lost.loss) for lost in take(a, 2)} == {
+        (second, Loss.DROPPED),
+        (third, Loss.DROPPED),
+    }
 
 
 def test_a_shared_secret_connects(link):

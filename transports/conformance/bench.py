@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
+from transports.data import Completion, DataTransport, Endpoint, Outcome, Write, ask_for_moving
 from transports.ordered import OrderedTransport, Receive
 
 Factory = Callable[[Sequence[memoryview], int], Sequence[DataTransport]]
@@ -35,6 +35,7 @@ class Node:
         self._ids = itertools.count(1)
         self._endings: dict[int, Completion | None] = {}
         self._unknown: set[int] = set()
+        ask_for_moving(transport)
         self.endpoint = transport.start(lambda: bench.woken.put(self))
 
     def blocks(self, slots: Iterable[int] = range(NUM_BLOCKS)) -> list[bytes]:
@@ -71,7 +72,7 @@ class Node:
             if completion.outcome is Outcome.UNKNOWN:
                 require(operation not in self._unknown, f"{completion} came twice")
                 self._unknown.add(operation)
-            else:
+            elif completion.outcome.is_ending:
                 self._endings[operation] = completion
 
     def close(self) -> None:

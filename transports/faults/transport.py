@@ -65,6 +65,11 @@ class FaultyTransport:
         self._link_free_at = 0.0
         self.set_plan(plan)
 
+    def __getattr__(self, name: str) -> object:
+        if name not in ("report_moving", "windows_left", "reuse_window", "needs_new_window"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
     @property
     def writes_under_way(self) -> int:
         """Those that are held back or running, even if their ending has been reported."""
@@ -224,6 +229,8 @@ class FaultyTransport:
             return heard
         if heard.outcome is Outcome.UNKNOWN:
             return None if victim.reported_unknown or victim.reported_ending else heard
+        if heard.outcome is Outcome.MOVING:
+            return None if victim.reported_ending else heard
         del self._posted[heard.write_id]
         return None if victim.reported_ending else victim.false_ending or heard
 

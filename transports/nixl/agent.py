@@ -16,13 +16,16 @@ from numpy.typing import NDArray
 
 from transports import forks
 from transports.data import Endpoint
+from transports.descriptors import PER_AGENT, shortage
+from transports.interfaces import rdma_ports
 from transports.nixl.bindings import load_bindings
 from transports.nixl.ucx import Footprint
 
 Slots = NDArray[np.int32]
 Handle = NewType("Handle", int)
 
-# The progress thread wakes on network events, so this only sets how often it looks unprompted.
+# UCX's progress thread wakes on network events, so this only sets how often it looks unprompted.
+# LIBFABRIC's sleeps through them, so with any other back end the delay is NIXL's default of 0.
 _PROGRESS_SLEEP_US = 100_000
 _METADATA_HEADER = b"nixlSerDes|Agent"
 
@@ -40,6 +43,20 @@ class AgentOptions:
     backends: tuple[str, ...] = ("UCX",)
     allow_cma: bool = True
     loopback: bool = False
+    interface: str | None = None
+
+    def ucx_settings(self) -> dict[str, str]:
+        settings = {"engine_config": self.ucx_config()}
+        if self.interface and not self.loopback and "UCX_NET_DEVICES" not in os.environ:
+            # Only this setting can hold commas. NIXL adds ":1" to it, which the NUL cuts off.
+            # Nodes of this host that listen on loopback have no other way here than `lo`.
+            settings["device_list"] = ",".join([self.interface, *rdma_ports(), "lo"]) + "\0"
+        return settings
+
+    def describe_devices(self) -> str:
+        if devices := os.environ.get("UCX_NET_DEVICES"):
+            return f"UCX_NET_DEVICES={devices}"
+        return "lo" if self.loopback else self.interface or "any interface"
 
     def ucx_config(self) -> str:
         """NIXL splits this at every comma, and skips a key that the environment sets as UCX_KEY."""
@@ -49,6 +66,8 @@ class AgentOptions:
         ]
         if self.loopback:
             settings.append("NET_DEVICES=lo")
+        elif self.interface:
+            settings.append("TCP_BRIDGE_ENABLE=y")  # UCX skips a bridge, even one that is named.
         if not self.allow_cma:
             settings.append("SHM_DEVICES=")  # Unlike TLS=^cma, this holds under any UCX_TLS.
         return ",".join(settings)
@@ -81,6 +100,7 @@ class Remote:
 
     name: bytes
     slot_list: int
+    connections: dict[int, str]  # The TCP sockets that were dialled for it.
 
 
 class Agent:
@@ -89,6 +109,8 @@ class Agent:
     def __init__(
         self, base_addr: int, num_blocks: int, block_len: int, options: AgentOptions
     ) -> None:
+        if cause := shortage(PER_AGENT):  # UCX may abort the process if it finds out for itself.
+            raise NixlError(cause)
         self._api = api = load_bindings()
         self._handles: set[Handle] = set()
         self._slot_lists: set[int] = set()
@@ -101,14 +123,15 @@ class Agent:
         config.useProgThread = True
         config.useListenThread = False
         config.syncMode = api.NIXL_THREAD_SYNC_NONE
-        config.pthrDelay = _PROGRESS_SLEEP_US
+        config.pthrDelay = _PROGRESS_SLEEP_US if set(options.backends) == {"UCX"} else 0
         # NIXL destroys an agent when its last reference goes, so this must stay the only one.
-        # The name is new each time, because peers refuse a known name with a new address.
         self._nixl: Any = None
         self._footprint = Footprint()
+        self._options = options
         try:
             with forks.held_off(), self._footprint.recording():
                 forks.keep_from_children(self, {})
+                # The name is new each time, because peers refuse a known name with a new address.
                 self._nixl = api.nixlAgent(f"kvpeer-{uuid.uuid4().hex}", config)
                 self._create_backends(options)
             self._call("registerMem", self._region, [])
@@ -122,12 +145,18 @@ class Agent:
     def open_handles(self) -> int:
         return len(self._handles)
 
+    @property
+    def is_deaf(self) -> bool:
+        return self._footprint.is_deaf
+
     def attach(self, target: Endpoint) -> Remote:
         """After a failure, this agent may refuse the target's name for good."""
+        before = self._footprint.connections()
         name = self._call("loadRemoteMD", target.metadata)
+        dialled = dict(self._footprint.connections().items() - before.items())
         try:
             runs = [(target.base_addr, target.num_blocks)]
-            return Remote(name, self._describe(name, runs, target.block_len))
+            return Remote(name, self._describe(name, runs, target.block_len), dialled)
         except NixlError:
             self._call("invalidateRemoteMD", name)
             raise
@@ -182,7 +211,7 @@ class Agent:
         for backend in options.backends:
             if backend not in available:
                 raise NixlError(f"NIXL has no back end {backend!r}, only {', '.join(available)}")
-            settings = {"engine_config": options.ucx_config()} if backend == "UCX" else {}
+            settings = options.ucx_settings() if backend == "UCX" else {}
             self._call("createBackend", backend, settings)
 
     def _describe(self, owner: str | bytes, runs: list[tuple[int, int]], block_len: int) -> int:
@@ -204,6 +233,11 @@ class Agent:
             return getattr(self._nixl, method)(*arguments)
         except Exception as error:  # NIXL's exceptions have no base class of their own.
             disconnected = isinstance(error, self._api.nixlRemoteDisconnectError)
-            failure = (Disconnected if disconnected else NixlError)(f"{method}: {error}")
+            detail = f"{method}: {error}"
+            if disconnected or method == "loadRemoteMD":
+                detail += f" (the writer's data plane uses {self._options.describe_devices()})"
+            if cause := shortage(1):
+                detail += f"; {cause}"
+            failure = (Disconnected if disconnected else NixlError)(detail)
         # Raised out here, it drops the first traceback, which could keep the agent alive.
         raise failure

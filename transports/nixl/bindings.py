@@ -26,6 +26,9 @@ def _choose_package() -> str:
     for variant in _VARIANTS:
         if variant in sys.modules:
             return variant
+    # `nixl` brings the CUDA variants to every machine, and prefers them even on an AMD one.
+    if importlib.util.find_spec("nixl_rocm") and not _torch_build().get("cuda"):
+        return "nixl_rocm"
     if _nixl_would_import_torch():
         for variant in _VARIANTS:
             if importlib.util.find_spec(variant):
@@ -37,8 +40,14 @@ def _nixl_would_import_torch() -> bool:
     """It spends over a second on that, only to confirm that this torch has no CUDA."""
     if any(name in sys.modules for name in _REVEAL_CUDA_VERSION):
         return False
+    build = _torch_build()
+    return bool(build) and not build.get("cuda")
+
+
+def _torch_build() -> dict[str, Any]:
+    """What `torch.version` holds, without importing torch. Empty if there is no torch."""
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
-        return False
+        return {}
     version_file = Path(torch.origin).with_name("version.py")
-    return version_file.exists() and not runpy.run_path(str(version_file)).get("cuda")
+    return runpy.run_path(str(version_file)) if version_file.exists() else {}

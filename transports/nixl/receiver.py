@@ -1,6 +1,7 @@
 """The receiving side: one agent that peers write to, replaced at every fence."""
 
 import logging
+import mmap
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from transports.nixl.agent import (
     can_refuse_cma,
     environment_excludes_cma,
 )
-from transports.nixl.window import NoWindow, Sweeper, Window
+from transports.nixl.window import NoWindow, Sweeper, Window, windows_left
 
 logger = logging.getLogger("kvpeer")
 
@@ -50,13 +51,29 @@ class Receiver:
         self._lock = threading.Lock()  # A fence and `close` may come from different threads.
         self._opening: _Opening | None = None
         self._unfenced: list[_Opening] = []  # One stays here if its fence fails.
+        self._fenced: dict[bytes, Window] = {}  # By the metadata of their endpoints.
         self._sweeper: Sweeper | None = None
         self._closed = False
-        self.cma_refusal: str | None = None
+        self._cma_is_off: str | None = None
         if not options.allow_cma:
-            self.cma_refusal = "allow_cma is off"
+            self._cma_is_off = "allow_cma is off"
         elif environment_excludes_cma():
-            self.cma_refusal = "UCX_TLS leaves it out"
+            self._cma_is_off = "UCX_TLS leaves it out"
+        self.cma_refusal = self._cma_is_off
+
+    @property
+    def windows_left(self) -> int:
+        pool_len = self._num_blocks * self._block_len
+        return windows_left(self._pool_addr % mmap.PAGESIZE + pool_len)
+
+    @property
+    def is_deaf(self) -> bool:
+        opening = self._opening
+        return opening is not None and opening.agent.is_deaf
+
+    def reuse(self, endpoint: Endpoint) -> None:
+        if window := self._fenced.pop(endpoint.metadata, None):
+            window.release()
 
     def reopen(self) -> Endpoint:
         """Fence the present endpoint, if there is one, and open the next."""
@@ -71,9 +88,8 @@ class Receiver:
                 # matters when there is no window to keep a stale writer out of the pool.
                 self._opening = self._open()
             finally:
-                while self._unfenced:
-                    self._unfenced[-1].fence()
-                    self._unfenced.pop()
+                self._finish_fences()
+                if self._fenced:
                     self._start_sweeping()
             return self._opening.agent.endpoint
 
@@ -81,14 +97,17 @@ class Receiver:
         with self._lock:
             self._closed = True
             if self._opening is not None:
-                self._opening.fence()
+                self._unfenced.append(self._opening)
                 self._opening = None
+            self._finish_fences()
             if self._sweeper is not None:
                 self._sweeper.stop()
 
     def _open(self) -> _Opening:
+        before = self._unfenced[-1].window if self._unfenced else None
+        self.cma_refusal = self._cma_is_off
         try:
-            window = Window(self._pool_addr, self._num_blocks * self._block_len)
+            window = Window(self._pool_addr, self._num_blocks * self._block_len, before)
         except NoWindow as reason:
             window = None
             logger.warning("refusing CMA, and fencing less surely on TCP: %s", reason)
@@ -101,9 +120,18 @@ class Receiver:
             agent = Agent(base_addr, self._num_blocks, self._block_len, options)
         except BaseException:
             if window is not None:
-                window.cover()  # Or it would keep the pool's memory for good.
+                window.cover()
+                window.release()  # Nobody has been told of it.
             raise
         return _Opening(agent, window, options.allow_cma)
+
+    def _finish_fences(self) -> None:
+        while self._unfenced:
+            opening = self._unfenced[-1]
+            opening.fence()
+            self._unfenced.pop()
+            if opening.window is not None:
+                self._fenced[opening.agent.endpoint.metadata] = opening.window
 
     def _start_sweeping(self) -> None:
         if self._sweeper is None:

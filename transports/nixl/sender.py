@@ -12,8 +12,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from transports.data import Completion, Endpoint, Outcome
+from transports.descriptors import TO_ATTACH, shortage
 from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, Remote
 from transports.nixl.job import Job
+from transports.nixl.ucx import delivered
 
 logger = logging.getLogger("kvpeer")
 
@@ -32,6 +34,8 @@ _MAX_POLL_S = 0.025
 # A small write ends sooner than a thread can sleep and wake, so it is first polled without pause.
 _SMALL_WRITE_BYTES = 256 << 10
 _EAGER_POLL_S = 200e-6
+# NIXL reports only whole writes, so while a target has writes its TCP counters are read this often.
+MOVING_INTERVAL_S = 0.05
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +54,8 @@ class _Target:
     active_at: float = 0.0
     eager_until: float = 0.0
     poll_at: float = 0.0
+    count_at: float = 0.0
+    delivered: bytes | None = None  # Unread until it has been busy for a whole interval.
     leaving: bool = False
     failed: bool = False  # Its next write must attach it again.
 
@@ -78,6 +84,10 @@ class Sender:
     def next_poll_at(self) -> float:
         return min((target.poll_at for target in self._busy), default=math.inf)
 
+    @property
+    def is_retired(self) -> bool:
+        return self._retired
+
     def accepts(self, job: Job) -> bool:
         """An agent knows one connection per name, and cannot drop one that has writes on it."""
         if self._retired:
@@ -87,7 +97,7 @@ class Sender:
         if failure := self._failed_attaches.get(job.target_name):
             endpoint, failed_at = failure
             return endpoint == job.target and time.monotonic() < failed_at + _SAME_AGENT_RETRY_S
-        return True
+        return not self._agent.is_deaf
 
     def retire(self) -> None:
         self._retired = True
@@ -97,6 +107,9 @@ class Sender:
         return self._retired and (now >= self._close_at or not self._has_unfenced_flights())
 
     def send(self, job: Job) -> None:
+        if job.target_name not in self._targets and (cause := shortage(TO_ATTACH)):
+            self._report(Completion(job.id, Outcome.REFUSED, cause))
+            return
         try:
             target = self._targets.get(job.target_name) or self._attach(job)
         except Exception as error:
@@ -105,6 +118,8 @@ class Sender:
             return
         target.leaving = False
         due_at = target.poll_at if target.flights else math.inf
+        if not target.flights:
+            target.count_at, target.delivered = time.monotonic() + MOVING_INTERVAL_S, None
         try:
             handle = self._agent.prepare(target.remote, job.sources, job.destinations)
         except Exception as error:
@@ -122,6 +137,8 @@ class Sender:
     def poll(self, now: float) -> None:
         for target in [target for target in self._busy if target.poll_at <= now]:
             self._poll_flights(target)
+            if target.flights and now >= target.count_at:
+                self._report_moving(target, now)
             self._schedule(target)
 
     def detach(self, endpoint: Endpoint) -> None:
@@ -185,6 +202,13 @@ class Sender:
                 if not flight.troubled:
                     flight.troubled = True
                     self._report(Completion(flight.write_id, Outcome.UNKNOWN, str(error)))
+
+    def _report_moving(self, target: _Target, now: float) -> None:
+        before, target.delivered = target.delivered, delivered(target.remote.connections)
+        target.count_at = now + MOVING_INTERVAL_S
+        if before and target.delivered and before != target.delivered:
+            for flight in target.flights:
+                self._report(Completion(flight.write_id, Outcome.MOVING))
 
     def _schedule(self, target: _Target) -> None:
         """Set the target's next poll, or let go of it if that is due."""

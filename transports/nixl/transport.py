@@ -21,8 +21,9 @@ class NixlTransport:
     """Writes blocks of `pool` to peers, and lets peers write into it.
 
     Peers on the same host copy straight into the pool (CMA) if it is a shared mapping and
-    `allow_cma` is on. `loopback` keeps UCX on the loopback interface. Where the environment sets
-    `UCX_TLS` or `UCX_NET_DEVICES`, that setting wins, except that it cannot turn CMA back on.
+    `allow_cma` is on. `loopback` keeps UCX on the loopback interface, and `interface` keeps TCP
+    between hosts on that one. Where the environment sets `UCX_TLS` or `UCX_NET_DEVICES`, that
+    setting wins, except that it cannot turn CMA back on.
 
     UCX reports failed connections on stdout. A program that needs its stdout should set
     `UCX_LOG_FILE=stderr` before it starts a transport.
@@ -37,6 +38,7 @@ class NixlTransport:
         num_threads: int = 2,
         allow_cma: bool = True,
         loopback: bool = False,
+        interface: str | None = None,
     ) -> None:
         if pool.readonly or not pool.c_contiguous:
             raise ValueError("the pool must be writable and contiguous")
@@ -53,9 +55,10 @@ class NixlTransport:
         self._wake: Callable[[], None] = lambda: None
         self._completions: list[Completion] = []
         self._completions_lock = threading.Lock()
+        self._reports_moving = False
 
         slots = (address_of(pool), self._num_blocks, block_len)
-        options = AgentOptions(tuple(backends), allow_cma, loopback)
+        options = AgentOptions(tuple(backends), allow_cma, loopback, interface)
         self._receiver = Receiver(*slots, options)
         self._queue = WorkQueue(num_threads)
         open_agent = functools.partial(Agent, *slots, options)
@@ -77,11 +80,30 @@ class NixlTransport:
         """Why peers cannot write here over CMA, or None if they can. Complete after `start`."""
         return self._receiver.cma_refusal
 
+    @property
+    def windows_left(self) -> int:
+        """At 0, a fence still works, but the node then refuses CMA and has no window."""
+        return self._receiver.windows_left
+
+    @property
+    def needs_new_window(self) -> bool:
+        return self._receiver.is_deaf
+
+    def reuse_window(self, endpoint: Endpoint) -> None:
+        """Only on evidence that everyone who was given this fenced endpoint has done with it."""
+        self._home.require()
+        self._receiver.reuse(endpoint)
+
+    def report_moving(self) -> None:
+        self._reports_moving = True
+
     def start(self, wake: Callable[[], None]) -> Endpoint:
         self._home.require()
         self._wake = wake
         try:
             endpoint = self._receiver.reopen()
+            for writer in self._writers:
+                writer.open_sender()
         except BaseException:
             self.close()
             raise
@@ -130,10 +152,13 @@ class NixlTransport:
         for writer in self._writers:
             if writer.is_alive():
                 writer.join()
+            writer.close()  # It may never have started.
         self._receiver.close()
         self._pool.release()
 
     def _report(self, completion: Completion) -> None:
+        if completion.outcome is Outcome.MOVING and not self._reports_moving:
+            return
         with self._completions_lock:
             self._completions.append(completion)
             already_woken = len(self._completions) > 1

@@ -11,16 +11,26 @@ import functools
 import os
 import re
 import select
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from transports import forks
-from transports.descriptors import EPOLL, is_channel, open_descriptors, watched_by
+from transports.descriptors import EPOLL, is_channel, name_of, open_descriptors, watched_by
 
 # UCX's numbers for the events, from ucs/sys/event_set.h.
 _EVENTS = {select.EPOLLIN: 1, select.EPOLLOUT: 2, select.EPOLLERR: 4}
 _LIBUCS = re.compile(rb" (/.*/libucs(?:-[0-9a-f]+)?\.so[.0-9]*)$", re.MULTILINE)
+
+# Fields of Linux's `struct tcp_info`. The second also counts what arrives after a lost packet.
+_BYTES_ACKED = slice(120, 128)
+_PACKETS_DELIVERED = slice(192, 196)
+_TCP_INFO_BYTES = 196
+_libc = ctypes.PyDLL(None)  # It keeps the GIL.
+
+# Two agents that opened at once could not tell whose descriptors were whose.
+_one_at_a_time = forks.lock_per_process()
 
 
 class Footprint:
@@ -29,11 +39,21 @@ class Footprint:
     def __init__(self) -> None:
         self._async_epoll: int | None = None
         self._epolls: list[int] = []
+        self._listeners: dict[int, str] = {}
+
+    @property
+    def is_deaf(self) -> bool:
+        """UCX closes a listener for good if it cannot accept, as when descriptors have run out."""
+        return bool(self._lost_listeners())
+
+    def connections(self) -> dict[int, str]:
+        watched = (member for epoll in self._epolls for member in watched_by(epoll).items())
+        return {fd: name for fd, name in watched if name.startswith("socket:")}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Around the making of the agent's back ends."""
-        with _one_at_a_time(os.getpid()):
+        with _one_at_a_time():
             for parent in forks.inherited:
                 if isinstance(parent, Footprint) and parent._async_epoll is not None:
                     _stand_in(os.getpid(), parent._async_epoll)
@@ -48,15 +68,37 @@ class Footprint:
                 self._epolls.append(epoll)
             elif watched.items() & new.items():
                 self._async_epoll = epoll
+                self._listeners = {
+                    fd: name for fd, name in watched.items() & new.items() if "socket" in name
+                }
                 new[epoll] = EPOLL
+                _libucs()  # Finding it takes a descriptor, and later there may be none.
         forks.keep_from_children(self, new)
 
     @contextlib.contextmanager
     def erasing(self) -> Iterator[None]:
         """Around the agent's destruction."""
-        with _one_at_a_time(os.getpid()):
+        with _one_at_a_time():
+            # UCX keeps a lost listener's handler, and would refuse that number to a later agent.
+            for fd in self._lost_listeners():
+                _libucs().ucs_async_remove_handler(fd, 1)
+            self._listeners = {}
             yield
         forks.forget(self)
+
+    def _lost_listeners(self) -> list[int]:
+        return [fd for fd, name in self._listeners.items() if name_of(fd) != name]
+
+
+def delivered(connections: Mapping[int, str]) -> bytes:
+    """The kernel's counts of what the other hosts have acknowledged. They change if bytes move."""
+    counts = b""
+    for fd, name in connections.items():
+        info, size = ctypes.create_string_buffer(_TCP_INFO_BYTES), ctypes.c_uint(_TCP_INFO_BYTES)
+        _libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+        if name_of(fd) == name:
+            counts += info.raw[_BYTES_ACKED] + info.raw[_PACKETS_DELIVERED]
+    return counts
 
 
 def _native_descriptors() -> dict[int, str]:
@@ -67,12 +109,6 @@ def _native_descriptors() -> dict[int, str]:
             if (name == EPOLL or is_channel(name)) and os.get_inheritable(fd):
                 found[fd] = name
     return found
-
-
-@functools.cache
-def _one_at_a_time(pid: int) -> threading.Lock:
-    """Two agents that opened at once could not tell whose descriptors were whose."""
-    return threading.Lock()
 
 
 @functools.cache

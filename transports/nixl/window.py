@@ -7,55 +7,46 @@ writer names. Taking away the addresses stops both.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import re
+import secrets
 import threading
 from pathlib import Path
 
 from transports import forks
 from transports.pages import PROT_NONE, SCRATCH, blank, libc
 
-_MREMAP_MAYMOVE = 1
-_MREMAP_FIXED = 2
+_MREMAP_TO = 1 | 2  # MREMAP_MAYMOVE | MREMAP_FIXED
+_MREMAP_DONTUNMAP = 4
 _MADV_POPULATE_READ = 22
-_PREFAULT_STEP_BYTES = 32 << 20
+# Mapping or unmapping pages stalls every thread that maps memory. This much takes a millisecond.
+_STEP_BYTES = 32 << 20
+# Between addresses that are aligned to this, Linux moves page tables a GiB at a time.
+_ALIGNMENT = 1 << 30
 
-# A writer may wake at any time, so the addresses of a covered window are never used again.
-# These bounds are an eighth of a process's address space and a sixteenth of its mappings.
-MAX_RESERVED_BYTES = 16 << 40
+# A writer may wake at any time, so the addresses of a covered window are kept until it is known
+# to have none. These bounds are half of a process's address space and a sixteenth of its mappings.
+MAX_RESERVED_BYTES = 64 << 40
 MAX_WINDOWS = 4096
 SWEEP_INTERVAL_S = 5.0
-_windows: list["Window"] = []  # Every one that this process has opened.
+_windows: list["Window"] = []  # Every one whose addresses this process holds.
+_addresses_lock = forks.lock_per_process()  # A sweep must not reach addresses that were given back.
 
 
 class NoWindow(Exception):
     """The pool cannot be mapped again. The message says why."""
 
 
-def _advise(start: int, size: int, advice: int) -> bool:
-    # UCX hooks calls on memory, and holds a lock in them that a child's first agent would need.
-    with forks.held_off():
-        return not libc.madvise(start, size, advice)
+def windows_left(size: int) -> int:
+    unreserved = MAX_RESERVED_BYTES - sum(_aligned(window._size) for window in list(_windows))
+    return max(0, min(MAX_WINDOWS - len(_windows), unreserved // _aligned(size)))
 
 
-def _map_again(start: int, size: int) -> int:
-    pieces = _shared_pieces(start, start + size)
-    window: int = libc.mmap(None, size, PROT_NONE, SCRATCH, -1, 0)
-    if window == -1:
-        raise NoWindow(f"the pool cannot be mapped twice: {os.strerror(ctypes.get_errno())}")
-    for at, end in pieces:
-        # With an old size of 0, mremap maps the same pages again.
-        flags = _MREMAP_MAYMOVE | _MREMAP_FIXED
-        if libc.mremap(at, 0, end - at, flags, window + at - start) == -1:
-            cause = os.strerror(ctypes.get_errno())
-            libc.munmap(window, at - start)  # The failed piece's addresses may no longer be ours.
-            raise NoWindow(f"the pool cannot be mapped twice: {cause}")
-    return window
-
-
-def _shared_pieces(start: int, end: int) -> list[tuple[int, int]]:
-    """The mappings that make up a range. vLLM builds a large pool from several files."""
+def _shared_pieces(start: int, size: int) -> list[tuple[int, int]]:
+    """The mappings that make up a range, in whole pages. vLLM builds a large pool from several."""
+    start, end = start - start % mmap.PAGESIZE, start + size
     pieces: list[tuple[int, int]] = []
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         bounds, access, _ = line.split(maxsplit=2)
@@ -68,20 +59,58 @@ def _shared_pieces(start: int, end: int) -> list[tuple[int, int]]:
     return pieces
 
 
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+@functools.cache
+def _lowest_address(pid: int) -> int:
+    """Far from the heap and the libraries. A forked child's windows must not be where its parent's
+    next will be, since it may be given a TCP port that a stale writer to the parent still dials.
+    """
+    return (1024 + secrets.randbelow(16384)) * _ALIGNMENT
+
+
+def _vacant_address(size: int) -> int:
+    at = _lowest_address(os.getpid())
+    for start, length in sorted((window._start, window._size) for window in list(_windows)):
+        if start < at + size:
+            at = max(at, _aligned(start + length))
+    return at
+
+
+def _advise(start: int, size: int, advice: int) -> bool:
+    # UCX hooks calls on memory, and holds a lock in them that a child's first agent would need.
+    with forks.held_off():
+        return not libc.madvise(start, size, advice)
+
+
+def _cannot_map() -> NoWindow:
+    return NoWindow(f"the pool cannot be mapped twice: {os.strerror(ctypes.get_errno())}")
+
+
 class Window:
-    def __init__(self, pool_addr: int, pool_len: int) -> None:
+    def __init__(self, pool_addr: int, pool_len: int, before: "Window | None" = None) -> None:
+        """It takes the page tables of the window `before`, which is about to be covered.
+
+        That one still works, but has nothing left to unmap, which would take 37 ms a GiB.
+        """
         offset = pool_addr % mmap.PAGESIZE
         self._size = offset + pool_len
-        reserved = self._size + sum(window._size for window in _windows)
-        if len(_windows) >= MAX_WINDOWS or reserved > MAX_RESERVED_BYTES:
+        if not windows_left(self._size):
             raise NoWindow("fences have used up the address space set aside for windows")
-        with forks.held_off():
-            self._start = _map_again(pool_addr - offset, self._size)
+        self._pieces: list[tuple[int, int]]
+        self._pieces = before._pieces if before else _shared_pieces(pool_addr, pool_len)
+        self._closing = self._covered = self._is_bare = False
+        if before and before._closing:
+            before = None  # Its cover failed part of the way, so it is not all the pool's.
+        if before:
+            before._stop_prefaulting()
+        with _addresses_lock(), forks.held_off():
+            self._map(before)
             forks.blank_in_children(self, self._start, self._size)
+            _windows.append(self)
         self.base_addr = self._start + offset
-        self._closing = False
-        self._covered = False
-        _windows.append(self)
         self._prefaulter = threading.Thread(
             target=self._prefault, name="kvpeer-prefault", daemon=True
         )
@@ -89,20 +118,56 @@ class Window:
 
     def cover(self) -> None:
         """Replace the window with private scratch pages, where late writes do no harm."""
-        self._closing = True
-        self._prefaulter.join()
-        with forks.held_off():
-            blank(self._start, self._size)
+        self._stop_prefaulting()
+        step = self._size if self._is_bare else _STEP_BYTES
+        for offset in range(0, self._size, step):
+            start, size = self._start + offset, min(step, self._size - offset)
+            _advise(start, size, mmap.MADV_DONTNEED)  # Unlike mmap, it lets page faults go on.
+            with forks.held_off():
+                blank(start, size)
         self._covered = True
 
+    def release(self) -> None:
+        """Give back the addresses of a covered window that nobody will write to."""
+        with _addresses_lock(), forks.held_off():
+            self._covered = False
+            _windows.remove(self)
+            forks.forget(self)
+            libc.munmap(self._start, self._size)
+
+    def _map(self, before: "Window | None") -> None:
+        hint = _vacant_address(self._size)
+        self._start: int = libc.mmap(hint, self._size, PROT_NONE, SCRATCH, -1, 0)
+        if self._start == -1:
+            raise _cannot_map()
+        moved = 0
+        for at, end in self._pieces:
+            offset, size = at - self._pieces[0][0], end - at
+            to = self._start + offset
+            # Linux before 5.13 cannot move them, nor can any for huge pages.
+            flags = _MREMAP_TO | _MREMAP_DONTUNMAP
+            if before and libc.mremap(before._start + offset, size, size, flags, to) != -1:
+                moved += 1
+            elif libc.mremap(at, 0, size, _MREMAP_TO, to) == -1:  # From size 0: the same pages.
+                error = _cannot_map()
+                libc.munmap(self._start, offset)  # The failed piece's may no longer be ours.
+                raise error
+        if before:
+            before._is_bare = moved == len(self._pieces)
+
+    def _stop_prefaulting(self) -> None:
+        self._closing = True
+        self._prefaulter.join()
+
     def drop_scratch(self) -> None:
-        if self._covered:
-            _advise(self._start, self._size, mmap.MADV_DONTNEED)
+        with _addresses_lock():
+            if self._covered:
+                _advise(self._start, self._size, mmap.MADV_DONTNEED)
 
     def _prefault(self) -> None:
         """Map the pages that the pool already has, or the first writes are a third slower."""
-        for offset in range(0, self._size, _PREFAULT_STEP_BYTES):
-            start, size = self._start + offset, min(_PREFAULT_STEP_BYTES, self._size - offset)
+        for offset in range(0, self._size, _STEP_BYTES):
+            start, size = self._start + offset, min(_STEP_BYTES, self._size - offset)
             resident = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
             if self._closing or libc.mincore(start, size, resident):
                 return
@@ -123,7 +188,7 @@ class Sweeper(threading.Thread):
         stopping = False
         while not stopping:
             stopping = self._stopping.wait(SWEEP_INTERVAL_S)
-            for window in _windows:
+            for window in list(_windows):
                 window.drop_scratch()
 
     def stop(self) -> None:

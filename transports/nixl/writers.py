@@ -4,6 +4,7 @@ A CMA write is copied inside the call that posts it, so writes are posted on thr
 has an agent of its own, which is faster than sharing one and needs no lock around NIXL.
 """
 
+import contextlib
 import logging
 import math
 import threading
@@ -109,8 +110,16 @@ class Writer(threading.Thread):
         self._queue = queue
         self._open_agent = open_agent
         self._report = report
-        # All but the last are retired. A node that never writes never opens one.
-        self.senders: tuple[Sender, ...] = ()
+        self.senders: tuple[Sender, ...] = ()  # All but the last are retired.
+        self._could_not_open = False  # Then only a write is worth another try.
+
+    def open_sender(self) -> None:
+        """On RDMA this registers the whole pool, so it is done before a write needs it."""
+        self._could_not_open = True
+        self.senders += (Sender(self._open_agent(), self._report),)
+        self._could_not_open = False
+        for sender in self.senders[:-1]:
+            sender.retire()
 
     def run(self) -> None:
         while (orders := self._queue.take(self._index, self._next_poll_at())) is not None:
@@ -119,6 +128,12 @@ class Writer(threading.Thread):
             except Exception as error:
                 logger.exception("a NIXL writer failed, and starts again with a new agent")
                 self._close(self.senders, f"the writer failed: {error!r}")
+            if not self._could_not_open and all(sender.is_retired for sender in self.senders):
+                with contextlib.suppress(Exception):  # The next write will say why.
+                    self.open_sender()
+        self.close()
+
+    def close(self) -> None:
         self._close(self.senders, CLOSED)
 
     def _next_poll_at(self) -> float:
@@ -142,10 +157,8 @@ class Writer(threading.Thread):
 
     def _send(self, job: Job) -> None:
         if not (self.senders and self.senders[-1].accepts(job)):
-            for sender in self.senders:
-                sender.retire()
             try:
-                self.senders += (Sender(self._open_agent(), self._report),)
+                self.open_sender()
             except Exception as error:
                 self._report(Completion(job.id, Outcome.REFUSED, f"no sending agent: {error}"))
                 return

@@ -24,6 +24,7 @@ _SIGNATURES = {
     "zmq_msg_init": (c_int, [c_void_p]),
     "zmq_msg_recv": (c_int, [c_void_p, c_void_p, c_int]),
     "zmq_msg_data": (c_void_p, [c_void_p]),
+    "zmq_msg_gets": (c_char_p, [c_void_p, c_char_p]),
     "zmq_msg_more": (c_int, [c_void_p]),
     "zmq_msg_close": (c_int, [c_void_p]),
 }
@@ -65,10 +66,12 @@ def try_send(socket: Socket, frame: bytes) -> bool:
     return True
 
 
-def try_receive(socket: Socket) -> list[bytes]:
-    """The parts of the next message, or none if there is no message."""
+def try_receive(socket: Socket, with_identity: bool = False) -> list[bytes]:
+    """The parts of the next message, if there is one. Its sender's identity may go before them."""
     if _libzmq is None:
-        return socket.recv_multipart(_DONTWAIT) if has_message(socket) else []
+        frames = socket.recv_multipart(_DONTWAIT, copy=False) if has_message(socket) else []
+        identity = [_identity(frames[0])] if frames and with_identity else []
+        return identity + [frame.bytes for frame in frames]
     parts: list[bytes] = []
     message = _Message()
     _libzmq.zmq_msg_init(message)
@@ -76,6 +79,8 @@ def try_receive(socket: Socket) -> list[bytes]:
         while True:
             size = _libzmq.zmq_msg_recv(message, socket.underlying, _DONTWAIT)
             if size >= 0:
+                if with_identity and not parts:
+                    parts.append(_libzmq.zmq_msg_gets(message, b"Identity") or b"")
                 parts.append(ctypes.string_at(_libzmq.zmq_msg_data(message), size))
                 if not _libzmq.zmq_msg_more(message):
                     return parts
@@ -83,3 +88,10 @@ def try_receive(socket: Socket) -> list[bytes]:
                 return []
     finally:
         _libzmq.zmq_msg_close(message)
+
+
+def _identity(frame: zmq.Frame) -> bytes:
+    try:
+        return str(frame.get("Identity")).encode()
+    except (zmq.ZMQError, UnicodeError):
+        return b""

@@ -1,4 +1,8 @@
-"""The receiving half: one ROUTER that every peer dials, and that never sends."""
+"""The receiving half: one socket that every peer dials, and that never sends.
+
+It is a DEALER, which reads all of its connections. A ROUTER reads only one for each identity, so
+a peer that dialled two of this node's IPs would go unheard on one of them.
+"""
 
 import contextlib
 import functools
@@ -40,8 +44,6 @@ def listening(listen: Address, ip: IP) -> Iterator[sockets.socket]:
 class Inbox:
     def __init__(self, socket: Socket, listener: sockets.socket, curve: Curve | None) -> None:
         self.socket = socket
-        # Otherwise a restarted peer is ignored for as long as its old connection seems alive.
-        socket.set(zmq.ROUTER_HANDOVER, 1)
         socket.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES + _CURVE_OVERHEAD_BYTES)
         # Judging a peer is the dialler's job. This only clears away connections of vanished hosts.
         socket.set(zmq.TCP_KEEPALIVE, 1)
@@ -53,11 +55,11 @@ class Inbox:
         socket.bind("tcp://*:*")  # Given a listener, it ignores the address.
 
     def take(self) -> list[Received]:
-        """A bounded batch. The ROUTER takes from its peers in turn, so none can crowd it."""
+        """A bounded batch. The socket takes from its peers in turn, so none can crowd it."""
         batch = []
         size = 0
         for _ in range(_BATCH_FRAMES):
-            parts = try_receive(self.socket)
+            parts = try_receive(self.socket, with_identity=True)
             if len(parts) == 2 and len(parts[1]) <= MAX_FRAME_BYTES:
                 sender = _sender(parts[0])
                 if sender is not None:

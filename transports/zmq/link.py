@@ -11,9 +11,10 @@ import zmq
 
 from transports import forks
 from transports.address import Address, resolve_with_system
+from transports.alarm import Alarm
 from transports.allow import AllowList
 from transports.control import Lost, Received
-from transports.descriptors import name_of
+from transports.descriptors import name_of, shortage
 from transports.zmq.bell import Bell
 from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
@@ -67,7 +68,7 @@ class ZmqLink:
             parts.callback(context.term)
             context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
             context.setsockopt(zmq.LINGER, 0)
-            self._inbox = Inbox(parts.enter_context(context.socket(zmq.ROUTER)), listener, curve)
+            self._inbox = Inbox(parts.enter_context(context.socket(zmq.DEALER)), listener, curve)
             dealers = Dealers(context, self._address, curve, peer_timeout_s)
             self._monitor = parts.enter_context(dealers.monitor)
             self._bell = Bell()
@@ -81,6 +82,9 @@ class ZmqLink:
             self._epoll.register(self._monitor.fileno(), select.EPOLLIN)
             # Each ring is a new edge, so the bell is never read, which would release the GIL.
             self._epoll.register(self._bell.fd, select.EPOLLIN | select.EPOLLET)
+            # libzmq says nothing when it cannot accept, but then the listener stays readable.
+            self._listener_fd, self._alarm = listener.fileno(), Alarm()
+            self._epoll.register(self._listener_fd, select.EPOLLIN | select.EPOLLET)
 
             # libzmq watches the listener and every connection in one epoll set.
             forks.keep_from_children(self, {listener.fileno(): name_of(listener.fileno())})
@@ -113,8 +117,10 @@ class ZmqLink:
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while not self._epoll.closed and not self._has_news():
             sleep_s = min(until, self._outbox.next_deadline()) - time.monotonic()
-            ready = self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 3)
-            if any(fd == self._bell.fd for fd, _ in ready) or time.monotonic() >= until:
+            ready = dict(self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 4))
+            if self._listener_fd in ready and (cause := shortage(1)):
+                self._alarm.sound("cannot accept a peer", cause)
+            if self._bell.fd in ready or time.monotonic() >= until:
                 return
 
     def wake(self) -> None:

@@ -4,12 +4,12 @@
         any of them → lost       sockets freed; frames are dropped until the caller has been told
         any of them → hung up    kept for a moment, to send what is queued
 
-A send takes a hung-up way back into use. A second connection under the same identity would make
-the peer discard what it had not yet read from the first.
+A listener that is a ROUTER, as in stock vLLM, stops reading one connection when a second has the
+same identity. So a send takes a hung-up way back into use, and names that resolve to one IP and
+port share a *connection*.
 """
 
 import itertools
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,16 +17,24 @@ from dataclasses import dataclass, field
 import zmq
 
 from transports.address import IP, Address
+from transports.alarm import Alarm
 from transports.allow import AllowList
 from transports.control import MAX_FRAME_BYTES, Loss, Lost
+from transports.descriptors import TO_DIAL, shortage
 from transports.zmq.dealers import MAX_QUEUED_FRAMES, Dealers
 from transports.zmq.frames import Socket, try_send
 from transports.zmq.names import Resolver
 
 LINGER_S = 0.5
-_QUIET_S = 10.0
 
-logger = logging.getLogger("kvpeer")
+
+@dataclass(slots=True, eq=False)
+class _Connection:
+    place: tuple[IP, int]
+    ticket: bytes
+    dealer: Socket
+    peers: set[str] = field(default_factory=set)
+    is_open: bool = False
 
 
 @dataclass(slots=True)
@@ -34,7 +42,7 @@ class _Way:
     peer: str
     address: Address
     ticket: bytes  # Tells this way's news from that of an earlier way to the same peer.
-    dealer: "Socket | None" = None
+    connection: _Connection | None = None
     backlog: list[bytes] = field(default_factory=list)  # Frames that wait for the name.
 
 
@@ -49,10 +57,12 @@ class Outbox:
         self._tickets = itertools.count()
         self._ways: dict[str, _Way] = {}
         self._by_ticket: dict[bytes, _Way] = {}
+        self._connections: dict[bytes, _Connection] = {}  # By ticket.
+        self._by_place: dict[tuple[IP, int], _Connection] = {}
         # Each kind of deadline has one duration, so insertion order is also expiry order.
         self._connect_by: dict[str, float] = {}
         self._free_at: dict[str, float] = {}
-        self._quiet_until = 0.0
+        self._alarm = Alarm()
         self.losses: dict[str, Lost] = {}  # Not yet told to the caller.
 
     def send(self, peer: str, frame: bytes) -> None:
@@ -64,12 +74,8 @@ class Outbox:
             return
         if len(frame) > MAX_FRAME_BYTES:
             self._lose(way, Loss.DROPPED, f"a frame of {len(frame)} bytes is over the limit")
-        elif way.dealer is None and len(way.backlog) < MAX_QUEUED_FRAMES:
-            way.backlog.append(frame)
-        elif way.dealer is None or not try_send(way.dealer, frame):
-            self._read_reports()  # A connection that has just failed looks like a full queue.
-            if peer in self._ways:
-                self._lose(way, Loss.DROPPED, "the peer is not reading, and its queue is full")
+        else:
+            self._queue(way, frame)
 
     def hang_up(self, peer: str) -> None:
         self.losses.pop(peer, None)
@@ -90,7 +96,7 @@ class Outbox:
             self._free(self._ways[peer])
         for peer in _expired(self._connect_by):
             way = self._ways[peer]
-            problem = "its name did not resolve" if way.dealer is None else "it did not answer"
+            problem = "its name did not resolve" if way.connection is None else "it did not answer"
             self._lose(way, Loss.REFUSED, f"{problem} within {self._dial_timeout_s:g} s")
 
     def next_deadline(self) -> float:
@@ -101,6 +107,14 @@ class Outbox:
         for way in list(self._ways.values()):
             self._free(way, linger_ms=round(1000 * LINGER_S))
         self.losses.clear()
+
+    def _queue(self, way: _Way, frame: bytes) -> None:
+        if way.connection is None and len(way.backlog) < MAX_QUEUED_FRAMES:
+            way.backlog.append(frame)
+        elif way.connection is None or not try_send(way.connection.dealer, frame):
+            self._read_reports()  # A connection that has just failed looks like a full queue.
+            if way.peer in self._ways:
+                self._lose(way, Loss.DROPPED, "the peer is not reading, and its queue is full")
 
     def _dial(self, peer: str) -> None:
         try:
@@ -122,33 +136,43 @@ class Outbox:
         """Dial the very IP that was checked, so that a name cannot change its meaning between."""
         allowed = [ip for ip in ips if self._allow.objection(ip) is None]
         if not allowed:
-            self._forbid(way, str(self._allow.objection(ips[0])))
+            self._decline(way, Loss.DENIED, str(self._allow.objection(ips[0])))
             return
+        place = (allowed[0], way.address.port)
         try:
-            way.dealer = self._dealers.open(way.ticket, allowed[0], way.address.port)
-        except zmq.ZMQError as error:
-            self._lose(way, Loss.REFUSED, f"cannot open a socket: {error}")
+            way.connection = connection = self._by_place.get(place) or self._open(place, way.ticket)
+        except (OSError, zmq.ZMQError) as error:
+            self._decline(way, Loss.REFUSED, f"cannot open a socket: {error}")
             return
-        # The backlog fits the queue, so a send fails only with the connection, which is reported.
+        connection.peers.add(way.peer)
+        if connection.is_open:
+            del self._connect_by[way.peer]
         for frame in way.backlog:
-            if not try_send(way.dealer, frame):
-                break
+            if way.peer in self._ways:
+                self._queue(way, frame)
         way.backlog.clear()
 
-    def _forbid(self, way: _Way, objection: str) -> None:
+    def _open(self, place: tuple[IP, int], ticket: bytes) -> _Connection:
+        if cause := shortage(TO_DIAL):  # libzmq would find out on its own thread, and not say.
+            raise OSError(cause)
+        connection = _Connection(place, ticket, self._dealers.open(ticket, *place))
+        self._connections[ticket] = self._by_place[place] = connection
+        return connection
+
+    def _decline(self, way: _Way, loss: Loss, cause: str) -> None:
         """A peer that is not dialled back hears nothing, so only this log can say why."""
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _QUIET_S
-            logger.warning("did not dial %s: %s", way.peer, objection)
-        self._lose(way, Loss.DENIED, objection)
+        self._alarm.sound(f"did not dial {way.peer}", cause)
+        self._lose(way, loss, cause)
 
     def _read_reports(self) -> None:
         for report in self._dealers.reports():
-            way = self._by_ticket.get(report.ticket)
-            if way is not None and report.loss is None:
-                self._connect_by.pop(way.peer, None)
-            elif way is not None and report.loss is not None:
-                self._lose(way, report.loss, report.detail)
+            if connection := self._connections.get(report.ticket):
+                connection.is_open = report.loss is None
+                for peer in list(connection.peers):
+                    if report.loss is None:
+                        self._connect_by.pop(peer, None)
+                    else:
+                        self._lose(self._ways[peer], report.loss, report.detail)
 
     def _lose(self, way: _Way, loss: Loss, detail: str) -> None:
         if way.peer not in self._free_at:
@@ -159,8 +183,11 @@ class Outbox:
         del self._ways[way.peer], self._by_ticket[way.ticket]
         self._connect_by.pop(way.peer, None)
         self._free_at.pop(way.peer, None)
-        if way.dealer is not None:
-            self._dealers.close(way.dealer, linger_ms)
+        if connection := way.connection:
+            connection.peers.remove(way.peer)
+            if not connection.peers:
+                del self._connections[connection.ticket], self._by_place[connection.place]
+                self._dealers.close(connection.dealer, linger_ms)
 
 
 def _expired(deadlines: dict[str, float]) -> list[str]:

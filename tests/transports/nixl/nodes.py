@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.waiting import wait_until
-from transports import Outcome, Write
+from transports import Write
 from transports.nixl import NixlTransport
 from transports.nixl.agent import Agent, AgentOptions, NixlError
 
@@ -82,7 +82,7 @@ class Node:
         return [completion.outcome for completion in self.completions(write_id)]
 
     def ending(self, write_id):
-        wait_until(lambda: set(self.outcomes(write_id)) - {Outcome.UNKNOWN})
+        wait_until(lambda: any(outcome.is_ending for outcome in self.outcomes(write_id)))
         return self.outcomes(write_id)[-1]
 
     def write(self, target, sources=None, destinations=None):

@@ -1,18 +1,21 @@
 """Each NIXL call fails in turn, under a real agent that writes to another process."""
 
+import itertools
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support.waiting import wait_until
+from tests.transports.nixl.nodes import process_usage
 from transports import Outcome, Write
 from transports.nixl import NixlTransport, agent
-from transports.nixl.agent import Agent
+from transports.nixl.agent import Agent, NixlError
 from transports.nixl.bindings import load_bindings
 
 pytestmark = pytest.mark.usefixtures("no_settling")
 
-DONE, REFUSED, BROKEN, UNKNOWN = Outcome
+DONE, REFUSED, BROKEN, UNKNOWN, _ = Outcome
 
 
 class FaultyBindings:
@@ -91,11 +94,59 @@ def outcomes_of_a_write(writer, peer):
 
 def test_a_failure_before_posting_is_a_refusal(nixl, writer, peer):
     writer.fill(1)
-    for method in ["createBackend", "registerMem", "prepXferDlist", "loadRemoteMD", "makeXferReq"]:
+    for method in ["makeXferReq", "prepXferDlist", "loadRemoteMD"]:
         nixl.fail(method)
         assert outcomes_of_a_write(writer, peer) == [REFUSED], method
         nixl.faults.clear()
     assert peer.is_blank()
+
+
+@pytest.mark.parametrize("method", ["createBackend", "registerMem", "prepXferDlist"])
+def test_an_agent_that_cannot_be_replaced_is_tried_again_for_each_write(nixl, writer, peer, method):
+    assert outcomes_of_a_write(writer, peer) == [DONE]
+    nixl.fail(method)
+    nixl.fail("postXferReq")
+    assert outcomes_of_a_write(writer, peer) == [BROKEN]
+
+    for _ in range(2):
+        assert outcomes_of_a_write(writer, peer) == [REFUSED]
+
+
+def test_agents_register_the_pool_before_a_write_needs_them(nixl, node, peer):
+    registered = []
+    nixl.faults["registerMem"] = lambda call: registered.append(call())
+    writer = node(num_threads=3)
+    assert len(registered) == 4  # The receiver's too.
+    assert {writer.write(peer.endpoint) for _ in range(12)} == {DONE}
+    assert len(registered) == 4
+
+    nixl.fail("postXferReq")
+    assert writer.write(peer.endpoint) is BROKEN
+    wait_until(lambda: len(registered) == 5)
+
+
+def test_a_sending_agent_that_cannot_open_fails_the_start_and_leaks_nothing(nixl, node):
+    node().transport.close()  # UCX keeps a little from its first use.
+    before, calls = process_usage()["descriptors"], itertools.count()
+    nixl.faults["registerMem"] = lambda call: call() if next(calls) < 2 else 1 / 0
+
+    with pytest.raises(NixlError, match="registerMem"):
+        node()
+
+    assert process_usage()["descriptors"] <= before
+
+
+@pytest.mark.parametrize(
+    ("backends", "sleeps"),
+    [(["UCX"], True), (["LIBFABRIC"], False), (["UCX", "LIBFABRIC"], False)],
+)
+def test_only_ucx_gets_the_long_progress_delay(nixl, node, backends, sleeps):
+    nixl.nixlAgent = Mock(side_effect=NixlError("far enough"))
+
+    with pytest.raises(NixlError, match="far enough"):
+        node(backends=backends)
+
+    assert bool(nixl.nixlAgent.call_args.args[1].pthrDelay) is sleeps
 
 
 def test_a_failed_post_ends_at_once(nixl, writer, peer):

@@ -222,3 +222,66 @@ def test_a_window_whose_cover_failed_is_covered_by_the_next_fence(node, monkeypa
     receiver.transport.fence_window()
     ctypes.memset(receiver.endpoint.base_addr, 1, BLOCK_LEN)
     assert not receiver.blocks.any()
+
+
+def test_a_fence_hands_its_mapped_pages_on_and_does_not_unmap_them(node, monkeypatch):
+    monkeypatch.setattr(window.Window, "_prefault", lambda _: None)
+    receiver = node()
+    old = receiver.endpoint.base_addr
+    ctypes.memset(old, 1, 16 * BLOCK_LEN)
+
+    assert mapped_kib(receiver.fence_window().base_addr) == 16 * BLOCK_LEN >> 10
+    assert ctypes.string_at(receiver.endpoint.base_addr, 1) == b"\1"
+    assert ctypes.string_at(old, 1) == b"\0"
+
+
+def test_where_pages_cannot_be_handed_on_they_go_in_steps(node, peer, monkeypatch):
+    monkeypatch.setattr(window, "_MREMAP_DONTUNMAP", 1 << 20)  # As unknown as on an old kernel.
+    monkeypatch.setattr(window, "_STEP_BYTES", BLOCK_LEN)
+    monkeypatch.setattr(window, "blank", blank := Mock(wraps=window.blank))
+    receiver = node()
+
+    assert not bytes_land_late(receiver, peer, receiver.fence_window)
+
+    assert [call.args[1] for call in blank.call_args_list] == [BLOCK_LEN] * 16
+    assert peer.write(receiver.endpoint) is Outcome.DONE
+    assert receiver.blocks.all()
+
+
+@pytest.mark.usefixtures("no_settling")
+@pytest.mark.parametrize("all_of_them", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_pool_of_500_gib_has_a_hundred_windows_and_reuses_them(node, monkeypatch, all_of_them):
+    pool = mmap.mmap(-1, 500 << 30, flags=mmap.MAP_SHARED | MAP_NORESERVE)
+    receiver = node(block_len=1 << 20, buffer=pool, num_threads=1)
+    transport, fenced = receiver.transport, []
+    assert transport.windows_left > 100
+    if not all_of_them:
+        monkeypatch.setattr(window, "MAX_WINDOWS", len(window._windows) + 2)
+
+    for left in reversed(range(transport.windows_left)):
+        fenced.append(receiver.endpoint)
+        receiver.fence_window()
+        assert (transport.windows_left, receiver.cma_refusal()) == (left, None)
+    fenced.append(receiver.endpoint)
+    receiver.fence_window()
+    assert "address space" in receiver.cma_refusal()
+    for endpoint in fenced * 2:
+        transport.reuse_window(endpoint)
+
+    assert transport.windows_left == len(fenced)
+    transport.reuse_window(receiver.fence_window())  # The open one is not given back.
+    assert (transport.windows_left, receiver.cma_refusal()) == (len(fenced) - 1, None)
+    receiver.blocks[0] = 1
+    assert receiver.write(receiver.endpoint, [0], [len(receiver.blocks) - 1]) is Outcome.DONE
+    assert receiver.blocks[-1].all()
+
+
+def test_a_window_that_nobody_was_told_of_is_given_back(node, monkeypatch):
+    transport = node().transport
+    left = transport.windows_left
+    monkeypatch.setattr("transports.nixl.receiver.Agent", Mock(side_effect=NixlError("no agent")))
+
+    with pytest.raises(NixlError, match="no agent"):
+        transport.fence_window()
+
+    assert transport.windows_left == left

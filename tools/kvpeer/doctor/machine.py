@@ -1,6 +1,7 @@
 """Checks of this machine. The path and the fence are tried with real writes, not inferred."""
 
 import mmap
+import os
 import re
 import resource
 import tempfile
@@ -15,10 +16,12 @@ from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, failed, ok, warning
 from kvpeer.doctor.writer import BLOCK_BYTES, FILL, NUM_BLOCKS, Writer
 from p2p import Settings, open_link, open_transport
+from p2p.parts import data_interface
 from tiering.sizes import format_size
 from transports import DataTransport, Endpoint
+from transports.interfaces import RDMA_DEVICES
 
-RDMA_DEVICES = Path("/sys/class/infiniband")
+INTERFACES = Path("/sys/class/net")
 
 # With UCX_PROTO_INFO set, UCX logs a table for each operation on each connection. This finds the
 # lanes in the last row, for the largest messages, of writes to another process.
@@ -30,6 +33,7 @@ _UCX_FIX = "unset UCX_TLS and UCX_NET_DEVICES, or name transports and devices th
 
 def check_machine(settings: Settings) -> Iterator[Finding]:
     yield _check_listening(settings)
+    yield check_interface(settings)
     yield from _check_data_plane(settings)
     devices = sorted(path.name for path in RDMA_DEVICES.glob("*"))
     if devices:
@@ -37,6 +41,31 @@ def check_machine(settings: Settings) -> Iterator[Finding]:
     else:
         yield ok("RDMA", "no device, so blocks travel between hosts by TCP")
     yield check_locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], bool(devices))
+
+
+def check_interface(settings: Settings) -> Finding:
+    """Which interface TCP moves blocks on."""
+    interface, chosen = data_interface(settings), os.environ.get("UCX_NET_DEVICES")
+    if chosen:
+        others = [name for name in chosen.split(",") if (INTERFACES / name).exists()]
+        if not interface or not others or interface in others:
+            return ok("interface", f"UCX_NET_DEVICES picks {chosen}")
+        return warning(
+            "interface",
+            f"this node is dialled on {interface}, but UCX_NET_DEVICES moves blocks on {chosen}",
+            f"unset UCX_NET_DEVICES, unless peers can reach {chosen}",
+        )
+    if interface is None:
+        return warning(
+            "interface",
+            "neither `listen` nor `advertise` is an interface's IP, so UCX may pick any",
+            "set UCX_NET_DEVICES to the interfaces that peers can reach",
+        )
+    state = INTERFACES / interface / "operstate"
+    if state.exists() and state.read_text().strip().endswith("down"):
+        fix = "bring it up, or listen on the IP of another"
+        return failed("interface", f"{interface}, which this node listens on, is down", fix)
+    return ok("interface", f"TCP moves blocks on {interface}")
 
 
 def check_locked_memory(limit: int, has_rdma: bool) -> Finding:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, Verdict, failed, ok, warning
+from kvpeer.doctor.machine import check_interface
 from kvpeer.flags import GivenSettings
 from kvpeer.peers import Deadline, meet, open_tier
 from p2p import Layout, PeerError, PeerInfo, Reason, Settings
@@ -128,7 +129,7 @@ def _move_a_block(tier: Tier, info: PeerInfo, address: str) -> Finding:
         "UCX uses ports of its own: open them (UCX_TCP_PORT_RANGE picks which), and give both "
         "nodes a UCX_TLS and UCX_NET_DEVICES that reach each other"
     )
-    text = f"{result.reason}: {result.detail}"
+    text = f"{result.reason}: {result.detail}; here, {check_interface(tier.settings).text}"
     return failed("data path", text, _overload_or(result.reason, fix))
 
 

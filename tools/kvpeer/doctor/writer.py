@@ -33,7 +33,7 @@ class Writer:
         while self._has_news.wait(max(0, give_up_at - time.monotonic())):
             self._has_news.clear()
             for completion in self._transport.poll():
-                if completion.write_id == write.id:
+                if completion.write_id == write.id and completion.outcome.is_ending:
                     is_done = completion.outcome is Outcome.DONE
                     return "" if is_done else completion.detail or "it failed"
         return f"it did not end in {self._timeout_s:g} s"

@@ -81,7 +81,7 @@ class Audit:
         self._writes[write.id] = self._unended[write.id] = _Posted(keys, asks)
 
     def write_ended(self, id: int, outcome: Outcome) -> None:
-        if outcome is not Outcome.UNKNOWN and id in self._unended:
+        if outcome.is_ending and id in self._unended:
             self._unended.pop(id).ending = outcome
 
     def read(self, write: Write, index: int) -> None:
