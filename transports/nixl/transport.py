@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 
 from transports.data import Completion, Endpoint, Outcome, Write
+from transports.forks import Home
 from transports.nixl.agent import Agent, AgentOptions
 from transports.nixl.job import MAX_BLOCKS, Job
 from transports.nixl.receiver import Receiver
-from transports.nixl.window import address_of
 from transports.nixl.writers import CLOSED, WorkQueue, Writer
+from transports.pages import address_of
 
 logger = logging.getLogger("kvpeer")
 
@@ -20,8 +21,9 @@ class NixlTransport:
     """Writes blocks of `pool` to peers, and lets peers write into it.
 
     Peers on the same host copy straight into the pool (CMA) if it is a shared mapping and
-    `allow_cma` is on. `loopback` keeps UCX on the loopback interface. Where the environment sets
-    `UCX_TLS` or `UCX_NET_DEVICES`, that setting wins, except that it cannot turn CMA back on.
+    `allow_cma` is on. `loopback` keeps UCX on the loopback interface, and `interface` keeps TCP
+    between hosts on that one. Where the environment sets `UCX_TLS` or `UCX_NET_DEVICES`, that
+    setting wins, except that it cannot turn CMA back on.
 
     UCX reports failed connections on stdout. A program that needs its stdout should set
     `UCX_LOG_FILE=stderr` before it starts a transport.
@@ -36,6 +38,7 @@ class NixlTransport:
         num_threads: int = 2,
         allow_cma: bool = True,
         loopback: bool = False,
+        interface: str | None = None,
     ) -> None:
         if pool.readonly or not pool.c_contiguous:
             raise ValueError("the pool must be writable and contiguous")
@@ -45,15 +48,17 @@ class NixlTransport:
             )
         if num_threads < 1 or not backends:
             raise ValueError("NIXL needs at least one writer thread and one back end")
+        self._home = Home()
         self._pool = memoryview(pool)  # A view of our own keeps the memory mapped until `close`.
         self._num_blocks = pool.nbytes // block_len
         self._block_len = block_len
         self._wake: Callable[[], None] = lambda: None
         self._completions: list[Completion] = []
         self._completions_lock = threading.Lock()
+        self._reports_moving = False
 
         slots = (address_of(pool), self._num_blocks, block_len)
-        options = AgentOptions(tuple(backends), allow_cma, loopback)
+        options = AgentOptions(tuple(backends), allow_cma, loopback, interface)
         self._receiver = Receiver(*slots, options)
         self._queue = WorkQueue(num_threads)
         open_agent = functools.partial(Agent, *slots, options)
@@ -75,10 +80,30 @@ class NixlTransport:
         """Why peers cannot write here over CMA, or None if they can. Complete after `start`."""
         return self._receiver.cma_refusal
 
+    @property
+    def windows_left(self) -> int:
+        """At 0, a fence still works, but the node then refuses CMA and has no window."""
+        return self._receiver.windows_left
+
+    @property
+    def needs_new_window(self) -> bool:
+        return self._receiver.is_deaf
+
+    def reuse_window(self, endpoint: Endpoint) -> None:
+        """Only on evidence that everyone who was given this fenced endpoint has done with it."""
+        self._home.require()
+        self._receiver.reuse(endpoint)
+
+    def report_moving(self) -> None:
+        self._reports_moving = True
+
     def start(self, wake: Callable[[], None]) -> Endpoint:
+        self._home.require()
         self._wake = wake
         try:
             endpoint = self._receiver.reopen()
+            for writer in self._writers:
+                writer.open_sender()
         except BaseException:
             self.close()
             raise
@@ -89,6 +114,7 @@ class NixlTransport:
         return endpoint
 
     def submit(self, write: Write) -> None:
+        self._home.require()
         try:
             job = Job.check(write, self._num_blocks, self._block_len)
             if len(job.sources):
@@ -99,31 +125,40 @@ class NixlTransport:
             self._report(Completion(write.id, Outcome.REFUSED, str(error)))
 
     def poll(self) -> list[Completion]:
+        self._home.require()
         with self._completions_lock:
             completions, self._completions = self._completions, []
         return completions
 
     def detach(self, target: Endpoint) -> None:
+        self._home.require()
         self._queue.detach(target)
 
     def fence_writes(self, write_ids: Collection[int]) -> None:
+        self._home.require()
         for job in self._queue.fence(write_ids):
             self._report(Completion(job.id, Outcome.REFUSED, "fenced before it was posted"))
 
     def fence_window(self) -> Endpoint:
+        self._home.require()
         return self._receiver.reopen()
 
     def close(self) -> None:
+        if not self._home.is_here:
+            return
         atexit.unregister(self.close)
         for job in self._queue.close():
             self._report(Completion(job.id, Outcome.REFUSED, CLOSED))
         for writer in self._writers:
             if writer.is_alive():
                 writer.join()
+            writer.close()  # It may never have started.
         self._receiver.close()
         self._pool.release()
 
     def _report(self, completion: Completion) -> None:
+        if completion.outcome is Outcome.MOVING and not self._reports_moving:
+            return
         with self._completions_lock:
             self._completions.append(completion)
             already_woken = len(self._completions) > 1
