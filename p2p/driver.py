@@ -23,6 +23,7 @@ from p2p.core.effects import (
     FenceWrites,
     Find,
     HangUp,
+    ReuseWindow,
     Send,
 )
 from p2p.core.layout import Layout
@@ -31,7 +32,7 @@ from p2p.core.messages import PING_KEY, encode
 from p2p.core.node import Node, PoolOwner
 from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
-from transports.data import BLANK
+from transports.data import BLANK, ask_for_moving
 from transports.ordered import OrderedTransport, Receive
 
 # Each kind of work gets this long in a step, so none of them can hold up another.
@@ -45,7 +46,6 @@ SHORTEST_SLEEP_S = 1e-6
 POLL_AGAIN_S = 0.02  # After a poll that raised. The transport may not wake us a second time.
 
 NEVER_TAKEN_S = 5.0  # Five times what a fence of NIXL's writes takes.
-ENDINGS = (Outcome.DONE, Outcome.REFUSED, Outcome.BROKEN)
 MOST_BUGS_LOGGED = 20  # They are all counted.
 
 # Summing less than this takes less time than handing it to another thread.
@@ -70,10 +70,12 @@ class Driver(ABC):
         self._step_at = math.inf
         self._paused_s = 0.0
         self._out_of_step: set[Endpoint] = set()
+        ask_for_moving(transport)
         endpoint = transport.start(link.wake)
         ordered = isinstance(transport, OrderedTransport)
         clocks = Clock(self.now()), Clock(self.now())
         context = Context(link.address, incarnation, settings, endpoint, ordered, *clocks)
+        context.needs_new_window = lambda: getattr(transport, "needs_new_window", False)
         self.node = Node(context, layout)
         self._retry = Timer(context.clock)
 
@@ -183,6 +185,8 @@ class Driver(ABC):
                 self.transport.detach(target)
             case FenceWrites(write_ids):
                 self.transport.fence_writes(write_ids)
+            case ReuseWindow(window):
+                getattr(self.transport, "reuse_window", lambda _: None)(window)
             case FenceWindow():
                 self.in_background(partial(self._fence_window, effect), urgent=False)
 
@@ -207,7 +211,7 @@ class Driver(ABC):
         self._raised[write_id].set_in(NEVER_TAKEN_S, never_taken)
 
     def _completed(self, news: Completion) -> None:
-        if news.write_id in self._raised and news.outcome in ENDINGS:
+        if news.write_id in self._raised and news.outcome.is_ending:
             self._raised.pop(news.write_id).cancel()
             news = replace(news, outcome=Outcome.BROKEN)
         self.node.completed(news)

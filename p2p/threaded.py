@@ -12,6 +12,7 @@ from p2p.core.node import PoolOwner
 from p2p.core.settings import Settings
 from p2p.driver import Driver
 from transports import ControlLink, DataTransport
+from transports.descriptors import room_for_peers
 
 CHECKSUM_THREADS = 2  # One for each writer.
 AFTER_A_BUG_S = 0.001  # So that a bug that repeats does not take a whole core.
@@ -27,6 +28,7 @@ class ThreadedDriver(Driver):
         settings: Settings,
     ) -> None:
         super().__init__(link, transport, pool, layout, settings, secrets.randbits(62))
+        self.node.context.has_descriptors = lambda: room_for_peers(settings.num_threads) > 0
         self._is_running = True
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._loop = _thread("driver", self._run)

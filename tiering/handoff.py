@@ -93,10 +93,14 @@ class Offer:
         fresh = [key for key in dict.fromkeys(keys) if key not in self._keys]
         for turn in turns(len(fresh)):
             lease = self._pool.lease()
-            slots = self._pool.pin(lease, fresh[turn])
-            held = [key for key, slot in zip(fresh[turn], slots, strict=True) if slot is not None]
             unpin = partial(self._pool.unpin, lease)
-            self._call(partial(self._node.add_to_offer, self.remote.id, held, unpin))
+            try:
+                slots = self._pool.pin(lease, fresh[turn])
+                held = [k for k, slot in zip(fresh[turn], slots, strict=True) if slot is not None]
+                self._call(partial(self._node.add_to_offer, self.remote.id, held, unpin))
+            except BaseException:  # Its traceback may keep the lease alive for long.
+                unpin()
+                raise
             self._keys.update(dict.fromkeys(held))
         return sum(key in self._keys for key in keys)
 

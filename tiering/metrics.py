@@ -124,6 +124,11 @@ METRICS = (
         "Slots that a late write may still reach.",
         lambda status: status.pool.quarantined,
     ),
+    _gauge(
+        "kvpeer_windows_left",
+        "Fences that can still open a window of their own.",
+        lambda status: status.pool.windows_left,
+    ),
     Metric("kvpeer_queue_depth", "gauge", "Entries in each table of work.", ("queue",), _queues),
     _gauge("kvpeer_queued_bytes", "Bytes waiting to be sent.", lambda status: status.queued_bytes),
     _gauge(

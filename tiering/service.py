@@ -78,9 +78,12 @@ class Service:
         """The arguments are the pool owner's own figures."""
         context, window, loader = self.context, self.context.endpoint, self.loader
         quarantined = self.node.quarantined_slots
+        windows = getattr(self.driver.transport, "windows_left", None)
         return Status(
             address=context.address,
-            pool=PoolStatus(window.num_blocks, window.block_len, pinned, quarantined, stored),
+            pool=PoolStatus(
+                window.num_blocks, window.block_len, pinned, quarantined, stored, windows
+            ),
             peers=self._peers(),
             tables=self.node.tables() | tables,
             queued_bytes=self.node.queued_bytes,

@@ -9,6 +9,9 @@ from enum import Enum, auto
 from typing import Protocol
 
 MAX_FRAME_BYTES = 64 << 20
+OUT_OF_DESCRIPTORS = (
+    "out of file descriptors"  # In the detail of a loss that is not the peer's fault.
+)
 
 
 @dataclass(frozen=True, slots=True)

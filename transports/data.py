@@ -74,6 +74,9 @@ class DataTransport(Protocol):
         Every write gets exactly one ending (DONE, REFUSED or BROKEN), after at most one UNKNOWN.
         A submission that fails releases what it created and ends at once. Slots that are out of
         range, repeated destinations and lists of unequal length are REFUSED.
+
+        If this raises after all, the caller fences the write and waits for its ending. With none
+        in five seconds, it concludes that the write was never taken.
         """
 
     def poll(self) -> list[Completion]:

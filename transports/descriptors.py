@@ -9,6 +9,8 @@ import fcntl
 import os
 import re
 
+from transports.control import OUT_OF_DESCRIPTORS
+
 EPOLL = "anon_inode:[eventpoll]"
 
 # A NIXL agent takes 14 on loopback, and 2 for each further interface. A process's first takes 5
@@ -41,7 +43,7 @@ def shortage(needed: int) -> str | None:
     if (free := _free()) >= needed:
         return None
     return (
-        f"this process is out of file descriptors ({free} of {_limit()} are free): "
+        f"this process is {OUT_OF_DESCRIPTORS} ({free} of {_limit()} are free): "
         "raise `ulimit -n`, or lower max_peers"
     )
 

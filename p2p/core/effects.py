@@ -70,6 +70,13 @@ class FenceWindow:
 
 
 @dataclass(slots=True)
+class ReuseWindow:
+    """Every peer that was asked to write to this fenced window has said that it has stopped."""
+
+    window: Endpoint
+
+
+@dataclass(slots=True)
 class Call:
     """A callback into the pool's owner, put off so that it may call the core in its turn."""
 
@@ -77,7 +84,17 @@ class Call:
 
 
 Effect = (
-    Send | HangUp | Find | Checksum | Write | Receive | Detach | FenceWrites | FenceWindow | Call
+    Send
+    | HangUp
+    | Find
+    | Checksum
+    | Write
+    | Receive
+    | Detach
+    | FenceWrites
+    | FenceWindow
+    | ReuseWindow
+    | Call
 )
 
 
@@ -93,6 +110,9 @@ class Context:
     awake: Clock = field(default_factory=Clock)
     is_behind: bool = False  # Messages have arrived that are yet to be read.
     fence_by: float = math.inf  # During a reset, when to stop waiting for writes to end.
+    # Two questions that only the driver can answer.
+    has_descriptors: Callable[[], bool] = lambda: True  # Enough for one more peer.
+    needs_new_window: Callable[[], bool] = lambda: False  # No new peer can reach this one.
     effects: deque[Effect] = field(default_factory=deque)
     chores: deque[Action] = field(default_factory=deque)
     counts: Counter[str] = field(default_factory=Counter)

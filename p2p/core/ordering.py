@@ -90,7 +90,7 @@ class ReceiveOrder:
             backlog.append(message)
 
     def completed(self, completion: Completion) -> None:
-        if completion.write_id not in self._pending or completion.outcome is Outcome.UNKNOWN:
+        if completion.write_id not in self._pending or not completion.outcome.is_ending:
             return
         session, id = self._pending.pop(completion.write_id)
         self._waiting[_link(session)] -= 1

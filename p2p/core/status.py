@@ -11,6 +11,7 @@ class PoolStatus(Struct):
     pinned: int
     quarantined: int
     stored: int | None = None  # Unknown when the pool is an engine's.
+    windows_left: int | None = None  # For fences. Unknown if the transport has no windows.
 
 
 class PeerStatus(Struct):

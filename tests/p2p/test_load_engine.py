@@ -195,3 +195,41 @@ def test_a_peer_is_not_blamed_for_a_pause_that_both_nodes_shared(world):
     world.timeline.run(0.2)
     s.process.resume()
     assert result_of(world, load).reason is Reason.COMPLETE
+
+
+def test_a_fenced_window_is_reused_only_once_its_writer_says_that_it_has_stopped(world):
+    s, c = acquainted(world, drain_timeout_s=0.5)
+    window, reused = c.process.node.context.endpoint, []
+    c.process.transport.reuse_window = reused.append
+    s.process.freeze()
+    c.load(KEYS, s.address)
+    world.timeline.run(3.0)
+    assert c.process.node.context.endpoint != window
+    assert reused == []
+    s.process.resume()
+    world.timeline.run(0.1)
+    assert reused == [window]
+
+
+def test_a_window_that_no_new_peer_can_reach_is_replaced_at_the_first_failure(world):
+    s, c = acquainted(world)
+    c.process.transport.needs_new_window = True
+    s.process.inject(Rule(Fault.REFUSE, times=1))
+    result_of(world, c.load(KEYS, s.address))
+    world.timeline.run(0.1)
+    assert "c fences" in story(world)
+
+
+def test_a_write_is_not_stalled_while_its_bytes_move(world):
+    s, c = acquainted(world)
+    s.process.inject(Rule(Fault.STALL))
+    load = c.load(KEYS, s.address)
+    world.timeline.run(0.01)
+    [write_id] = s.process.transport._held
+    for _ in range(50):
+        s.process.driver.call(
+            partial(s.process.driver._completed, Completion(write_id, Outcome.MOVING))
+        )
+        world.timeline.run(0.1)
+    s.process.inject()
+    assert result_of(world, load).reason is Reason.COMPLETE

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ import pytest
 
 from p2p import driver
 from tests.support.waiting import wait_until
-from tiering import Layout, Reason, Remote, Tier
+from tiering import Layout, Model, Reason, Remote, Tier
 
 SLOTS, BLOCK_BYTES = 8, 64
 BLOCK = bytes(BLOCK_BYTES)
@@ -57,6 +58,7 @@ def interrupted_at(line, call):
             call()
     finally:
         sys.settrace(None)
+        seen.clear()
     return left < 0
 
 
@@ -169,3 +171,44 @@ def test_a_prefill_rate_that_cannot_be_used_is_not_ignored_in_silence(caplog):
     with caplog.at_level(logging.WARNING), Tier(Layout(64), 64, prefill_tokens_per_s=1000) as tier:
         tier.record_prefill(100, 1.0)
     assert ["block_tokens" in record.message for record in caplog.records] == [True]
+
+
+FORKING = """
+import os, sys
+from tiering import Layout, Remote, Tier
+
+keys, layout = [b"k%d" % n for n in range(8)], Layout(64)
+tier, peer = Tier(layout, 8 * 64), Tier(layout, 8 * 64)
+tier.put(keys, [b"p" * 64] * 8)
+address, memory, blocks, offer = tier.address, tier.memory, tier.get(keys), tier.offer()
+load = tier.claim(Remote(peer.address, "never"), [b"x"])
+if (child := os.fork()) == 0:
+    for call in (
+        lambda: tier.put([b"c"], [b"c" * 64]), lambda: tier.get(keys), lambda: tier.match(keys),
+        lambda: tier.load(keys, timeout_s=1), lambda: tier.lookup(keys, address), tier.status,
+        tier.clear, tier.offer, load.result, lambda: blocks[0], offer.seal, lambda: tier.memory,
+    ):
+        try:
+            call()
+            sys.exit(f"{call} did not raise")
+        except RuntimeError as error:
+            assert "make a new Tier" in str(error)
+    memory[:] = 0
+    with tier, blocks, load, Tier(layout, 8 * 64) as own:
+        assert own.load(keys, address).result().usable == 8
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+assert not load.done()
+assert peer.load(keys, address).result().usable == 8
+assert [bytes(block) for block in peer.get(keys)] == [b"p" * 64] * 8
+"""
+
+
+def test_a_forked_child_is_refused_at_once_makes_its_own_tier_and_spares_its_parent():
+    subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("fields", [{str(n): "" for n in range(65)}, {"a": "x" * 5000}])
+def test_fields_that_no_handshake_could_carry_are_refused_when_a_model_is_made(fields):
+    with pytest.raises(ValueError, match="at most"):
+        Model("m", 64, 16, fields)

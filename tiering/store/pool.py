@@ -26,7 +26,7 @@ import numpy as np
 
 from p2p.interface import TURN_KEYS
 from tiering.store.index import Index, Parents
-from transports.forks import Home
+from transports.forks import Home, make_private_in_children
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,6 +83,7 @@ class Pool:
         self.num_slots, self.block_bytes = num_slots, block_bytes
         # Shared, so that it can be mapped a second time as the window that peers write through.
         buffer = mmap.mmap(-1, num_slots * block_bytes, flags=mmap.MAP_SHARED)
+        make_private_in_children(buffer)
         self.memory = np.frombuffer(buffer, np.uint8).reshape(num_slots, block_bytes)
         self.home = Home()
         self.on_stored: KeysListener = lambda keys: None

@@ -174,6 +174,7 @@ class FaultyTransport:
                 victim.false_ending = Completion(write.id, Outcome.BROKEN, detail)
             case Fault.RAISE_BEFORE_SUBMIT:
                 del self._held[write.id]
+                self._report(victim, Outcome.REFUSED, detail)
             case Fault.UNKNOWN:
                 self._report(victim, Outcome.UNKNOWN, detail)
             case Fault.STALL:

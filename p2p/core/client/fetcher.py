@@ -168,6 +168,8 @@ class Fetcher:
 
     def receive(self, session: Session, message: RoundMessage) -> None:
         round = self.rounds.get((session, message.kv_request_id))
+        if isinstance(message, AbortAck) and message.settled:
+            self.quarantine.writes_ended((session, message.kv_request_id))
         if round is None:
             return
         match message:
@@ -306,6 +308,9 @@ class Fetcher:
             if progress.meter:
                 progress.meter.ended(cause.reason)
             self._context.call(fetch.listener.ended, cause)
+            is_blocked = cause.reason in (Reason.STALLED, Reason.TRANSFER_FAILED)
+            if is_blocked and self._context.needs_new_window():
+                self._close_window()
         if not progress.rounds:
             del self._fetches[fetch]
             self._context.call(fetch.listener.released)
@@ -335,6 +340,8 @@ class Fetcher:
         if window is None:  # No window is open until a fence succeeds.
             Timer(context.clock).set_in(context.settings.stall_timeout_s, self._fence)
             return
+        if not any(round.checks for round in self.rounds.values()):  # One may yet show a lie.
+            self.quarantine.window_fenced(context.endpoint)
         context.endpoint = window
         context.counts["fences"] += 1
         for round in self.quarantine.rounds:

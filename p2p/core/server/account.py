@@ -1,5 +1,6 @@
 """One client's rounds on this server: their running totals, and whose turn it is to be written."""
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class Account:
         stall_s = session.hello.stall_timeout_s if session.hello else stock.PATIENCE_S
         self._stall_s = max(stall_s, SHORTEST_STALL_S)
         self.pace = Pace(self._stall_s)
+        self.crawled_at = -math.inf  # When a slow write to it was last seen to move.
         self.target: Endpoint | None = None
         self.rounds: dict[tuple[str, int], ServerRound] = {}
         self.holding: dict[str, dict[ServerRound, None]] = {}  # By id, which stock rounds share.

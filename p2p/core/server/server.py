@@ -4,6 +4,7 @@ It admits requests within its limits, shares the data plane between clients, and
 move. Rounds outlive their session: an orphan drains with nobody to answer.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -33,6 +34,9 @@ from transports import Completion, Endpoint, Outcome
 
 MAX_FINDS_WAITING = 16_384  # Two clients' worth of keys. An engine this far behind has stopped.
 WRITE_CHECK_S = 0.05  # A stall is noticed this much late at most.
+# While other writes crawl, our link is full, and TCP may back one connection off for this many
+# times as long as a write is usually given.
+CROWDED_PATIENCE = 4
 
 
 class Server:
@@ -47,6 +51,7 @@ class Server:
         self._busy: dict[Account, None] = {}  # Those with rounds.
         self._writes: dict[int, Slice] = {}
         self._oldest_moved: int | None = None  # The lowest write id since the last check.
+        self._crawled_at = -math.inf  # When any slow write was last seen to move.
         self._write_check = Timer(context.awake)
 
     # What clients ask
@@ -183,7 +188,10 @@ class Server:
         if slice is None:
             return
         session = slice.round.session
-        if completion.outcome is not Outcome.UNKNOWN:
+        if completion.outcome is Outcome.MOVING:
+            self._clients[session].crawled_at = self._crawled_at = self._context.awake.now
+            return
+        if completion.outcome.is_ending:
             del self._writes[slice.write_id]
             session.writes -= 1
         if completion.outcome is Outcome.DONE:
@@ -217,13 +225,16 @@ class Server:
             self._announcer.announce(round.session, round.id, slice.start, slice.count)
 
     def _check_writes(self) -> None:
-        """A write has stalled if neither it nor any write queued before it has moved lately."""
+        """A write has stalled if nothing to its client, and no write before it, has moved."""
         now, oldest_moved, self._oldest_moved = self._context.awake.now, self._oldest_moved, None
         for slice in [slice for slice in self._writes.values() if slice.is_sending]:
             if oldest_moved is not None and oldest_moved <= slice.write_id:
                 slice.moved_at = now
             client = self._clients[slice.round.session]
-            if slice.is_sending and now >= slice.moved_at + client.pace.patience_s:
+            patience_s = client.pace.patience_s
+            if now < self._crawled_at + patience_s:
+                patience_s *= CROWDED_PATIENCE
+            if slice.is_sending and now >= max(slice.moved_at, client.crawled_at) + patience_s:
                 client.pace.stalled()
                 detail = f"writes to {client.session.address} are not arriving"
                 self._context.warn("write stalled", detail)

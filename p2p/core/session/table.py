@@ -22,6 +22,7 @@ from p2p.core.reasons import Cause, Reason
 from p2p.core.session.handshake import Meaning, meaning_of
 from p2p.core.session.session import Session, State
 from transports import Loss, Lost
+from transports.control import OUT_OF_DESCRIPTORS
 
 FIRST_RETRY_S = 1.0  # For a `connect` that goes unanswered. Each later wait is twice as long.
 MAX_NAMES = 64  # For one node. A request can spell a name in endless ways.
@@ -80,7 +81,9 @@ class Sessions:
         if isinstance(message, Connect):
             self._on_connect(sender, message)
         elif isinstance(message, Disconnect) and message.answers in self._by_token:
-            full = Cause(Reason.OVERLOADED, f"{sender} has reached its max_peers")
+            full = Cause(
+                Reason.OVERLOADED, f"{sender} has reached its max_peers, or has no descriptors"
+            )
             self._fail(self._by_token[message.answers], full)
         elif session is None:
             if message.stamp and not isinstance(message, Disconnect):
@@ -96,9 +99,11 @@ class Sessions:
         health = self._context.health
         # Only a refusal shows that dialling a silent peer no longer costs a wait.
         is_silent = event.loss is Loss.DROPPED and health.is_silent(session.address)
-        if health.get(session.address) and not is_silent:
-            health.mark(session.address, Trouble.DOWN)
         reason = Reason.DENIED if event.loss is Loss.DENIED else Reason.UNREACHABLE
+        if event.loss is Loss.REFUSED and OUT_OF_DESCRIPTORS in event.detail:
+            reason = Reason.OVERLOADED
+        elif health.get(session.address) and not is_silent:
+            health.mark(session.address, Trouble.DOWN)
         session.failure = Cause(reason, f"{event.peer}: {event.detail}")
         if session.predecessor or (session.is_stock and session.writes):
             self.close(session)
@@ -255,7 +260,11 @@ class Sessions:
             self._on_change(session)
 
     def limit_reached(self) -> str:
-        return "its max_peers" if len(self._by_token) >= self._context.settings.max_peers else ""
+        if len(self._by_token) >= self._context.settings.max_peers:
+            return "its max_peers"
+        return (
+            "" if self._context.has_descriptors() else "its limit on file descriptors (ulimit -n)"
+        )
 
     def _make_room(self) -> str:
         """The limit that leaves no room for another session, if there is one."""

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import numpy as np
 
-from kvpeer.bench.results import Options, Row, timings
+from kvpeer.lab.bench.results import Options, Row, timings
 from p2p import Settings, open_transport
 from tiering.sizes import format_size
 

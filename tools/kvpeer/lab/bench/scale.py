@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from kvpeer.child import Child
-from kvpeer.lab.bench import growth
+from kvpeer.lab.bench import fence, growth
 from kvpeer.lab.bench.results import Options, Row, take_turns, timings
 from kvpeer.lab.bench.tiers import Holder, Puller
 
@@ -45,6 +45,7 @@ def run(options: Options) -> Iterator[Row]:
     yield from timings("scale", case, seconds, "base")
     yield from _first_contact(options)
     yield from growth.run(options)
+    yield from fence.run(options)
 
 
 def _first_contact(options: Options) -> Iterator[Row]:

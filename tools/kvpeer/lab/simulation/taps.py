@@ -13,7 +13,6 @@ from transports import (
     DataTransport,
     Endpoint,
     Lost,
-    Outcome,
     Received,
     Write,
 )
@@ -68,14 +67,8 @@ class TappedTransport(FaultyTransport):
         process = self._process
         process.note("writes", write)
         process.audit.submitted(write)
-        try:
-            with process.noting_faults(self.fired):
-                super().submit(write)
-        except InjectedFault:
-            if write.id not in self._held and write.id not in self._posted:
-                self._completions.append(Completion(write.id, Outcome.REFUSED))
-                self._wake()
-            raise
+        with process.noting_faults(self.fired):
+            super().submit(write)
 
     def poll(self) -> list[Completion]:
         try:
