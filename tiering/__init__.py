@@ -3,6 +3,7 @@
 from p2p import Layout, Reason
 from tiering.blocks import Blocks, Reservation
 from tiering.handoff import Offer, Remote
+from tiering.host.attached import attach
 from tiering.keys import Model
 from tiering.load import Load
 from tiering.params import Params, parse_params
@@ -29,5 +30,6 @@ __all__ = [
     "Reservation",
     "Shard",
     "Tier",
+    "attach",
     "parse_params",
 ]

@@ -1,21 +1,52 @@
 """Blocks as an engine reads and writes them: in place, in the pool."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from p2p.interface import MAX_KEY_BYTES
-from tiering.store.pool import Pool
+from transports.forks import Home
 
 Buffer = bytes | bytearray | memoryview | NDArray[Any]
+AnyLease = TypeVar("AnyLease")
+
+
+class Slots(Protocol[AnyLease]):
+    """A pool: this process's own, or that of the host's node. `Pool` says what these do."""
+
+    home: Home
+    block_bytes: int
+
+    @property
+    def memory(self) -> NDArray[np.uint8]: ...
+
+    def lease(self) -> AnyLease: ...
+
+    def find(self, keys: Sequence[bytes]) -> list[int | None]: ...
+
+    def pin(self, lease: AnyLease, keys: Sequence[bytes]) -> list[int | None]: ...
+
+    def pin_leading(self, lease: AnyLease, keys: Sequence[bytes]) -> list[int]: ...
+
+    def take(self, lease: AnyLease, count: int) -> list[int]: ...
+
+    def commit(
+        self,
+        lease: AnyLease,
+        keys: Sequence[bytes],
+        parents: Sequence[bytes | None],
+        slots: Sequence[int],
+    ) -> None: ...
+
+    def release(self, lease: AnyLease) -> None: ...
 
 
 class Blocks:
     """A leading run of blocks, which cannot be evicted until it is released, or dropped."""
 
-    def __init__(self, pool: Pool, keys: Sequence[bytes]) -> None:
+    def __init__(self, pool: Slots[Any], keys: Sequence[bytes]) -> None:
         self._pool, self._lease = pool, pool.lease()
         self._is_released = False
         try:
@@ -57,7 +88,7 @@ class Reservation:
     repeats of a key, nor the last ones when the pool is full.
     """
 
-    def __init__(self, pool: Pool, keys: list[bytes], start: int) -> None:
+    def __init__(self, pool: Slots[Any], keys: list[bytes], start: int) -> None:
         if not 0 <= start <= len(keys):
             raise ValueError(f"start is {start}, but there are {len(keys)} keys")
         self._pool, self._keys, self._lease = pool, keys, pool.lease()

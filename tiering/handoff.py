@@ -1,13 +1,11 @@
 """The two ends of a hand-off: a producer's offer, and what a consumer needs to claim it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Self
+from typing import Any, Protocol, Self
 
-from p2p.interface import MAX_ID_CHARS, MAX_READERS, Claim, Driver
-from tiering.blocks import Buffer, Reservation, checked_keys
-from tiering.store.pool import Pool, turns
+from p2p.interface import MAX_ID_CHARS, MAX_READERS, Claim
+from tiering.blocks import Buffer, Reservation, Slots, checked_keys
 from transports.address import Address
 
 
@@ -34,16 +32,22 @@ class Remote:
         return Claim(str(Address.parse(self.address)), self.id, self.reader, self.readers)
 
 
+class Offering(Protocol):
+    """An offer in this process, or in the host's node."""
+
+    def pin(self, keys: list[bytes]) -> int: ...
+
+    def end(self, aborted: bool) -> None: ...
+
+    def push(self, peer: str) -> None: ...
+
+
 class Offer:
     """Blocks kept for one consumer. As a context manager it seals, or aborts on an exception."""
 
-    def __init__(self, driver: Driver, pool: Pool, id: str) -> None:
-        pool.home.require()
-        self._driver, self._node, self._pool = driver, driver.node, pool
-        self.remote = Remote(driver.link.address, id)
-        self._keys: dict[bytes, None] = {}
-        self._is_open = True
-        driver.call(partial(self._node.open_offer, id))
+    def __init__(self, pool: Slots[Any], remote: Remote, offering: Offering) -> None:
+        self._pool, self.remote, self._offering = pool, remote, offering
+        self.is_open = True
 
     def __enter__(self) -> Self:
         return self
@@ -58,51 +62,34 @@ class Offer:
         self, keys: Iterable[bytes], blocks: Iterable[Buffer] | None = None, start: int = 0
     ) -> int:
         """Offer `keys`, first storing `blocks` as `Tier.put` does. Returns how many are offered."""
-        if not self._is_open:
+        self._pool.home.require()
+        if not self.is_open:
             raise ValueError("this offer has been sealed or aborted")
         keys = checked_keys(keys)
         if blocks is None:
-            return self._offer(keys)
+            return self._offering.pin(keys)
         with Reservation(self._pool, keys, start) as reservation:
             reservation.fill(blocks, start)
             reservation.commit()
-            return self._offer(keys)
+            return self._offering.pin(keys)
 
     def seal(self) -> None:
         """No more blocks will come. A consumer that waits for one is told at once."""
-        self._is_open = False
-        self._call(partial(self._node.end_offer, self.remote.id))
+        self._end(aborted=False)
 
     def abort(self) -> None:
         """Give up. The consumer hears at once, and keeps what it has."""
-        self._is_open = False
-        self._call(partial(self._node.end_offer, self.remote.id, aborted=True))
+        self._end(aborted=True)
 
     def push(self, consumer: str) -> None:
         """On an ordered transport, send what has been offered without waiting for a claim."""
-        if not self._node.context.ordered:
-            raise ValueError("only an ordered transport can push: a NIXL write needs its slots")
-        peer = str(Address.parse(consumer))
-        self._call(partial(self._node.push, peer, self.remote.id, list(self._keys)))
-
-    def _call(self, action: Callable[[], None]) -> None:
         self._pool.home.require()
-        self._driver.call(action)
+        self._offering.push(str(Address.parse(consumer)))
 
-    def _offer(self, keys: list[bytes]) -> int:
-        fresh = [key for key in dict.fromkeys(keys) if key not in self._keys]
-        for turn in turns(len(fresh)):
-            lease = self._pool.lease()
-            unpin = partial(self._pool.unpin, lease)
-            try:
-                slots = self._pool.pin(lease, fresh[turn])
-                held = [k for k, slot in zip(fresh[turn], slots, strict=True) if slot is not None]
-                self._call(partial(self._node.add_to_offer, self.remote.id, held, unpin))
-            except BaseException:  # Its traceback may keep the lease alive for long.
-                unpin()
-                raise
-            self._keys.update(dict.fromkeys(held))
-        return sum(key in self._keys for key in keys)
+    def _end(self, aborted: bool) -> None:
+        self._pool.home.require()
+        self.is_open = False
+        self._offering.end(aborted)
 
 
 def check_id(id: str) -> None:

@@ -136,6 +136,7 @@ METRICS = (
         "The speed of recomputing, which a pull must beat.",
         lambda status: status.prefill_tokens_per_s,
     ),
+    _gauge("kvpeer_attached_engines", "Engines that use this node.", lambda status: status.engines),
     Metric("kvpeer_peers", "gauge", "Known peers, by state.", ("state",), _peers),
     _peer_gauge(
         "kvpeer_peer_healthy",
@@ -150,7 +151,7 @@ METRICS = (
 
 
 class Collector:
-    """Reads one status for each scrape. A closed tier has no metrics."""
+    """Reads one status for each scrape. A tier that is closed, or has lost its node, has none."""
 
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
@@ -161,7 +162,7 @@ class Collector:
     def collect(self) -> Iterator["Family"]:
         try:
             status = self._status()
-        except ValueError:
+        except (ValueError, ConnectionError):
             return
         for metric in METRICS:
             yield _family(metric, metric.read(status))

@@ -7,27 +7,30 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from p2p import Layout, Reason, Settings, Status
-from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Claim, Probe, logger
-from tiering.blocks import Blocks, Buffer, Reservation, checked_keys
+from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Probe, logger
+from tiering.blocks import Blocks, Buffer, Reservation, Slots, checked_keys
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
-from tiering.load import Load, refuse_to_wait_on
+from tiering.load import Load, refuse_to_wait
 from tiering.loading.request import LoadRequest
 from tiering.parts import Parts, assemble
 from tiering.results import LookupResult
 from tiering.service import RESET_TIMEOUT_S
 from tiering.shard import groups_per_block
 from tiering.sizes import parse_size
-from tiering.store.owner import Owner
+from tiering.store.embedded import EmbeddedLoad, EmbeddedOffer
+from tiering.store.owner import OwnPoolOwner
 from transports.address import Address
 
 T = TypeVar("T")
+
+DEFAULT_CAPACITY = "1GiB"
 
 
 class Tier:
@@ -36,19 +39,19 @@ class Tier:
     def __init__(
         self,
         model: Model | Layout,
-        capacity: int | str = "1GiB",
+        capacity: int | str = DEFAULT_CAPACITY,
         *,
         parts: Parts | None = None,
         **settings: object,
     ) -> None:
-        self.settings = Settings.parse(settings, also_known=["capacity"])
+        self._settings = Settings.parse(settings, also_known=["capacity"])
         self.layout = layout = model.layout if isinstance(model, Model) else model
         block_bytes = layout.block_bytes
         if not 0 < block_bytes <= parse_size(capacity):
             raise ValueError(f"a capacity of {capacity} cannot hold a block of {block_bytes} bytes")
-        self.num_slots = parse_size(capacity) // block_bytes
         parts = parts or Parts()
-        self._pool = pool = parts.pool(self.num_slots, block_bytes)
+        self._pool = pool = parts.pool(parse_size(capacity) // block_bytes, block_bytes)
+        self._slots: Slots[Any] = pool
         block_tokens = layout.fields.get("block_tokens", "")
         self._block_tokens = int(block_tokens) if block_tokens.isdecimal() else None
         self._lacks_block_tokens = self._block_tokens is None  # Until that has been said.
@@ -59,7 +62,7 @@ class Tier:
         )
         pool.on_stored, pool.on_evicted = service.discovery.stored, service.discovery.evicted
         self._driver = service.driver
-        self._owner = Owner(service, pool)
+        self._owner = OwnPoolOwner(service, pool)
         self._closing = threading.Lock()
         self._is_closed = False
         self._driver.start(self._owner)
@@ -72,6 +75,14 @@ class Tier:
         self.close()
 
     @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def num_slots(self) -> int:
+        return len(self._slots.memory)
+
+    @property
     def address(self) -> str:
         """Where peers reach this tier."""
         self._pool.home.require()
@@ -80,8 +91,8 @@ class Tier:
     @property
     def memory(self) -> NDArray[np.uint8]:
         """The pool, a row for each slot. Touch only slots that you have pinned or reserved."""
-        self._pool.home.require()
-        return self._pool.memory
+        self._slots.home.require()
+        return self._slots.memory
 
     # Local blocks
 
@@ -93,15 +104,15 @@ class Tier:
 
     def reserve(self, keys: Iterable[bytes], start: int = 0) -> Reservation:
         """Slots for `keys[start:]`, to fill in place inside a `with`."""
-        return Reservation(self._pool, checked_keys(keys), start)
+        return Reservation(self._slots, checked_keys(keys), start)
 
     def match(self, keys: Iterable[bytes]) -> int:
         """How many leading blocks are here."""
-        return [*self._pool.find(checked_keys(keys)), None].index(None)
+        return [*self._slots.find(checked_keys(keys)), None].index(None)
 
     def get(self, keys: Iterable[bytes]) -> Blocks:
         """The leading blocks that are here, pinned."""
-        return Blocks(self._pool, checked_keys(keys))
+        return Blocks(self._slots, checked_keys(keys))
 
     # Pulls
 
@@ -113,8 +124,10 @@ class Tier:
     ) -> Load:
         """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting."""
         hints = [peer] if isinstance(peer, str) else peer or []
-        timeout_s = self.settings.load_timeout_s if timeout_s is None else timeout_s
-        return self._start(keys, timeout_s, [str(Address.parse(hint)) for hint in hints])
+        timeout_s = _checked_timeout(timeout_s, self.settings.load_timeout_s)
+        return self._start(
+            checked_keys(keys), timeout_s, [str(Address.parse(hint)) for hint in hints]
+        )
 
     def lookup(self, keys: Iterable[bytes], peer: str) -> Future[LookupResult]:
         """Which of `keys` a peer holds. Nothing stays pinned there."""
@@ -124,13 +137,7 @@ class Tier:
         answer: Future[LookupResult] = Future()
         answer.set_running_or_notify_cancel()
 
-        def on_news(probe: Probe, cause: Cause | None) -> None:
-            if cause:
-                hits = probe.hits if cause.reason is Reason.COMPLETE else bytes(len(keys))
-                answer.set_result(LookupResult(list(map(bool, hits)), *cause))
-
-        probe = Probe(peer, keys, self._driver.now() + self.settings.load_timeout_s, on_news)
-        self._call(partial(self._driver.node.probe, probe))
+        self._look_up(keys, peer, answer)
         return answer
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
@@ -148,7 +155,7 @@ class Tier:
 
     def offer(self, id: str | None = None) -> Offer:
         """Begin a hand-off, as its producer."""
-        return Offer(self._driver, self._pool, uuid.uuid4().hex if id is None else id)
+        return self._open_offer(uuid.uuid4().hex if id is None else id)
 
     def claim(
         self,
@@ -163,10 +170,8 @@ class Tier:
         `in_turn` is for one part of a larger hand-off. It queues even if its blocks are here,
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
-        timeout_s = self.settings.handoff_timeout_s if timeout_s is None else timeout_s
-        keys = checked_keys(keys)
-        must_queue = in_turn or None in self._pool.find(keys)
-        return self._start(keys, timeout_s, claim=remote._claim(), must_queue=must_queue)
+        timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
+        return self._start(checked_keys(keys), timeout_s, [], remote, in_turn)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""
@@ -180,7 +185,7 @@ class Tier:
 
     def clear(self) -> None:
         """Cancel every load and offer and forget every block. No peer writes here afterwards."""
-        refuse_to_wait_on(self._driver, "clear it")
+        refuse_to_wait(self._driver.is_current_thread, "clear it")
         done = self._while_open(partial(self._service.reset, self._pool.clear))
         try:
             done.wait(RESET_TIMEOUT_S)
@@ -190,30 +195,43 @@ class Tier:
     def close(self) -> None:
         """In a forked child this does nothing, since the node is the parent's."""
         if self._pool.home.is_here:
-            refuse_to_wait_on(self._driver, "close it")
+            refuse_to_wait(self._driver.is_current_thread, "close it")
             with self._closing:
                 self._is_closed = True
             self._service.close()
             atexit.unregister(self.close)
 
+    # What an attached tier does otherwise
+
     def _start(
         self,
-        keys: Iterable[bytes],
+        keys: list[bytes],
         timeout_s: float,
-        hints: Sequence[str] = (),
-        claim: Claim | None = None,
-        must_queue: bool = False,
+        hints: list[str],
+        remote: Remote | None = None,
+        in_turn: bool = False,
     ) -> Load:
-        if not 0 <= timeout_s <= LONGEST_S:
-            raise ValueError(f"timeout_s must be between 0 and a day, not {timeout_s}")
-        now, keys = self._driver.now(), tuple(checked_keys(keys))
+        now, claim = self._driver.now(), remote._claim() if remote else None
         tokens_per_key = self._block_tokens and self._block_tokens / groups_per_block(keys)
-        job, lease = self._owner.new_job(
-            LoadRequest(keys, now, timeout_s, tokens_per_key, hints, claim)
-        )
-        load = Load(self._driver, job, self._pool, lease)  # First, so that it is never ownerless.
+        must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
+        request = LoadRequest(tuple(keys), now, timeout_s, tokens_per_key, hints, claim)
+        job, lease = self._owner.new_job(request)
+        load = Load(EmbeddedLoad(self._driver, job, self._pool, lease))  # So it is never ownerless.
         self._call(partial(self._owner.start, job, must_queue))
         return load
+
+    def _look_up(self, keys: list[bytes], peer: str, answer: Future[LookupResult]) -> None:
+        def on_news(probe: Probe, cause: Cause | None) -> None:
+            if cause:
+                hits = probe.hits if cause.reason is Reason.COMPLETE else bytes(len(keys))
+                answer.set_result(LookupResult(list(map(bool, hits)), *cause))
+
+        probe = Probe(peer, keys, self._driver.now() + self.settings.load_timeout_s, on_news)
+        self._call(partial(self._driver.node.probe, probe))
+
+    def _open_offer(self, id: str) -> Offer:
+        remote = Remote(self.address, id)
+        return Offer(self._pool, remote, EmbeddedOffer(self._driver, self._pool, id))
 
     def _require_block_tokens(self) -> None:
         if self._lacks_block_tokens:
@@ -233,3 +251,9 @@ class Tier:
             if self._is_closed:
                 raise ValueError("this tier is closed")
             return begin()
+
+
+def _checked_timeout(timeout_s: float | None, default_s: float) -> float:
+    if timeout_s is not None and not 0 <= timeout_s <= LONGEST_S:
+        raise ValueError(f"timeout_s must be between 0 and a day, not {timeout_s}")
+    return default_s if timeout_s is None else float(timeout_s)

@@ -1,6 +1,7 @@
 """Save and restore a prompt's KV for a transformers model, through `past_key_values`."""
 
 import inspect
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from tiering.hf.inputs import Prompt
 from tiering.hf.layers import Shape
 from tiering.hf.media import Media
 from tiering.hf.watch import NOTE, Note, Watch
+from tiering.host.attached import AttachedTier, refuse_node_settings
+from tiering.tier import DEFAULT_CAPACITY
 
 __all__ = ["PromptCache", "Restored", "UnsupportedCache", "cache_argument"]
 
@@ -47,21 +50,27 @@ def _refusing() -> Iterator[None]:
 class PromptCache:
     """A `Tier` for one transformers model. `settings` are those of `Tier`.
 
+    With `attach`, it uses the node at that socket in place of one of its own.
+
     The model's identity includes a digest of all its weights, unless `revision` names them.
     """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        capacity: int | str = "1GiB",
+        capacity: int | str = DEFAULT_CAPACITY,
         *,
         block_tokens: int = 16,
         name: str | None = None,
         revision: str | None = None,
+        attach: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
         if type(block_tokens) is not int or block_tokens < 1:
             raise ValueError(f"block_tokens must be a positive int, not {block_tokens!r}")
+        if attach is not None:
+            sized = {} if capacity is DEFAULT_CAPACITY else {"capacity": capacity}
+            refuse_node_settings(sized | settings)
         self._model, self._media = model, Media(model)
         with _refusing():
             checks.check_config(model)
@@ -79,7 +88,10 @@ class PromptCache:
             fields |= {"state_format": states.FORMAT, "state": shape.description}
         name = name or identity.name_of(model)
         self.identity = Model(name, shape.block_bytes, block_tokens, fields)
-        self.tier = Tier(self.identity, capacity, **settings)
+        if attach is None:
+            self.tier = Tier(self.identity, capacity, **settings)
+        else:
+            self.tier = AttachedTier(self.identity.layout, attach)
         self._states = states.States(self.tier, shape.state_blocks)
         self._watch = Watch(model, self.tier, shape, self._media, self._extend, _refusing)
 

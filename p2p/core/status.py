@@ -41,3 +41,4 @@ class Status(Struct):
     load_seconds_total: float
     failures: list[Failure]
     prefill_tokens_per_s: float | None = None
+    engines: int | None = None  # Those attached, on a node that has a socket for them.

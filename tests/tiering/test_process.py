@@ -15,6 +15,7 @@ from tiering import Layout, Model, Reason, Remote, Tier
 
 SLOTS, BLOCK_BYTES = 8, 64
 BLOCK = bytes(BLOCK_BYTES)
+LOCKERS = ("run", "_while_open", "call", "tell", "flush")
 
 
 def keys_of(name, count):
@@ -29,9 +30,8 @@ def server():
 
 
 @pytest.fixture
-def tier():
-    with Tier(Layout(BLOCK_BYTES), SLOTS * BLOCK_BYTES) as tier:
-        yield tier
+def tier(open_tier):
+    return open_tier(Layout(BLOCK_BYTES), SLOTS * BLOCK_BYTES)
 
 
 def interrupted_at(line, call):
@@ -45,7 +45,7 @@ def interrupted_at(line, call):
         # No signal is handled between the end of a `with` block and its lock's release.
         is_leaving = event == "line" and frame.f_lineno in seen.setdefault(frame, set())
         seen.setdefault(frame, set()).add(frame.f_lineno)
-        left -= not (is_leaving and frame.f_code.co_name in ("run", "_while_open"))
+        left -= not (frame.f_code.co_name in LOCKERS and (is_leaving or event != "line"))
         if left == 0:
             left = -1
             raise KeyboardInterrupt
@@ -161,9 +161,9 @@ def test_a_bug_in_summing_ends_the_load_and_spares_the_next(monkeypatch, block_b
         assert (there, here)[failing_call - 1].status().counts["internal_errors"] == 1
 
 
-def test_a_bug_in_status_reaches_its_caller(tier, monkeypatch):
-    monkeypatch.setattr(tier._service, "status", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+def test_a_bug_in_status_reaches_its_caller(monkeypatch):
+    with Tier(Layout(64), 64) as tier, pytest.raises(ZeroDivisionError):
+        monkeypatch.setattr(tier._service, "status", lambda *_: 1 / 0)
         tier.status()
 
 

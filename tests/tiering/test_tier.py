@@ -1,15 +1,15 @@
-"""A tier on its own."""
+"""A tier on its own, embedded and attached."""
 
 import pytest
 
 from tests.support.handoff import WAIT_S, prompt
-from tiering import Layout, Reason, Tier
+from tests.support.waiting import wait_until
+from tiering import Layout, Reason, Remote, Tier
 
 
 @pytest.fixture
-def tier():
-    with Tier(Layout(block_bytes=4), capacity=16) as tier:
-        yield tier
+def tier(open_tier):
+    return open_tier(Layout(block_bytes=4), capacity=16)
 
 
 def put(tier, keys):
@@ -63,3 +63,77 @@ def test_a_misspelt_setting_names_the_nearest():
 def test_a_repeated_key_takes_one_slot(tier):
     keys = [b"0", b"1", b"0", b"1", b"2", b"3"]
     assert (put(tier, keys), tier.match(keys)) == (6, 6)
+
+
+def test_a_reservation_is_filled_in_place_and_stored_only_if_its_with_ends_normally(tier):
+    keys = prompt("a", 2)
+    with pytest.raises(KeyError), tier.reserve(keys):
+        raise KeyError
+    assert tier.match(keys) == 0
+    with tier.reserve(keys) as reservation:
+        tier.memory[reservation.slots] = [[1] * 4, [2] * 4]
+    with tier.get(keys) as blocks:
+        assert [block.tolist() for block in blocks] == [[1] * 4, [2] * 4]
+
+
+def test_a_lookup_and_a_pull(tier, open_tier):
+    there, keys = open_tier(tier.layout, 16), prompt("a", 4)
+    put(there, keys[:3])
+    assert tier.lookup(keys, there.address).result(WAIT_S).hits == [True, True, True, False]
+    with tier.load(keys, there.address) as load:
+        result = load.result(WAIT_S)
+        assert (result.usable, load.progress, result.reason) == (3, 3, Reason.MISS)
+        assert load.wait_until_retired(WAIT_S)
+        assert put(tier, prompt("b", 4)) == 1
+    assert tier.get(keys)[2].tobytes() == b"a/2 "
+
+
+def test_a_load_that_is_dropped_runs_on_and_then_lets_its_blocks_go(tier, open_tier):
+    there, keys = open_tier(tier.layout, 16), prompt("a", 4)
+    put(there, keys)
+    tier.load(keys, there.address)
+    wait_until(lambda: tier.match(keys) == 4 and not tier.status().pool.pinned)
+
+
+@pytest.mark.parametrize(("ending", "reason"), [("seal", Reason.MISS), ("abort", Reason.ABORTED)])
+def test_a_handoff_moves_as_its_blocks_are_added(tier, open_tier, ending, reason):
+    producer, keys = open_tier(tier.layout, 16), prompt("a", 4)
+    offer = producer.offer()
+    with tier.claim(offer.remote, keys) as load:
+        assert offer.add(keys[:2], [b"zero", b"one "]) == 2
+        wait_until(lambda: load.progress == 2)
+        getattr(offer, ending)()
+        assert (load.result(WAIT_S).usable, load.result().reason) == (2, reason)
+    wait_until(lambda: not producer.status().pool.pinned)
+
+
+def test_an_offer_that_is_released_unpins_its_blocks(tier, open_tier):
+    producer = open_tier(tier.layout, 16)
+    with producer.offer() as offer:
+        offer.add(prompt("a", 1), [b"zero"])
+    assert producer.status().pool.pinned == 1
+    tier.release(offer.remote)
+    wait_until(lambda: not producer.status().pool.pinned)
+
+
+def test_clearing_cancels_loads_and_forgets_blocks(tier, open_tier):
+    put(tier, prompt("a", 2))
+    load = tier.claim(Remote(open_tier(tier.layout, 16).address, "never"), prompt("b", 1))
+    tier.clear()
+    assert (load.result(WAIT_S).reason, tier.match(prompt("a", 2))) == (Reason.CANCELLED, 0)
+
+
+def test_the_prefill_rate_is_learned(tier):
+    tier.record_prefill(100, 0.5)
+    assert tier.status().prefill_tokens_per_s == 200
+
+
+def test_more_keys_than_one_turn(open_tier):
+    keys = prompt("a", 20_000)
+    there, here = (open_tier(Layout(4), 4 * len(keys)) for _ in range(2))
+    assert put(there, keys) == there.match(keys) == len(keys)
+    with there.offer() as offer:
+        assert offer.add(keys) == len(keys)
+    assert all(here.lookup(keys, there.address).result(WAIT_S).hits)
+    with here.claim(offer.remote, keys) as load, here.get(keys[: load.result().usable]) as blocks:
+        assert [block.tobytes() for block in blocks] == [key[:4].ljust(4) for key in keys]

@@ -17,6 +17,7 @@ from p2p.core.server.account import Account
 from p2p.core.server.round import ServerRound
 from tests.support.command import kvpeer
 from tiering import Reason
+from tiering.host.guest import Guest
 from tiering.loading.job import Job
 from transports import Outcome
 from transports.faults import Fault
@@ -37,6 +38,7 @@ def test_seeds_break_no_invariant_and_meet_every_fault_and_ending():
     assert set(faults) == set(Fault)
     assert set(reasons) == set(Reason) - {Reason.DENIED}
     assert {"freezes", "exits", "closes", "clears", "fences,", "pushes", "aborts"} <= set(verbs)
+    assert {"grants", "attaches"} <= set(verbs)
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -89,6 +91,11 @@ def without_waiting_for_writes(patch):
     patch.setattr(ServerRound, "drain", unpin_and_drain)
 
 
+def without_waiting_for_workers(patch):
+    """What an engine held is freed when its own connection closes."""
+    patch.setattr(Guest, "stop_work", lambda self: self._release(self._held.get(1)))
+
+
 def without_deadlines(patch):
     patch.setattr(Job, "start_clock", lambda self: None)
 
@@ -101,6 +108,7 @@ def without_letting_go(patch):
     ("sabotage", "complaint"),
     [
         (without_quarantine, "which is not taken for it"),
+        (without_waiting_for_workers, "an engine"),
         (without_the_fence, "which is not taken for it"),
         (without_checksums, "with the wrong bytes"),
         (without_finalize_once, "was ended twice"),

@@ -7,7 +7,7 @@ Its keys follow that block's as a branch of the prompt's chain, so it is evicted
 import hashlib
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from tiering import LoadResult, Reason, Tier
@@ -81,7 +81,9 @@ class States:
 
     def _peers(self, hinted: str | Sequence[str] | None) -> set[str]:
         """Whoever in the fleet had the prompt's blocks has a session by now."""
-        known = self._tier.status().peers if self._tier.settings.peers else []
+        known = []
+        with suppress(ConnectionError):  # An attached tier's node is away.
+            known = self._tier.status().peers if self._tier.settings.peers else []
         ready = {peer.address for peer in known if peer.state == "ready" and not peer.is_stock}
         return ready.union([hinted] if isinstance(hinted, str) else hinted or [])
 

@@ -69,7 +69,7 @@ class PoolStore:
         return not self.lease.pinned
 
 
-class Owner:
+class OwnPoolOwner:
     def __init__(self, service: Service, pool: Pool) -> None:
         self._service, self._pool = service, pool
         self._node, self._context, self._loader = service.node, service.context, service.loader
@@ -83,6 +83,7 @@ class Owner:
         self._needed: int | None = None  # The slots that the first was last found to need.
         self._is_counting = self._is_due = False
         self._recount = Timer(self._context.clock)
+        self.engines: int | None = None  # Those attached, if this is a host's node.
         self._loader.release = self.release
         pool.on_room = self._room_freed
 
@@ -151,7 +152,9 @@ class Owner:
         counts, queued = self._pool.count(), len(self._queued)
         tables = {"loads": len(self._loader) - queued, "queued_handoffs": queued}
         tables |= {"incoming_blocks": len(self._incoming), "taken_slots": counts.taken}
-        return self._service.status(counts.pinned, counts.stored, tables)
+        status = self._service.status(counts.pinned, counts.stored, tables)
+        status.engines = self.engines
+        return status
 
     # Admission
 

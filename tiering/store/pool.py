@@ -79,10 +79,10 @@ def turns(count: int) -> Iterator[slice]:
 class Pool:
     """Thread-safe. The lock is held for one turn of keys at a time, and never during a copy."""
 
-    def __init__(self, num_slots: int, block_bytes: int) -> None:
+    def __init__(self, num_slots: int, block_bytes: int, fd: int = -1) -> None:
         self.num_slots, self.block_bytes = num_slots, block_bytes
         # Shared, so that it can be mapped a second time as the window that peers write through.
-        buffer = mmap.mmap(-1, num_slots * block_bytes, flags=mmap.MAP_SHARED)
+        buffer = mmap.mmap(fd, num_slots * block_bytes, flags=mmap.MAP_SHARED)
         make_private_in_children(buffer)
         self.memory = np.frombuffer(buffer, np.uint8).reshape(num_slots, block_bytes)
         self.home = Home()

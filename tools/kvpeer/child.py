@@ -49,6 +49,9 @@ class Child:
         with suppress(BrokenPipeError):  # `finish` says why it ended.
             self._pipe.send((method, arguments))
 
+    def has_answer(self) -> bool:
+        return self._pipe.poll()
+
     def finish(self, timeout_s: float | None = None) -> Any:
         if not self._pipe.poll(timeout_s):
             raise Failure(f"a child process did not answer in {timeout_s} s")

@@ -1,8 +1,10 @@
 """The HTTP endpoint behind `kvpeer serve --metrics`."""
 
+from collections.abc import Callable
+
 from kvpeer.console import BadInput, Failure, cause
-from tiering import Tier
-from tiering.metrics import register
+from p2p import Status
+from tiering.metrics import Collector
 from transports.address import Address
 
 
@@ -25,5 +27,5 @@ class Exporter:
             raise Failure(f"--metrics: cannot listen on {address}: {cause(error)}") from None
         self.url = f"http://{Address(host, server.server_port)}/metrics"
 
-    def export(self, tier: Tier) -> None:
-        register(tier, self._registry)
+    def export(self, status: Callable[[], Status]) -> None:
+        self._registry.register(Collector(status))

@@ -1,21 +1,21 @@
-"""The demo's two processes. This one is the consumer, and its child is the producer."""
+"""The demo. This process is the consumer, and a child is the producer."""
 
-import multiprocessing
-import os
-import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from kvpeer.console import BadInput, Failure, note, starting_node
+from kvpeer.child import Child
+from kvpeer.console import BadInput, note, starting_node
 from kvpeer.files.textfile import read_prompt
 from kvpeer.flags import GivenSettings
 from kvpeer.models import BUILTIN, check_length, load_model, tokenize
 from tiering import Remote
+from tiering.host.node import HostNode
 
 if TYPE_CHECKING:
     from tiering.transformers import PromptCache, Restored
@@ -42,6 +42,43 @@ def compare(
     model_name: str, prompt_file: Path | None, handoff: bool, settings: GivenSettings
 ) -> list[Run]:
     """The recomputed run, the run with a healthy producer, and perhaps one with it frozen."""
+    model, prompt = _load(model_name, prompt_file)
+    with _open_cache(model, _capacity(model, prompt), settings) as cache:
+        runs = [_recompute(model, prompt)]
+        # The addresses that the user gave are the consumer's.
+        theirs = {name: settings[name] for name in settings.keys() - {"listen", "advertise"}}
+        with _producer(model_name, prompt, _capacity(model, prompt), theirs) as producer:
+            if handoff:
+                claim = partial(cache.claim, prompt, producer.call("offer"))
+                return [*runs, _generate("hand-off", model, prompt, claim)]
+            restore = partial(cache.restore, prompt, producer.call("address"))
+            runs.append(_generate("load from peer", model, prompt, restore))
+            note("freezing that process, and loading again")
+            cache.tier.clear()
+            producer.freeze()
+            return [*runs, _generate("peer frozen", model, prompt, restore)]
+
+
+def compare_restart(
+    model_name: str, prompt_file: Path | None, settings: GivenSettings
+) -> list[Run]:
+    """The recomputed run, and that of an engine whose predecessor was killed."""
+    model, prompt = _load(model_name, prompt_file)
+    with TemporaryDirectory() as folder:
+        attached = {"attach": Path(folder, "node")}
+        with starting_node():
+            node = HostNode(attached["attach"], _capacity(model, prompt), **settings)
+        with node:
+            node.start()
+            runs = [_recompute(model, prompt)]
+            with _producer(model_name, prompt, None, attached):
+                note("killing that process, and attaching its successor to the same node")
+            with _open_cache(model, None, attached) as cache:
+                restore = partial(cache.restore, prompt)
+                return [*runs, _generate("after a restart", model, prompt, restore)]
+
+
+def _load(model_name: str, prompt_file: Path | None) -> tuple[Any, list[int]]:
     text = (
         read_prompt(prompt_file) if prompt_file else _logbook(30 if model_name == BUILTIN else 90)
     )
@@ -51,28 +88,12 @@ def compare(
         raise BadInput(f"{prompt_file}: its {len(prompt)} tokens do not fill one block")
     model = load_model(model_name, DTYPE)
     check_length(model, prompt_file or "the built-in prompt", len(prompt) + NEW_TOKENS)
+    return model, prompt
 
-    with _open_cache(model, prompt, settings) as cache:
-        note(f"recomputing a prompt of {len(prompt)} tokens")
-        runs = [_generate("recompute", model, prompt)]
-        note("prefilling it in a second process")
-        with _producer(model_name, prompt, handoff, settings) as (pid, source):
-            if isinstance(source, Remote):
-                runs.append(
-                    _generate("hand-off", model, prompt, lambda: cache.claim(prompt, source))
-                )
-                return runs
 
-            def restore() -> "Restored":
-                return cache.restore(prompt, source)
-
-            runs.append(_generate("load from peer", model, prompt, restore))
-            note("freezing that process, and loading again")
-            cache.tier.clear()
-            os.kill(pid, signal.SIGSTOP)
-            os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            runs.append(_generate("peer frozen", model, prompt, restore))
-    return runs
+def _recompute(model: Any, prompt: list[int]) -> Run:
+    note(f"recomputing a prompt of {len(prompt)} tokens")
+    return _generate("recompute", model, prompt)
 
 
 def _generate(
@@ -103,59 +124,44 @@ def _generate(
     return Run(name, first_token_s, tokens, restored.tokens, result.reason, result.detail)
 
 
-def _open_cache(model: Any, prompt: list[int], settings: GivenSettings) -> "PromptCache":
-    from tiering.transformers import PromptCache
-
-    # Room for the prompt even if every attention head has keys and values of its own.
+def _capacity(model: Any, prompt: list[int]) -> int:
+    """Room for the prompt even if every attention head has keys and values of its own."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 0)
     width = max(config.hidden_size, heads * (getattr(config, "head_dim", None) or 0))
-    capacity = len(prompt) * config.num_hidden_layers * 2 * width * model.dtype.itemsize
-    capacity += STATE_BYTES
+    kv_bytes: int = len(prompt) * config.num_hidden_layers * 2 * width * model.dtype.itemsize
+    return kv_bytes + STATE_BYTES
+
+
+def _open_cache(model: Any, capacity: int | None, settings: GivenSettings) -> "PromptCache":
+    from tiering.transformers import PromptCache
+
+    sized = {"capacity": capacity} if capacity else {}
     with starting_node():
-        return PromptCache(model, capacity, block_tokens=BLOCK_TOKENS, **settings)
+        return PromptCache(model, block_tokens=BLOCK_TOKENS, **sized | settings)
 
 
 @contextmanager
-def _producer(
-    model_name: str, prompt: list[int], handoff: bool, settings: GivenSettings
-) -> Iterator[tuple[int, str | Remote]]:
-    """Start the producer, and give its process id and where its KV waits."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    # The addresses that the user gave are the consumer's.
-    settings = {name: settings[name] for name in settings.keys() - {"listen", "advertise"}}
-    process = context.Process(target=_produce, args=(theirs, model_name, prompt, handoff, settings))
-    process.start()
-    theirs.close()
-    assert process.pid is not None
-    try:
-        try:
-            answer = ours.recv()
-        except EOFError:
-            raise Failure("the second process ended before it had prefilled the prompt") from None
-        if isinstance(answer, Failure):
-            raise answer
-        yield process.pid, answer
-    finally:
-        process.kill()  # The one signal that ends it whether it is frozen, busy or idle.
-        process.join()
-        ours.close()
+def _producer(*arguments: object) -> Iterator[Child]:
+    note("prefilling it in a second process")
+    with Child(_Producer, *arguments) as child:
+        child.call("address")  # It answers once it has prefilled.
+        yield child
 
 
-def _produce(
-    parent: Connection, model_name: str, prompt: list[int], handoff: bool, settings: GivenSettings
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this one.
-    try:
-        with _open_cache(load_model(model_name, DTYPE), prompt, settings) as cache:
-            past = cache.prefill(prompt)
-            cache.save(prompt, past)
-            with suppress(EOFError, BrokenPipeError):
-                parent.send(cache.offer(prompt, past) if handoff else cache.tier.address)
-                parent.recv()  # Ends when the parent does.
-    except Failure as failure:
-        parent.send(failure)
+class _Producer:
+    def __init__(
+        self, model_name: str, prompt: list[int], capacity: int | None, settings: GivenSettings
+    ) -> None:
+        self._cache = _open_cache(load_model(model_name, DTYPE), capacity, settings)
+        self._prompt, self._past = prompt, self._cache.prefill(prompt)
+        self._cache.save(prompt, self._past)
+
+    def address(self) -> str:
+        return self._cache.tier.address
+
+    def offer(self) -> Remote:
+        return self._cache.offer(self._prompt, self._past)
 
 
 def _logbook(num_days: int) -> str:

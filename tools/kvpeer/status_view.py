@@ -42,6 +42,8 @@ def _show_figures(status: Status) -> None:
     stored = "" if pool.stored is None else f"{pool.stored} stored, "
     use = f"{stored}{pool.pinned} pinned, {pool.quarantined} in quarantine"
     _line("pool", f"{pool.slots} slots of {format_size(pool.block_bytes)}: {use}")
+    if status.engines is not None:
+        _line("engines", f"{status.engines} attached")
     _line("rounds", _nonzero(status.tables))
     _line("queued", format_size(status.queued_bytes))
     loads = _nonzero(status.loads)

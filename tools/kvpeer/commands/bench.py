@@ -27,6 +27,7 @@ class Section(StrEnum):
     LATENCY = "latency"
     SHARING = "sharing"
     SCALE = "scale"
+    HOST = "host"
     VLLM = "vllm"
     MODEL = "model"
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvpeer.console import Failure, say, show_table
+from kvpeer.console import BadInput, Failure, say, show_table
 from kvpeer.flags import GivenSettings, with_settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +26,9 @@ def demo(
     handoff: Annotated[
         bool, typer.Option("--handoff", help="Hand the KV from a prefill to a decode process.")
     ] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Kill an engine, and start another on its node.")
+    ] = False,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -33,9 +36,14 @@ def demo(
 
     Exits with 1 if the tokens differ, or if nothing was loaded from the healthy peer.
     """
-    from kvpeer.showcase import compare
+    from kvpeer.showcase import compare, compare_restart
 
-    runs = compare(model, prompt_file, handoff, settings)
+    if restart and handoff:
+        raise BadInput("give --restart or --handoff, not both")
+    if restart:
+        runs = compare_restart(model, prompt_file, settings)
+    else:
+        runs = compare(model, prompt_file, handoff, settings)
     recomputed, healthy = runs[:2]
     same = {run.name: run.tokens == recomputed.tokens for run in runs}
     rows = (

@@ -1,9 +1,10 @@
 """`kvpeer serve`: hold blocks for peers until a signal says to stop."""
 
+import re
 import signal
 import time
-from collections.abc import Generator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +15,7 @@ from kvpeer.console import BadInput, note, progress_bar, say, starting_node
 from kvpeer.flags import GivenSettings, Salt, size_of, with_settings
 
 if TYPE_CHECKING:
-    from tiering import Tier
+    from tiering import Layout, Tier
 
 DEFAULT_BLOCK_BYTES = "256KiB"
 
@@ -53,14 +54,27 @@ def serve(
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
     ] = None,
+    socket: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Let this host's engines attach here.")
+    ] = None,
+    socket_mode: Annotated[
+        str | None,
+        typer.Option(metavar="OCTAL", help="Who may attach, as for chmod.  [default: 600]"),
+    ] = None,
     *,
     settings: GivenSettings,
 ) -> None:
-    """Serve a snapshot's blocks, or the KV of prompts, to peers."""
+    """Run a node: for this host's engines, or with a snapshot's blocks or prompts' KV."""
     if sum(source is not None for source in (load, model, block_bytes)) > 1:
         raise BadInput("give only one of --load, --model and --block-bytes")
     if model is None and (prompt_file or salt or dtype != Dtype.AUTO):
         raise BadInput("--prompt-file, --dtype and --salt need --model")
+    if socket is None and socket_mode is not None:
+        raise BadInput("--socket-mode needs --socket")
+    if socket is not None and model is not None:
+        raise BadInput("with --socket the node takes its model from the first engine: drop --model")
+    if not re.fullmatch("0?[0-7]{3}", mode := socket_mode or "600"):
+        raise BadInput(f"--socket-mode must be three octal digits, such as 660, not {mode!r}")
     capacity_bytes = size_of("--capacity", capacity)
 
     # Set SIGINT too, since a shell starts background jobs with it ignored.
@@ -68,46 +82,58 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         from kvpeer.exporter import Exporter
+        from tiering import Layout, Tier
+        from tiering.host.node import HostNode
 
         exporter = None if metrics is None else Exporter(metrics)
-        if load is not None:
-            filled = _from_snapshot(load, capacity_bytes, settings)
-        elif model is not None:
-            filled = _from_prompts(model, dtype, prompt_file or [], salt, capacity_bytes, settings)
-        else:
-            size = size_of("--block-bytes", block_bytes or DEFAULT_BLOCK_BYTES)
-            filled = _empty(size, capacity_bytes, settings)
-        with filled as (tier, num_blocks):
+        with ExitStack() as stack:
+            node: HostNode | None = None
+
+            def open_tier(layout: "Layout | None") -> "Tier":
+                nonlocal node
+                with starting_node():
+                    if socket is None:
+                        layout = layout or Layout(size_of("--block-bytes", DEFAULT_BLOCK_BYTES))
+                        return stack.enter_context(Tier(layout, capacity_bytes, **settings))
+                    node = HostNode(socket, capacity_bytes, layout, int(mode, 8), **settings)
+                return stack.enter_context(node).tier
+
+            if model is not None:
+                filled = _from_prompts(
+                    model, dtype, prompt_file or [], salt, capacity_bytes, settings
+                )
+                tier, num_blocks = stack.enter_context(filled)
+            elif load is not None:
+                tier, num_blocks = _from_snapshot(load, capacity_bytes, open_tier)
+            else:
+                layout = Layout(size_of("--block-bytes", block_bytes)) if block_bytes else None
+                tier, num_blocks = open_tier(layout), 0
             if exporter:
-                exporter.export(tier)
+                exporter.export((node or tier).status)
                 note(f"metrics are at {exporter.url}")
-            _serve_for_ever(tier, num_blocks)
+            if node is None or load or block_bytes:
+                _describe(tier, num_blocks)
+            if node:
+                node.start()
+                note(f"engines can attach at {socket}")
+            say(f"listening on {tier.address}")
+            while True:
+                time.sleep(
+                    0.5
+                )  # A signal that lands on another thread does not end a longer sleep.
 
 
-@contextmanager
-def _empty(block_bytes: int, capacity: int, settings: GivenSettings) -> Filled:
-    from tiering import Layout, Tier
-
-    with starting_node():
-        tier = Tier(Layout(block_bytes), capacity, **settings)
-    with tier:
-        yield tier, 0
-
-
-@contextmanager
-def _from_snapshot(path: Path, capacity: int, settings: GivenSettings) -> Filled:
+def _from_snapshot(
+    path: Path, capacity: int, open_tier: Callable[["Layout"], "Tier"]
+) -> tuple["Tier", int]:
     from kvpeer.files.snapshot import Snapshot
-    from tiering import Tier
 
     snapshot = Snapshot(path)
     num_blocks = len(set(snapshot.keys))
     _check_fit(f"{path}: its", num_blocks, snapshot.layout.block_bytes, capacity)
-    with starting_node():
-        tier = Tier(snapshot.layout, capacity, **settings)
-    with tier:
-        tier.put(snapshot.keys, snapshot.blocks())
-        del snapshot  # Unmaps the file.
-        yield tier, num_blocks
+    tier = open_tier(snapshot.layout)
+    tier.put(snapshot.keys, snapshot.blocks())
+    return tier, num_blocks
 
 
 @contextmanager
@@ -147,13 +173,10 @@ def _check_fit(whose: str, num_blocks: int, block_bytes: int, capacity: int) -> 
         )
 
 
-def _serve_for_ever(tier: "Tier", num_blocks: int) -> None:
+def _describe(tier: "Tier", num_blocks: int) -> None:
     from tiering.sizes import format_size
 
     size = format_size(tier.layout.block_bytes)
     note(f"holding {num_blocks} blocks of {size}, in a pool of {tier.num_slots} slots")
     if tier.settings.peers:
         note(f"in a directory, this model's namespace is {tier.layout.namespace}")
-    say(f"listening on {tier.address}")
-    while True:
-        time.sleep(0.5)  # A signal that lands on another thread does not end a longer sleep.

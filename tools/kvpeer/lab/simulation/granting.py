@@ -8,6 +8,7 @@ from kvpeer.lab.simulation.process import Process
 from p2p.interface import MISS, Claim, Find
 from tiering import Load, LoadResult, Reason, Remote
 from tiering.loading.request import LoadRequest
+from tiering.store.embedded import EmbeddedLoad
 from tiering.store.granted import Grant, GrantedStore
 from tiering.store.pool import Lease
 
@@ -57,7 +58,7 @@ class _Request:
         loader = process.service.loader
         self._job = job = loader.new_job(request, self._store)
         job.result.then(self._check)
-        self.load = Load(process.driver, job, self._pool, self._pool.lease())
+        self.load = Load(EmbeddedLoad(process.driver, job, self._pool, self._pool.lease()))
         if claim:
             self._grant(keys)
         process.driver.call(lambda: job.run() if loader.accept(job, None) else None)

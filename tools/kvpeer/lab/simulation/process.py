@@ -18,7 +18,7 @@ from p2p import Layout, Settings
 from p2p.discovery import Discovery, open_discovery
 from p2p.driver import Driver
 from tiering import Parts, Tier
-from tiering.store.owner import Owner
+from tiering.store.owner import OwnPoolOwner
 from transports import ControlLink, DataTransport, Write
 from transports.faults import Fault, Plan, Rule
 from transports.memory import MemoryOrderedTransport, MemoryTransport
@@ -69,7 +69,7 @@ class Process:
         self.tier = Tier(spec.layout, self.pool.memory.nbytes, parts=parts, **spec.settings)
         atexit.unregister(self.tier.close)  # It would wait for a thread that does not exist.
         self.node = self.driver.node
-        assert isinstance(self.node.owner, Owner)
+        assert isinstance(self.node.owner, OwnPoolOwner)
         self.owner, self.service = self.node.owner, self.tier._service
 
     def _open_link(self, settings: Settings) -> ControlLink:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
+from kvpeer.lab.simulation.attached import AttachedEngine
 from kvpeer.lab.simulation.engine import Engine
 from kvpeer.lab.simulation.network import address_of, alias_of
 from kvpeer.lab.simulation.world import World
@@ -29,6 +30,7 @@ class Work:
             self._hand_off: 5,
             self._look_up: 1,
             self._hold_blocks: 1,
+            self._attach: 2,
             self._forget_a_prompt: 2,
             self._time_a_prefill: 0.2,
             Engine.clear: 0.7,
@@ -74,6 +76,9 @@ class Work:
     def _hold_blocks(self, engine: Engine) -> None:
         blocks = engine.tier.get(self._prefix())
         self._world.timeline.after(self._pause_s(), blocks.release)
+
+    def _attach(self, engine: Engine) -> None:
+        AttachedEngine(engine.process, self._dice, self._pause_s, self._prefix())
 
     def _time_a_prefill(self, engine: Engine) -> None:
         engine.tier.record_prefill(1000, self._dice.choice([0.05, 5.0]))

@@ -1,0 +1,284 @@
+"""Engines attached to a real `kvpeer serve --socket`, with default settings."""
+
+import ctypes
+import os
+import signal
+import stat
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from kvpeer.child import Child
+from kvpeer.contents import block_for
+from p2p import inquire
+from tests.support.command import kvpeer, serving
+from tests.support.handoff import WAIT_S, prompt
+from tests.support.waiting import wait_until
+from tiering import Model, Reason, Remote, Tier, attach
+from tiering.host import messages
+from tiering.host.channel import Channel, new_socket
+
+MODEL = Model("m", block_bytes=64, block_tokens=16, fields={"dtype": "float16"})
+SLOTS = 8
+KEYS = prompt("a", 4)
+
+
+def put(tier, keys):
+    return tier.put(keys, [block_for(key, 64) for key in keys])
+
+
+def holds(tier, keys):
+    with tier.get(keys) as blocks:
+        return [bytes(block) for block in blocks] == [bytes(block_for(key, 64)) for key in keys]
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("s") / "node"
+
+
+@pytest.fixture
+def start_node(stack, path):
+    def start(*flags, slots=SLOTS):
+        return stack.enter_context(serving("--socket", path, "--capacity", slots * 64, *flags))
+
+    return start
+
+
+@pytest.fixture
+def engine(stack, path):
+    return lambda model=MODEL: stack.enter_context(attach(model, path))
+
+
+class Engine:
+    def __init__(self, path):
+        self.tier = attach(MODEL, path)
+
+    def put(self, keys):
+        return put(self.tier, keys)
+
+    def begin(self, stored, unfinished):
+        self.blocks, self.reservation = self.tier.get(stored), self.tier.reserve(unfinished)
+        self.tier.memory[self.reservation.slots] = 0xEE
+
+    def hold_the_gil(self, seconds):
+        ctypes.PyDLL(None).sleep(seconds)
+
+
+def test_neighbours_share_one_copy_and_a_peer_pulls_it(start_node, engine):
+    node = start_node()
+    first, second = engine(), engine()
+    put(first, KEYS)
+    assert holds(second, KEYS)
+    assert first.get(KEYS).slots == second.get(KEYS).slots
+    assert (first.address, inquire(node.address).status.engines) == (node.address, 2)
+    with Tier(MODEL, "1KiB") as peer:
+        assert peer.load(KEYS, node.address).result(WAIT_S).usable == 4
+        assert holds(peer, KEYS)
+
+
+def test_one_engines_clear_spares_its_neighbours(start_node, engine):
+    start_node()
+    first, second = engine(), engine()
+    put(second, KEYS)
+    first.clear()
+    assert holds(second, KEYS)
+
+
+def test_another_model_is_refused_with_the_field_and_the_way_out(start_node, engine):
+    start_node()
+    engine()
+    with pytest.raises(ValueError, match=r"dtype is 'int8' here and 'float16' there.*--socket"):
+        engine(Model("m", 64, 16, {"dtype": "int8"}))
+
+
+def test_a_block_that_cannot_fit_is_refused_and_the_node_stays_free(start_node, engine):
+    start_node()
+    with pytest.raises(ValueError, match="cannot hold a block"):
+        engine(Model("m", 1 << 20, 16))
+    assert put(engine(), KEYS) == 4
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [("peers", "belongs to the node.*--peers"), ("capacity", "--capacity"), ("peer", "did you")],
+)
+def test_settings_are_refused_by_name(path, setting, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        attach(MODEL, path, **{setting: "x"})
+
+
+def test_the_socket_is_private_unless_widened_and_is_never_taken_from_a_live_node(start_node, path):
+    node = start_node()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert "another node is serving" in kvpeer("serve", "--socket", path).stderr
+    node.terminate()
+    assert (node.wait(WAIT_S), path.exists()) == (0, False)
+    start_node("--socket-mode", "660")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o660
+
+
+def test_a_file_in_the_sockets_place_is_left_alone(path):
+    path.write_text("mine")
+    assert "is not a socket" in kvpeer("serve", "--socket", path).stderr
+    assert path.read_text() == "mine"
+
+
+def test_a_killed_engines_blocks_stay_and_what_it_held_comes_back(start_node, engine, path):
+    start_node()
+    survivor = engine()
+    with Child(Engine, path) as doomed:
+        doomed.call("put", KEYS)
+        doomed.call("begin", KEYS, unfinished := prompt("b", 4))
+        assert put(survivor, prompt("c", 1)) == 0
+    wait_until(lambda: survivor.status().engines == 1 and not survivor.status().pool.pinned)
+    assert holds(survivor, KEYS)
+    assert survivor.match(unfinished) == 0
+    assert put(survivor, prompt("c", SLOTS)) == SLOTS
+
+
+def test_an_engine_may_start_first_and_outlives_its_node(start_node, engine):
+    tier = engine()
+    assert (put(tier, KEYS), tier.match(KEYS)) == (0, 0)
+    assert tier.load(KEYS).result(WAIT_S).reason is Reason.UNREACHABLE
+    node = start_node()
+    wait_until(lambda: put(tier, KEYS) == 4)
+    memory, waiting = tier.memory, tier.claim(Remote(node.address, "x"), prompt("b", 1))
+    with tier.get(KEYS) as blocks, tier.reserve(prompt("late", 2)) as reservation:
+        node.kill()
+        assert waiting.done() or waiting.result(WAIT_S).usable == 0
+        start_node(slots=2 * SLOTS)
+        neighbour, others = engine(), prompt("c", 2 * SLOTS)
+        assert put(neighbour, others) == 2 * SLOTS
+        tier.memory[reservation.slots] = 0xEE
+        assert bytes(blocks[3]) == bytes(block_for(KEYS[3], 64))
+    wait_until(lambda: tier.match(others))
+    assert holds(tier, others) and holds(neighbour, others)
+    assert (memory == tier.memory[:SLOTS]).all()
+
+
+def test_a_frozen_node_costs_a_recompute_and_is_used_again_when_it_wakes(start_node, engine):
+    node, tier = start_node(), engine()
+    put(tier, KEYS)
+    with tier.reserve(prompt("b", 4)):
+        node.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, node.pid, os.WSTOPPED | os.WNOWAIT)
+        assert tier.load(prompt("c", 2), "127.0.0.1:9").result(WAIT_S).reason is Reason.STALLED
+        assert (len(tier.get(KEYS)), put(tier, prompt("c", 1))) == (0, 0)
+        with pytest.raises(ConnectionError, match="silent"):
+            tier.status()
+    node.send_signal(signal.SIGCONT)
+    wait_until(lambda: holds(tier, KEYS))
+    assert tier.match(prompt("b", 4)) == 0
+    wait_until(lambda: put(tier, prompt("d", SLOTS)) == SLOTS)
+
+
+def raw_engine(stack, path, **hello):
+    channel = Channel(stack.enter_context(new_socket()))
+    channel.socket.connect(str(path))
+    channel.send(messages.encode(messages.Hello(messages.VERSION, MODEL.layout, **hello)))
+    assert isinstance(messages.read_greeting(channel.receive()), messages.Welcome)
+    return channel
+
+
+def take(channel, count):
+    channel.send(messages.encode(messages.Take(1, 1, count)))
+    return messages.read_reply(channel.receive()).value
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        b"",
+        b"\x03\xc1",
+        b"\x03" + messages.encode(messages.Commit(2, 1, [b"k"], [None], [7])),
+        b"\x03" + messages.encode(messages.Commit(2, 1, [b"k", b"l"], [None] * 2, [4, 4])),
+        b"\x03" + messages.encode(messages.OpenOffer(2, 1, "a handle that is in use")),
+        b"\x03" + messages.encode(messages.LookUp(2, 5, [], "no address")),
+    ],
+)
+def test_a_bad_message_hurts_only_its_sender_whose_slots_stay_its_own(
+    start_node, engine, stack, path, bad
+):
+    start_node()
+    put(tier := engine(), KEYS)
+    rogue = raw_engine(stack, path)
+    assert take(rogue, 2) == [4, 5]
+    rogue.socket.send(bad)
+    rogue.send(messages.encode(messages.Release(0, 1)))
+    assert holds(tier, KEYS)
+    assert put(tier, prompt("b", SLOTS)) == SLOTS - 2
+    assert tier.match([b"k"]) == 0
+    rogue.socket.close()
+    wait_until(lambda: put(tier, prompt("c", SLOTS)) == SLOTS)
+
+
+def test_slots_stay_out_of_use_until_the_last_worker_has_gone_too(start_node, engine, stack, path):
+    start_node()
+    tier = engine()
+    worker = raw_engine(stack, path, group="g", is_worker=True)
+    scheduler = raw_engine(stack, path, group="g")
+    take(scheduler, 2)
+    scheduler.socket.close()
+    wait_until(lambda: tier.status().engines == 1)
+    assert put(tier, prompt("b", SLOTS)) == SLOTS - 2
+    worker.socket.close()
+    wait_until(lambda: put(tier, prompt("c", SLOTS)) == SLOTS)
+
+
+def test_blocks_that_are_open_stay_good_after_their_tier_is_closed(start_node, engine):
+    start_node()
+    put(tier := engine(), KEYS)
+    neighbour = engine()
+    with tier.get(KEYS) as blocks:
+        tier.close()
+        assert put(neighbour, prompt("b", SLOTS)) == SLOTS - 4
+        assert bytes(blocks[0]) == bytes(block_for(KEYS[0], 64))
+    wait_until(lambda: put(neighbour, prompt("c", SLOTS)) == SLOTS)
+
+
+def test_peers_are_served_while_an_engine_holds_its_gil(start_node, path):
+    node = start_node()
+    with Child(Engine, path) as busy, Tier(MODEL, 64) as peer:
+        busy.call("put", KEYS)
+        busy.begin("hold_the_gil", 5)
+        reasons = []
+        while not busy.has_answer():
+            reasons.append(peer.load([KEYS[len(reasons) % 4]], node.address).result().reason)
+            wait_until(lambda: not peer.status().pool.pinned)
+        busy.finish()
+        assert busy.call("put", prompt("b", 2)) == 2
+    assert set(reasons) == {Reason.COMPLETE}
+
+
+FORKING = """
+import os, sys
+from tiering import Layout, attach
+
+tier = attach(Layout(64), sys.argv[1])
+tier.put([b"parent"], [b"p" * 64])
+memory = tier.memory
+if (child := os.fork()) == 0:
+    memory[:] = 0
+    try:
+        tier.match([b"parent"])
+    except RuntimeError:
+        with attach(Layout(64), sys.argv[1]) as own:
+            sys.exit(own.put([b"child"], [b"c" * 64]) != 1)
+    sys.exit(1)
+assert os.waitpid(child, 0)[1] == 0
+assert [bytes(block) for block in tier.get([b"parent", b"child"])] == [b"p" * 64, b"c" * 64]
+"""
+
+
+def test_a_forked_worker_attaches_for_itself(start_node, path):
+    start_node()
+    subprocess.run([sys.executable, "-c", FORKING, path], check=True, timeout=WAIT_S)

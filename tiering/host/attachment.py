@@ -1,0 +1,167 @@
+"""Staying attached: to the node that is there now, and to each that takes its place.
+
+Each run of a node has memory of its own, so a slot that one gave out cannot reach the next one's
+blocks. That memory is mapped at the same address as the last, so an array that a caller has kept
+stays good. It is therefore not mapped until every slot of the old node's has been let go.
+"""
+
+import mmap
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p.interface import Promise, logger, printable
+from tiering.host import messages as m
+from tiering.host.channel import PACKET_BYTES, Channel, new_socket
+from tiering.host.connection import Connection
+from transports import forks, pages
+from transports.descriptors import name_of
+
+RETRY_S = 0.1  # Looking for a node costs a few microseconds.
+REFUSED_RETRY_S = 5.0  # A node logs each refusal.
+WELCOME_S = 5.0  # A node opens its pool and its agents for its first engine.
+# Addresses set aside, so that a larger pool can follow a smaller. They cost no memory.
+RESERVED_BYTES = 1 << 40
+
+
+class View:
+    """The node's pool in this process."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._range: mmap.mmap | None = None
+        self.memory: NDArray[np.uint8] = np.empty((0, block_bytes), np.uint8)
+
+    def map(self, fd: int, num_slots: int) -> None:
+        size = num_slots * self._block_bytes
+        if self._range is None:
+            try:
+                self._range = mmap.mmap(-1, max(size, RESERVED_BYTES), flags=pages.SCRATCH)
+            except OSError:  # Strict overcommit, or a limit on addresses.
+                self._range = mmap.mmap(fd, size)
+            forks.make_private_in_children(self._range)
+        if size > len(self._range):
+            raise ValueError("the node's pool has grown too much to be mapped: restart this engine")
+        start, access = pages.address_of(memoryview(self._range)), mmap.PROT_READ | mmap.PROT_WRITE
+        if pages.libc.mmap(start, size, access, mmap.MAP_SHARED | pages.MAP_FIXED, fd, 0) == -1:
+            raise OSError("cannot map the node's pool")
+        self.memory = np.frombuffer(self._range, np.uint8, size).reshape(num_slots, -1)
+
+    def unmap(self) -> None:
+        """From now on, a write through any array that a caller has kept goes nowhere."""
+        if self._range is not None and self.memory.size:
+            pages.blank(pages.address_of(memoryview(self._range)), self.memory.size)
+
+
+class Attachment:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        hello: m.Hello,
+        map: Callable[[int, int], None],
+        unmap: Callable[[], None],
+    ) -> None:
+        """Raises `ValueError` if the node refuses. With none yet, it attaches when one starts."""
+        self._path, self._hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
+        self.home = forks.Home()
+        self.connection: Connection | None = None  # The latest, which may be in trouble.
+        self._closing = threading.Event()
+        self._first_try: Promise[str] = Promise()
+        self._thread = threading.Thread(target=self._run, name="kvpeer-attachment", daemon=True)
+        self._thread.start()
+        with suppress(TimeoutError):
+            if problem := self._first_try.wait(WELCOME_S):
+                self.close()
+                raise ValueError(problem)
+
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def close(self) -> None:
+        """Blocks and reservations that are still open stay good, and it detaches after the last."""
+        self._closing.set()
+        if connection := self.connection:
+            connection.interrupt()
+        while self._thread.is_alive() and not (connection and connection.holds_slots):
+            self._thread.join(RETRY_S)
+
+    def _run(self) -> None:
+        said = None
+        while not self._closing.is_set():
+            problem, pause_s = "", RETRY_S
+            try:
+                self._connect()
+            except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError, EOFError):
+                news = f"no node answers at {self._path}, so prompts are recomputed until one does"
+            except (OSError, ValueError, msgspec.DecodeError) as error:
+                news = problem = f"cannot attach at {self._path}: {printable(str(error), 2000)}"
+                pause_s = REFUSED_RETRY_S
+            else:
+                self._tried("")
+                self._stay()
+                said = None
+                continue
+            if news != said and not (problem and not self._first_try.is_kept):
+                logger.warning("%s", said := news)
+            self._tried(problem)
+            self._closing.wait(pause_s)
+
+    def _tried(self, problem: str) -> None:
+        if not self._first_try.is_kept:
+            self._first_try.keep(problem)
+
+    def _connect(self) -> None:
+        with ExitStack() as on_error, ExitStack() as always:
+            with forks.held_off():
+                calls = Channel(on_error.enter_context(new_socket()))
+                forks.keep_from_children(
+                    calls, {calls.socket.fileno(): name_of(calls.socket.fileno())}
+                )
+            on_error.callback(forks.forget, calls)
+            calls.socket.settimeout(RETRY_S)
+            calls.socket.connect(self._path)
+            calls.send(m.encode(self._hello))
+            packet, fds = self._await_greeting(calls.socket)
+            for fd in fds:
+                always.callback(os.close, fd)
+            calls.socket.settimeout(None)
+            greeting = m.read_greeting(packet[1:])
+            if isinstance(greeting, m.Refusal):
+                raise ValueError(greeting.problem)
+            if len(fds) != 2:
+                raise OSError("this process is out of file descriptors")
+            self._map(fds[0], greeting.num_slots)
+            events = Channel(socket.socket(fileno=os.dup(fds[1])))
+            self.connection = Connection(calls, events, greeting)
+            on_error.pop_all()
+
+    def _await_greeting(self, connection: socket.socket) -> tuple[bytes, list[int]]:
+        while not self._closing.is_set():
+            with suppress(TimeoutError):
+                packet, fds, _, _ = socket.recv_fds(connection, PACKET_BYTES, 2)
+                if not packet:
+                    break
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                return packet, fds
+        raise EOFError
+
+    def _stay(self) -> None:
+        connection = self.connection
+        assert connection is not None
+        if self._closing.is_set():
+            connection.interrupt()
+        connection.listen()
+        while connection.holds_slots:
+            time.sleep(RETRY_S)
+        self._unmap()
+        connection.close()
+        self._closing.wait(RETRY_S)

@@ -1,0 +1,171 @@
+"""What an engine and its host's node say to each other. docs/wire.md is the reference.
+
+Blocks never cross the socket. The engine maps the node's pool, and is given slot numbers. It names
+each lease, load and offer with a *handle* of its own choice, so it can release one even if it
+never heard the answer.
+"""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from p2p import Layout, Settings
+from p2p.interface import LONGEST_S, MAX_KEY_BYTES, MAX_KEYS, TURN_KEYS
+from tiering.handoff import Remote
+from tiering.results import LoadResult, LookupResult
+
+VERSION = 1
+BEATS_PER_STALL = 4  # So three can be late before an engine gives its node up.
+
+Key = Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]
+Turn = Annotated[list[Key], Meta(max_length=TURN_KEYS)]
+Keys = Annotated[list[Key], Meta(max_length=MAX_KEYS)]
+Name = Annotated[str, Meta(max_length=512)]
+
+
+class Hello(Struct):
+    version: int
+    layout: Layout
+    # An engine's processes share a group. Its workers write to the slots that it is given.
+    group: Name = ""
+    is_worker: bool = False
+
+
+class Welcome(Struct, tag=True):
+    """It comes with two descriptors: the pool's memory, and the socket for events."""
+
+    incarnation: str
+    address: str
+    num_slots: int
+    settings: Settings
+
+
+class Refusal(Struct, tag=True):
+    problem: str
+
+
+class Request(Struct, tag=True, array_like=True):
+    """One with a serial number above 0 gets a `Reply`."""
+
+    serial: int
+
+
+class Reply(Struct, array_like=True):
+    serial: int
+    value: Any
+
+
+class Find(Request):
+    keys: Turn
+
+
+class Pin(Request):
+    handle: int
+    keys: Turn
+    leading: bool
+
+
+class Take(Request):
+    handle: int
+    count: Annotated[int, Meta(ge=0, le=TURN_KEYS)]
+
+
+class Commit(Request):
+    handle: int
+    keys: Turn
+    parents: list[Key | None]
+    slots: list[int]
+
+
+class StartLoad(Request):
+    handle: int
+    keys: Keys
+    timeout_s: Annotated[float, Meta(ge=0, le=LONGEST_S)]
+    hints: Annotated[list[Name], Meta(max_length=1024)]
+    remote: Remote | None
+    in_turn: bool
+
+
+class AskProgress(Request):
+    handle: int
+
+
+class Cancel(Request):
+    handle: int
+
+
+class LookUp(Request):
+    handle: int
+    keys: Keys
+    peer: Name
+
+
+class OpenOffer(Request):
+    handle: int
+    id: Name
+
+
+class AddToOffer(Request):
+    handle: int
+    keys: Turn
+
+
+class EndOffer(Request):
+    handle: int
+    aborted: bool
+
+
+class Release(Request):
+    """The engine has done with this handle, and no longer touches its slots."""
+
+    handle: int
+
+
+class ReleaseRemote(Request):
+    remote: Remote
+
+
+class Prefilled(Request):
+    tokens: Annotated[int, Meta(ge=0, le=1 << 40)]
+    seconds: float
+
+
+class AskStatus(Request):
+    pass
+
+
+class Clear(Request):
+    pass
+
+
+class Alive(Struct, tag=True):
+    workers: int  # Those of this engine's group that are attached.
+
+
+class Loaded(Struct, tag=True):
+    handle: int
+    result: LoadResult
+
+
+class Retired(Struct, tag=True):
+    handle: int
+
+
+class LookedUp(Struct, tag=True):
+    handle: int
+    result: LookupResult
+
+
+Event = Alive | Loaded | Retired | LookedUp | Refusal
+
+encode = msgspec.msgpack.encode
+read_hello = msgspec.msgpack.Decoder(Hello).decode
+read_reply = msgspec.msgpack.Decoder(Reply).decode
+_greetings: msgspec.msgpack.Decoder[Welcome | Refusal] = msgspec.msgpack.Decoder(Welcome | Refusal)
+_events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+_requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
+    Find | Pin | Take | Commit | StartLoad | AskProgress | Cancel | LookUp | OpenOffer | AddToOffer
+    | EndOffer | Release | ReleaseRemote | Prefilled | AskStatus | Clear
+)  # fmt: skip
+read_greeting, read_event, read_request = _greetings.decode, _events.decode, _requests.decode

@@ -1,0 +1,271 @@
+"""A node that outlives its engines. It owns the pool, and each engine that attaches maps it."""
+
+import fcntl
+import os
+import select
+import socket
+import stat
+import threading
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+import msgspec
+
+from p2p import Layout, Status
+from p2p.interface import logger, printable
+from tiering.host import messages as m
+from tiering.host.channel import Channel, new_socket, packets
+from tiering.host.guest import Guest
+from tiering.parts import Parts
+from tiering.store.pool import Pool
+from tiering.tier import Tier
+
+MAX_CONNECTIONS = 1024  # Each has two threads. A host has a few engines, with a few workers each.
+HELLO_TIMEOUT_S = 10.0
+MAX_EVENTS = 1 << 17  # Two for each handle. An engine that reads none of them is not served.
+
+# Until its first engine attaches, a node answers under this layout, which matches no other.
+NO_MODEL = Layout(64, fingerprint="none yet", fields={"model": "(no engine has attached yet)"})
+
+
+class SharedTier(Tier):
+    """A tier whose pool is a file in memory, which other processes can be given."""
+
+    def __init__(self, layout: Layout, capacity: int, **settings: Any) -> None:
+        self.fd = os.memfd_create("kvpeer-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            super().__init__(layout, capacity, parts=Parts(pool=self._open_pool), **settings)
+        except BaseException:
+            os.close(self.fd)
+            raise
+        self.pool, self.incarnation = self._pool, uuid.uuid4().hex
+        self._owner.engines = 0
+
+    def _open_pool(self, num_slots: int, block_bytes: int) -> Pool:
+        os.ftruncate(self.fd, num_slots * block_bytes)
+        # An engine that shrank it would crash the node and its neighbours.
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        return Pool(num_slots, block_bytes, self.fd)
+
+    def count_engines(self, count: int) -> None:
+        self._owner.engines = count
+
+    def close(self) -> None:
+        super().close()
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+
+@dataclass(eq=False)
+class _Attachment:
+    hello: m.Hello
+    guest: Guest = field(init=False)
+    events: SimpleQueue[m.Event | None] = field(default_factory=SimpleQueue)
+    # Its own connection and its workers'. When the last has closed, nothing writes for it.
+    writers: set["_Attachment"] = field(default_factory=set)
+
+
+class HostNode:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        capacity: int,
+        layout: Layout | None = None,
+        mode: int = 0o600,
+        **settings: Any,
+    ) -> None:
+        """With no `layout` it takes the first engine's. Engines can attach after `start`."""
+        self._capacity, self._settings = capacity, settings
+        self._lock = threading.Lock()
+        self._attachments: set[_Attachment] = set()
+        self._connections: set[socket.socket] = set()
+        self._is_closed = False
+        with ExitStack() as stack:
+            self._listener = _listen(Path(path), mode, stack)
+            self.tier = SharedTier(layout or NO_MODEL, capacity if layout else 64, **settings)
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        _spawn("listener", self._accept)
+
+    def status(self) -> Status:
+        return self.tier.status()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for connection in (self._listener, *self._connections):
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        self.tier.close()
+        self._cleanup.close()
+
+    def _accept(self) -> None:
+        pause = threading.Event()
+        while not self._is_closed:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                if not self._is_closed:
+                    logger.warning("cannot accept an engine: %s", error)
+                    pause.wait(HELLO_TIMEOUT_S / 10)
+                continue
+            with self._lock:
+                if self._is_closed or len(self._connections) >= MAX_CONNECTIONS:
+                    connection.close()
+                    continue
+                self._connections.add(connection)
+            _spawn("engine", self._serve, connection)
+
+    def _serve(self, connection: socket.socket) -> None:
+        calls = Channel(connection)
+        try:
+            connection.settimeout(HELLO_TIMEOUT_S)
+            hello = m.read_hello(calls.receive())
+            connection.settimeout(None)
+            attachment = self._admit(hello)
+        except (EOFError, OSError, ValueError, RuntimeError, msgspec.DecodeError) as error:
+            if not isinstance(error, EOFError):
+                logger.warning("refused an engine: %s", printable(str(error), 1000))
+                with suppress(OSError):
+                    calls.send(m.encode(m.Refusal(str(error))))
+        else:
+            self._attend(attachment, calls)
+        with self._lock:
+            self._connections.remove(connection)
+        connection.close()
+
+    def _admit(self, hello: m.Hello) -> _Attachment:
+        if hello.version != m.VERSION:
+            raise ValueError(f"it speaks version {hello.version}, and the node {m.VERSION}")
+        with self._lock:
+            if self.tier.layout is NO_MODEL and not self._is_closed:
+                self._take_on(hello.layout)
+            if differences := hello.layout.differences(self.tier.layout):
+                said = (f"{n} is {a!r} here and {b!r} there" for n, (a, b) in differences.items())
+                raise ValueError(
+                    f"the node holds another model: {'; '.join(said)}. Restart the node to change "
+                    "its model, or give this one a node of its own, with another --socket"
+                )
+            new, tier = _Attachment(hello), self.tier
+            new.guest = Guest(tier, tier.pool, new.events.put, lambda: self._engines() == 1)
+            new.writers.add(new)
+            for other in self._attachments:
+                if hello.group and other.hello.group == hello.group and other in other.writers:
+                    engine, worker = (other, new) if hello.is_worker else (new, other)
+                    if worker.hello.is_worker and not engine.hello.is_worker:
+                        engine.writers.add(worker)
+                        engine.events.put(m.Alive(len(engine.writers) - 1))
+            self._attachments.add(new)
+            tier.count_engines(self._engines())
+        return new
+
+    def _take_on(self, layout: Layout) -> None:
+        if layout.block_bytes not in range(1, self._capacity + 1):
+            raise ValueError(
+                f"the node's --capacity of {self._capacity} bytes cannot hold a block of "
+                f"{layout.block_bytes}"
+            )
+        listen = self.tier.settings.listen
+        if listen.endswith(":0"):  # Keep the port that it has told everyone.
+            listen = listen[:-1] + self.tier.address.rpartition(":")[2]
+        settings = {**self._settings, "listen": listen}
+        self.tier.close()
+        try:
+            self.tier = SharedTier(layout, self._capacity, **settings)
+        except BaseException:
+            self.tier = SharedTier(NO_MODEL, 64, **settings)
+            raise
+
+    def _engines(self) -> int:
+        return sum(a in a.writers and not a.hello.is_worker for a in list(self._attachments))
+
+    def _attend(self, attachment: _Attachment, calls: Channel) -> None:
+        tier, guest = self.tier, attachment.guest
+        try:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            _spawn("events", self._send_events, attachment, Channel(ours))
+            with theirs:
+                welcome = m.Welcome(tier.incarnation, tier.address, tier.num_slots, tier.settings)
+                socket.send_fds(
+                    calls.socket, packets(m.encode(welcome)), [tier.fd, theirs.fileno()]
+                )
+            while attachment.events.qsize() < MAX_EVENTS:
+                request = m.read_request(calls.receive())
+                value = guest.handle(request)
+                if request.serial:
+                    calls.send(m.encode(m.Reply(request.serial, value)))
+            raise ValueError("it does not read its events")
+        except (EOFError, BrokenPipeError, ConnectionResetError):
+            pass
+        except Exception as error:
+            if not self._is_closed:
+                logger.warning("stopped serving an engine: %s", printable(str(error)))
+            attachment.events.put(m.Refusal(str(error)[:400]))
+        attachment.events.put(None)
+        guest.stop_work()
+        # An empty packet reads like the end, and a sender of nonsense may still be writing.
+        hang_up = select.poll()
+        hang_up.register(calls.socket, select.POLLHUP)
+        hang_up.poll()
+        self._gone(attachment)
+
+    def _gone(self, gone: _Attachment) -> None:
+        with self._lock:
+            for attachment in list(self._attachments):
+                attachment.writers.discard(gone)
+                if not attachment.writers:
+                    self._attachments.remove(attachment)
+                    if not self._is_closed:  # Then it was our own shutdown that hung up.
+                        attachment.guest.release_all()
+            self.tier.count_engines(self._engines())
+
+    def _send_events(self, attachment: _Attachment, events: Channel) -> None:
+        beat_s = self.tier.settings.stall_timeout_s / m.BEATS_PER_STALL
+        with events.socket, suppress(OSError):
+            while True:
+                try:
+                    event = attachment.events.get(timeout=beat_s)
+                except Empty:
+                    event = m.Alive(len(attachment.writers) - 1)
+                if event is None:
+                    return
+                events.send(m.encode(event))
+
+
+def _listen(path: Path, mode: int, stack: ExitStack) -> socket.socket:
+    try:
+        # A killed node leaves its socket behind. The lock tells that from a node that is frozen.
+        lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(path.lstat().st_mode):
+                raise ValueError(f"{path} exists, and is not a socket")
+            path.unlink()
+        listener = stack.enter_context(new_socket())
+        listener.bind(os.fspath(path))
+        stack.callback(path.unlink, missing_ok=True)
+        path.chmod(mode)  # Nobody can connect until it listens.
+        listener.listen(MAX_CONNECTIONS)
+    except BlockingIOError:
+        raise ValueError(f"another node is serving {path}") from None
+    except OSError as error:
+        raise ValueError(f"cannot listen at {path}: {error.strerror or error}") from None
+    return listener
+
+
+def _spawn(name: str, run: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=run, args=arguments, name=f"kvpeer-{name}", daemon=True).start()

@@ -1,0 +1,69 @@
+"""A load and an offer in this process, as their callers hold them."""
+
+import weakref
+from functools import partial
+
+from p2p.interface import CANCELLED, Driver
+from tiering.loading.job import Job
+from tiering.store.pool import Lease, Pool, turns
+from transports.forks import Home
+
+
+class EmbeddedLoad:
+    def __init__(self, driver: Driver, job: Job, pool: Pool, lease: Lease) -> None:
+        self._driver, self._job, self._pool, self._lease = driver, job, pool, lease
+        self.home, self.result, self.retired = pool.home, job.result, job.retired
+        self._let_go = weakref.finalize(self, _let_go, driver, job, pool.home)
+
+    @property
+    def fetched(self) -> int:
+        return self._job.fetched
+
+    @property
+    def is_on_own_thread(self) -> bool:
+        return self._driver.is_current_thread
+
+    def cancel(self) -> None:
+        self._driver.call(partial(self._job.end, CANCELLED))
+
+    def release(self) -> None:
+        if self.result.is_kept:
+            self._pool.unpin(self._lease)
+        else:
+            self._driver.call(partial(self._job.end, CANCELLED), self._job.let_go)
+        self._let_go.detach()  # Last, so that it still runs if the above is interrupted.
+
+
+def _let_go(driver: Driver, job: Job, home: Home) -> None:
+    if home.is_here:
+        driver.call(job.let_go)
+
+
+class EmbeddedOffer:
+    def __init__(self, driver: Driver, pool: Pool, id: str) -> None:
+        self._call, self._node, self._pool, self._id = driver.call, driver.node, pool, id
+        self._keys: dict[bytes, None] = {}
+        self._call(partial(self._node.open_offer, id))
+
+    def pin(self, keys: list[bytes]) -> int:
+        fresh = [key for key in dict.fromkeys(keys) if key not in self._keys]
+        for turn in turns(len(fresh)):
+            lease = self._pool.lease()
+            unpin = partial(self._pool.unpin, lease)
+            try:
+                slots = self._pool.pin(lease, fresh[turn])
+                held = [k for k, slot in zip(fresh[turn], slots, strict=True) if slot is not None]
+                self._call(partial(self._node.add_to_offer, self._id, held, unpin))
+            except BaseException:  # Its traceback may keep the lease alive for long.
+                unpin()
+                raise
+            self._keys.update(dict.fromkeys(held))
+        return sum(key in self._keys for key in keys)
+
+    def end(self, aborted: bool) -> None:
+        self._call(partial(self._node.end_offer, self._id, aborted))
+
+    def push(self, peer: str) -> None:
+        if not self._node.context.ordered:
+            raise ValueError("only an ordered transport can push: a NIXL write needs its slots")
+        self._call(partial(self._node.push, peer, self._id, list(self._keys)))
