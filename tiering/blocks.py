@@ -81,6 +81,10 @@ class Blocks:
         self._pool.release(self._lease)
 
 
+# A caller that has been told its slots outside a `with` may write to them whatever it drops.
+_set_aside: set["Reservation"] = set()
+
+
 class Reservation:
     """Slots to fill in place. They are stored if the `with` ends normally, and freed if not.
 
@@ -92,6 +96,7 @@ class Reservation:
         if not 0 <= start <= len(keys):
             raise ValueError(f"start is {start}, but there are {len(keys)} keys")
         self._pool, self._keys, self._lease = pool, keys, pool.lease()
+        self._is_entered = False
         try:
             found = pool.pin(self._lease, keys)
             first_index: dict[bytes, int] = {}  # Prompts that share a prefix repeat keys.
@@ -99,15 +104,23 @@ class Reservation:
                 if found[index] is None:
                     first_index.setdefault(keys[index], index)
             absent = list(first_index.values())
-            self.slots = pool.take(self._lease, len(absent))
+            self._slots = pool.take(self._lease, len(absent))
         except BaseException:  # Its traceback may keep this object alive for long.
             pool.release(self._lease)
             raise
-        self.indexes = absent[: len(self.slots)]
+        self.indexes = absent[: len(self._slots)]
         # How many of `keys[start:]`, from the first, are in the pool once this is stored.
-        self.stored = [*absent, len(keys)][len(self.slots)] - start
+        self.stored = [*absent, len(keys)][len(self._slots)] - start
+
+    @property
+    def slots(self) -> list[int]:
+        if not self._is_entered:
+            _set_aside.add(self)
+        return self._slots
 
     def __enter__(self) -> Self:
+        self._is_entered = True
+        _set_aside.discard(self)
         return self
 
     def __exit__(self, error_type: object, *details: object) -> None:
@@ -115,13 +128,13 @@ class Reservation:
             if error_type is None:
                 self.commit()
         finally:
-            self.slots, self.indexes = [], []
+            self._slots, self.indexes = [], []
             self._pool.release(self._lease)
 
     def commit(self) -> None:
         """Store the blocks now. They stay pinned until the `with` ends."""
         self._pool.home.require()
-        slots, indexes, self.slots, self.indexes = self.slots, self.indexes, [], []
+        slots, indexes, self._slots, self.indexes = self._slots, self.indexes, [], []
         keys = [self._keys[i] for i in indexes]
         self._pool.commit(
             self._lease, keys, [self._keys[i - 1] if i else None for i in indexes], slots
@@ -129,7 +142,7 @@ class Reservation:
 
     def fill(self, blocks: Iterable[Buffer], start: int) -> None:
         self._pool.home.require()
-        slot_for = dict(zip(self.indexes, self.slots, strict=True))
+        slot_for = dict(zip(self.indexes, self._slots, strict=True))
         count = 0
         for count, block in enumerate(blocks, 1):
             data = np.frombuffer(block, np.uint8)

@@ -137,3 +137,9 @@ def test_more_keys_than_one_turn(open_tier):
     assert all(here.lookup(keys, there.address).result(WAIT_S).hits)
     with here.claim(offer.remote, keys) as load, here.get(keys[: load.result().usable]) as blocks:
         assert [block.tobytes() for block in blocks] == [key[:4].ljust(4) for key in keys]
+
+
+def test_slots_that_were_reserved_outside_a_with_stay_the_callers(tier):
+    tier.reserve([b"never looked at"])
+    [_] = tier.reserve([b"spare"]).slots
+    assert put(tier, prompt("a", 4)) == 3

@@ -136,7 +136,7 @@ def _capacity(model: Any, prompt: list[int]) -> int:
 def _open_cache(model: Any, capacity: int | None, settings: GivenSettings) -> "PromptCache":
     from tiering.transformers import PromptCache
 
-    sized = {"capacity": capacity} if capacity else {}
+    sized: GivenSettings = {"capacity": capacity} if capacity else {}
     with starting_node():
         return PromptCache(model, block_tokens=BLOCK_TOKENS, **sized | settings)
 
