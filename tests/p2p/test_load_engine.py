@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 
-from kvpeer.lab.simulation.network import address_of, alias_of
+from kvpeer.lab.simulation.network import Wires, address_of, alias_of
+from kvpeer.lab.simulation.world import World
 from p2p.core.server import offers
 from tests.support.staged import KEYS, OTHER_KEYS, acquainted, story
 from tiering import Layout, Reason, Remote, Shard
@@ -233,3 +234,18 @@ def test_a_write_is_not_stalled_while_its_bytes_move(world):
         world.timeline.run(0.1)
     s.process.inject()
     assert result_of(world, load).reason is Reason.COMPLETE
+
+
+def test_offers_of_two_producers_under_one_id_are_kept_apart():
+    with World(Wires(is_ordered=True)) as world:
+        first, second, c = world.start("a"), world.start("b"), world.start("c")
+        c.tier.release(Remote(first.address, "h"))
+        waiting = c.claim(Remote(first.address, "h"), KEYS)
+        world.timeline.run(0.1)
+        with second.tier.offer("h") as offer:
+            second.add(offer, OTHER_KEYS + KEYS)
+            offer.push(c.address)
+        world.timeline.run(0.1)
+        assert c.tier.match(OTHER_KEYS) == 4
+        waiting.release()
+        world.settle()

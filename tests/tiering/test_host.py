@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import re
 import signal
 import stat
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -282,3 +284,25 @@ assert [bytes(block) for block in tier.get([b"parent", b"child"])] == [b"p" * 64
 def test_a_forked_worker_attaches_for_itself(start_node, path):
     start_node()
     subprocess.run([sys.executable, "-c", FORKING, path], check=True, timeout=WAIT_S)
+
+
+def test_the_manuals_example_runs(stack, path):
+    page = (Path(__file__).parents[2] / "docs/host.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    stack.enter_context(serving("--socket", path))
+    exec(example.replace("/run/kvpeer/node", str(path)), {})
+
+
+def test_a_container_needs_only_the_sockets_volume(start_node, engine, path):
+    """Its own mounts, /dev/shm, process ids, IPC and network."""
+    apart = ["unshare", "--mount", "--pid", "--fork", "--ipc", "--net"]
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("needs the privilege to make namespaces")
+    start_node()
+    script = (
+        "import sys, tiering as t; t.attach(t.Layout(64), sys.argv[1]).put([b'k'], [b'c' * 64])"
+    )
+    inside = 'mount -t tmpfs none /dev/shm && exec "$@"'
+    command = [*apart, "sh", "-c", inside, "sh", sys.executable, "-c", script, path]
+    subprocess.run(command, check=True, timeout=WAIT_S)
+    assert bytes(engine().get([b"k"])[0]) == b"c" * 64

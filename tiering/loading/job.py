@@ -293,8 +293,9 @@ class Job:
     def _leave_at(self, search: Search, other: Transfer) -> float:
         """A load does not wait on another's producer, or on another's peer that has gone quiet."""
         if other.fetch.offer is not None:
-            claim = self.request.claim
-            return math.inf if claim and claim.offer == other.fetch.offer else -math.inf
+            claim, node_of = self.request.claim, self._context.health.of
+            ours = claim and (node_of(claim.peer), claim.offer)
+            return math.inf if ours == (node_of(other.fetch.peer), other.fetch.offer) else -math.inf
         return math.inf if other.fetch.peer in search.holders else other.quiet_at
 
     def _leave_quiet_transfers(self, search: Search) -> None:

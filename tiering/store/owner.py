@@ -18,6 +18,8 @@ MAX_QUEUED_HANDOFFS = 1024  # The largest batch that engines run by default.
 # pins with other loads, which only counting its keys again shows. That is done this often at most.
 RECOUNT_S = 0.25
 
+OfferName = tuple[str, str]  # Its producer and its id, since all of a producer's ranks use one id.
+
 
 class PoolFilling:
     def __init__(self, pool: Pool, keys: list[bytes], parents: list[bytes | None]) -> None:
@@ -74,10 +76,12 @@ class OwnPoolOwner:
         self._service, self._pool = service, pool
         self._node, self._context, self._loader = service.node, service.context, service.loader
         self._incoming: dict[bytes, Transfer] = {}
-        self._pushes: dict[str, list[Transfer]] = {}  # By offer.
-        self._claimed: Counter[str] = Counter()  # Offers with a claim that is queued or running.
+        self._pushes: dict[OfferName, list[Transfer]] = {}
+        self._claimed: Counter[OfferName] = (
+            Counter()
+        )  # Offers with a claim that is queued or running.
         keep_s = self._context.settings.hold_timeout_s
-        self._finished_offers: Recent[str, None] = Recent(self._context.clock, keep_s)
+        self._finished_offers: Recent[OfferName, None] = Recent(self._context.clock, keep_s)
         # A queued hand-off pins nothing, or two of them could each hold what the other needs.
         self._queued: OrderedDict[Job, None] = OrderedDict()
         self._needed: int | None = None  # The slots that the first was last found to need.
@@ -103,17 +107,17 @@ class OwnPoolOwner:
         elif len(self._queued) >= MAX_QUEUED_HANDOFFS:
             job.end(Cause(Reason.OVERLOADED, f"{MAX_QUEUED_HANDOFFS} hand-offs are queued"))
         else:
-            self._claimed[claim.offer] += 1
+            self._claimed[name := self._name(claim)] += 1
             self._queued[job] = None
-            job.result.then(lambda _: self._claim_ended(job, claim))
+            job.result.then(lambda _: self._claim_ended(job, name))
             self._admit()
             if job in self._queued:
                 self._node.keep(claim)
 
     def release(self, claim: Claim) -> None:
-        self._finished_offers.put(claim.offer, None)
+        self._finished_offers.put(name := self._name(claim), None)
         self._node.release(claim)
-        for push in self._pushes.get(claim.offer, ()):
+        for push in self._pushes.get(name, ()):
             if not push.waiters:
                 push.cancel(CANCELLED)
 
@@ -128,7 +132,7 @@ class OwnPoolOwner:
 
     def accept_push(self, claim: Claim, keys: list[bytes]) -> Fetch | None:
         """A push fills the cache ahead of its claim. If it is refused, the claim fetches."""
-        pool, context, offer = self._pool, self._context, claim.offer
+        pool, context, offer = self._pool, self._context, self._name(claim)
         is_wanted = keys and offer not in self._claimed and offer not in self._finished_offers
         if not is_wanted or self._queued or too_large(len(keys), pool.num_slots, context.settings):
             return None
@@ -142,7 +146,9 @@ class OwnPoolOwner:
             self._service.sources,
             context.now + context.settings.handoff_timeout_s,
         )
-        push = Transfer(sources, filling, self._incoming, claim.peer, keys, deadline_at, offer)
+        push = Transfer(
+            sources, filling, self._incoming, claim.peer, keys, deadline_at, claim.offer
+        )
         push.is_push = True
         self._pushes.setdefault(offer, []).append(push)
         push.on_released.append(partial(self._push_released, offer, push))
@@ -182,7 +188,7 @@ class OwnPoolOwner:
             return
         assert job.request.claim is not None
         keys = job.request.distinct[start : start + TURN_KEYS]
-        if pushes := self._pushes.get(job.request.claim.offer):
+        if pushes := self._pushes.get(self._name(job.request.claim)):
             keys = tuple(key for key in keys if self._incoming.get(key) not in pushes)
         needed += self._pool.count_unpinned(keys)
         if start + TURN_KEYS < len(job.request.distinct):
@@ -215,13 +221,16 @@ class OwnPoolOwner:
             self._context.soon(self._admit)
         self._queued.pop(job, None)
 
-    def _claim_ended(self, job: Job, claim: Claim) -> None:
-        self._dequeue(job)
-        self._claimed[claim.offer] -= 1
-        if not self._claimed[claim.offer]:
-            del self._claimed[claim.offer]
+    def _name(self, claim: Claim) -> OfferName:
+        return self._context.health.of(claim.peer).address, claim.offer
 
-    def _push_released(self, offer: str, push: Transfer) -> None:
+    def _claim_ended(self, job: Job, offer: OfferName) -> None:
+        self._dequeue(job)
+        self._claimed[offer] -= 1
+        if not self._claimed[offer]:
+            del self._claimed[offer]
+
+    def _push_released(self, offer: OfferName, push: Transfer) -> None:
         self._pushes[offer].remove(push)
         if not self._pushes[offer]:
             del self._pushes[offer]

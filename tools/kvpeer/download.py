@@ -18,6 +18,7 @@ from tiering import Load, Reason, Tier
 
 PIECE_BYTES = 64 << 20
 PIECE_BLOCKS = 16_384
+_ABSENT = {"down": Reason.UNREACHABLE, "silent": Reason.STALLED, "failing": Reason.PEER_DOWN}
 
 
 @dataclass
@@ -111,9 +112,19 @@ def _copy(
                     for key in takewhile(index_of.__contains__, piece):
                         writer.append(blocks[index_of[key]])
             show(writer.num_blocks)
+            if result.reason is Reason.MISS and (absence := _absence(tier)):
+                return absence
             if result.reason != Reason.COMPLETE:
                 return result.reason, _naming(sources, result.detail)
     return Reason.COMPLETE, ""
+
+
+def _absence(tier: Tier) -> tuple[Reason, str] | None:
+    """To a script, a member that could not be asked makes a miss a failure: it may hold the rest."""
+    for peer in tier.status().peers:
+        if peer.state in _ABSENT:
+            return _ABSENT[peer.state], f"{peer.address} is {peer.state}, and no other has the rest"
+    return None
 
 
 def _naming(sources: list[str], detail: str) -> str:
