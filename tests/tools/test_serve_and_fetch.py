@@ -120,6 +120,14 @@ def test_a_peer_that_dies_midway_leaves_its_prefix_beside_an_existing_file(tmp_p
     assert out.read_text() == "old"
 
 
+def test_a_member_that_is_down_makes_a_partial_hit_a_failure(holder, tmp_path):
+    keys = write_keys(tmp_path / "keys", [*KEYS, bytes(len(KEYS[0]) - 1) + b"x"])
+    flags = ["--keys", keys, "--out", tmp_path / "out", "--json"]
+    assert kvpeer("fetch", "--peers", holder.address, *flags).returncode == 3
+    done = kvpeer("fetch", "--peers", f"{holder.address},127.0.0.1:9", *flags)
+    assert (done.returncode, json.loads(done.stdout)["reason"]) == (1, "unreachable")
+
+
 def test_a_terminal_gets_a_progress_bar_and_dns_finds_the_peer(holder, tmp_path):
     keys = write_keys(tmp_path / "keys", KEYS)
     command = [*KVPEER, "fetch", f"dns://{holder.address}", "--keys", keys, "--out", "out"]

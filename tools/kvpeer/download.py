@@ -120,7 +120,7 @@ def _copy(
 
 
 def _absence(tier: Tier) -> tuple[Reason, str] | None:
-    """To a script, a member that could not be asked makes a miss a failure: it may hold the rest."""
+    """A member that could not be asked may hold the rest, so to a script that is a failure."""
     for peer in tier.status().peers:
         if peer.state in _ABSENT:
             return _ABSENT[peer.state], f"{peer.address} is {peer.state}, and no other has the rest"

@@ -102,6 +102,7 @@ class Host:
         self._trial, self._stack = trial, stack
         self.path = Path(stack.enter_context(TemporaryDirectory()), "node")
         self.node = self.start(Node)
+        self.node.call("address")
         self.engine, self.neighbour = self.start(Engine, "group"), self.start(Engine)
         self.keys: list[bytes] = []
         self.stored, self.unfinished = self.prompt(), self.prompt()
