@@ -52,7 +52,7 @@ class Tier:
         parts = parts or Parts()
         self._pool = pool = parts.pool(parse_size(capacity) // block_bytes, block_bytes)
         self._slots: Slots[Any] = pool
-        block_tokens = layout.fields.get("block_tokens", "")
+        block_tokens = layout.fields.get("block_tokens") or layout.fields.get("tokens_per_key", "")
         self._block_tokens = int(block_tokens) if block_tokens.isdecimal() else None
         self._lacks_block_tokens = self._block_tokens is None  # Until that has been said.
         if self.settings.prefill_tokens_per_s:
@@ -121,13 +121,17 @@ class Tier:
         keys: Iterable[bytes],
         peer: str | Sequence[str] | None = None,
         timeout_s: float | None = None,
+        *,
+        skip_missing: bool = False,
     ) -> Load:
-        """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting."""
-        hints = [peer] if isinstance(peer, str) else peer or []
+        """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting.
+
+        It ends at the first block that nobody holds, unless `skip_missing` is set.
+        """
+        peers = [peer] if isinstance(peer, str) else peer or []
+        hints = [str(Address.parse(hint)) for hint in peers]
         timeout_s = _checked_timeout(timeout_s, self.settings.load_timeout_s)
-        return self._start(
-            checked_keys(keys), timeout_s, [str(Address.parse(hint)) for hint in hints]
-        )
+        return self._start(checked_keys(keys), timeout_s, hints, skip_missing)
 
     def lookup(self, keys: Iterable[bytes], peer: str) -> Future[LookupResult]:
         """Which of `keys` a peer holds. Nothing stays pinned there."""
@@ -164,6 +168,7 @@ class Tier:
         timeout_s: float | None = None,
         *,
         in_turn: bool = False,
+        skip_missing: bool = False,
     ) -> Load:
         """Receive a hand-off, before or after it is offered. Its end releases the producer.
 
@@ -171,7 +176,7 @@ class Tier:
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
         timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
-        return self._start(checked_keys(keys), timeout_s, [], remote, in_turn)
+        return self._start(checked_keys(keys), timeout_s, [], skip_missing, remote, in_turn)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""
@@ -208,13 +213,14 @@ class Tier:
         keys: list[bytes],
         timeout_s: float,
         hints: list[str],
+        skip_missing: bool,
         remote: Remote | None = None,
         in_turn: bool = False,
     ) -> Load:
         now, claim = self._driver.now(), remote._claim() if remote else None
         tokens_per_key = self._block_tokens and self._block_tokens / groups_per_block(keys)
         must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
-        request = LoadRequest(tuple(keys), now, timeout_s, tokens_per_key, hints, claim)
+        request = LoadRequest(tuple(keys), now, timeout_s, tokens_per_key, hints, claim, skip_missing)
         job, lease = self._owner.new_job(request)
         load = Load(EmbeddedLoad(self._driver, job, self._pool, lease))  # So it is never ownerless.
         self._call(partial(self._owner.start, job, must_queue))

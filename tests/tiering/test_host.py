@@ -226,8 +226,8 @@ def test_a_bad_message_hurts_only_its_sender_whose_slots_stay_its_own(
 def test_slots_stay_out_of_use_until_the_last_worker_has_gone_too(start_node, engine, stack, path):
     start_node()
     tier = engine()
-    worker = raw_engine(stack, path, group="g", is_worker=True)
     scheduler = raw_engine(stack, path, group="g")
+    worker = raw_engine(stack, path, group="g", is_worker=True)
     take(scheduler, 2)
     scheduler.socket.close()
     wait_until(lambda: tier.status().engines == 1)

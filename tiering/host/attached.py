@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 
 import msgspec
@@ -32,10 +32,10 @@ def attach(model: Model | Layout, path: str | os.PathLike[str], **settings: obje
     return AttachedTier(model.layout if isinstance(model, Model) else model, path)
 
 
-def refuse_node_settings(settings: dict[str, object]) -> None:
-    for name in settings:
+def refuse_node_settings(settings: Mapping[str, object], also_known: Sequence[str] = ()) -> None:
+    for name in (name for name in settings if name not in also_known):
         if name not in (*Settings.__struct_fields__, "capacity"):
-            Settings.parse({name: None}, also_known=["capacity"])  # It names the nearest.
+            Settings.parse({name: None}, also_known=["capacity", *also_known])  # It names the nearest.
         flag = name.replace("_", "-")
         raise ValueError(f"{name!r} belongs to the node: give `kvpeer serve` --{flag} instead")
 
@@ -171,11 +171,17 @@ class RemoteOffer:
 class AttachedTier(Tier):
     """Only a method that needs an answer waits for the node, and never for one that is silent."""
 
-    def __init__(self, layout: Layout, path: str | os.PathLike[str], group: str = "") -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        path: str | os.PathLike[str],
+        group: str = "",
+        wants_evictions: bool = False,
+    ) -> None:
         self.layout, view = layout, View(layout.block_bytes)
-        hello = m.Hello(m.VERSION, layout, group)
+        hello = m.Hello(m.VERSION, layout, group, wants_evictions=wants_evictions)
         self.attachment = Attachment(path, hello, view.map, view.unmap)
-        self._slots = RemotePool(self.attachment, view, layout.block_bytes)
+        self._slots = self.pool = RemotePool(self.attachment, view, layout.block_bytes)
         self._is_closed = False
         atexit.register(self.close)
 
@@ -223,6 +229,7 @@ class AttachedTier(Tier):
         keys: list[bytes],
         timeout_s: float,
         hints: list[str],
+        skip_missing: bool,
         remote: Remote | None = None,
         in_turn: bool = False,
     ) -> Load:
@@ -234,7 +241,7 @@ class AttachedTier(Tier):
             if remote:
                 self.release(remote)
         else:
-            request = m.StartLoad(0, handle.id, keys, timeout_s, hints, remote, in_turn)
+            request = m.StartLoad(0, handle.id, keys, timeout_s, hints, remote, in_turn, skip_missing)
             self._request(handle, request, load.listener)
         return Load(load)
 

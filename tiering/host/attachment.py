@@ -39,7 +39,8 @@ class View:
         self._range: mmap.mmap | None = None
         self.memory: NDArray[np.uint8] = np.empty((0, block_bytes), np.uint8)
 
-    def map(self, fd: int, num_slots: int) -> None:
+    def map(self, fd: int, welcome: m.Welcome) -> None:
+        num_slots = welcome.num_slots
         size = num_slots * self._block_bytes
         if self._range is None:
             try:
@@ -65,7 +66,7 @@ class Attachment:
         self,
         path: str | os.PathLike[str],
         hello: m.Hello,
-        map: Callable[[int, int], None],
+        map: Callable[[int, m.Welcome], None],
         unmap: Callable[[], None],
     ) -> None:
         """Raises `ValueError` if the node refuses. With none yet, it attaches when one starts."""
@@ -74,6 +75,8 @@ class Attachment:
         self.connection: Connection | None = None  # The latest, which may be in trouble.
         self._closing = threading.Event()
         self._first_try: Promise[str] = Promise()
+        if hello.is_worker:  # Its engine may start after it, and is the one to be refused.
+            self._tried("")
         self._thread = threading.Thread(target=self._run, name="kvpeer-attachment", daemon=True)
         self._thread.start()
         with suppress(TimeoutError):
@@ -138,7 +141,10 @@ class Attachment:
                 raise ValueError(greeting.problem)
             if len(fds) != 2:
                 raise OSError("this process is out of file descriptors")
-            self._map(fds[0], greeting.num_slots)
+            self._map(fds[0], greeting)
+            on_error.callback(self._unmap)
+            if self._hello.is_worker:
+                calls.send(m.encode(m.Mapped(0)))
             events = Channel(socket.socket(fileno=os.dup(fds[1])))
             self.connection = Connection(calls, events, greeting)
             on_error.pop_all()

@@ -44,6 +44,7 @@ class Connection:
         self._stall_s = welcome.settings.stall_timeout_s
         self.trouble: Cause | None = None
         self.workers = 0  # Of this engine's group.
+        self.evictions: deque[m.Evicted] = deque()  # If it asked for them.
         self._heard_at = time.monotonic()
         self._lock = threading.Lock()
         self._serials = count(1)
@@ -159,6 +160,11 @@ class Connection:
             raise EOFError
         if isinstance(event, m.Alive):
             self.workers = event.workers
+        elif isinstance(event, m.Evicted):
+            if len(self.evictions) >= m.MAX_EVICTIONS:
+                self.evictions.clear()
+                event.keys = None
+            self.evictions.append(event)
         elif (listener := self._listeners.get(event.handle)) and listener(event):
             self._listeners.pop(event.handle, None)
         if (self._unsent or self._dropped) and self._lock.acquire(blocking=False):

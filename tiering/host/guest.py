@@ -44,14 +44,13 @@ class Guest:
                 return pool.take(self._lease(handle), count)
             case m.Commit(_, handle, keys, parents, slots):
                 lease = self._lease(handle)
-                if (
-                    not len(keys)
-                    == len(parents)
-                    == len(slots)
-                    == len(lease.taken.intersection(slots))
-                ):
+                own = lease.taken.intersection(slots)
+                if not len(keys) == len(parents) == len(slots) == len(own):
                     raise ValueError("it stored into slots that it had not taken")
                 pool.commit(lease, keys, parents, slots)
+                return True
+            case m.Unpin(_, handle) if held := self._find(handle, Lease):
+                pool.unpin(held)
             case m.StartLoad():
                 self._start_load(request)
             case m.AskProgress(_, handle):
@@ -99,7 +98,8 @@ class Guest:
             start = partial(tier.claim, request.remote, keys, in_turn=request.in_turn)
         else:
             start = partial(tier.load, keys, request.hints)
-        load = self._keep(handle, partial(start, timeout_s=request.timeout_s))
+        start = partial(start, timeout_s=request.timeout_s, skip_missing=request.skip_missing)
+        load = self._keep(handle, start)
         load.add_done_callback(lambda result: self._tell(m.Loaded(handle, result)))
         load._progress.retired.then(lambda _: self._tell(m.Retired(handle)))
 

@@ -17,6 +17,7 @@ from tiering.results import LoadResult, LookupResult
 
 VERSION = 1
 BEATS_PER_STALL = 4  # So three can be late before an engine gives its node up.
+MAX_EVICTIONS = 4096  # Notices kept for an engine that is idle or frozen.
 
 Key = Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]
 Turn = Annotated[list[Key], Meta(max_length=TURN_KEYS)]
@@ -29,7 +30,8 @@ class Hello(Struct):
     layout: Layout
     # An engine's processes share a group. Its workers write to the slots that it is given.
     group: Name = ""
-    is_worker: bool = False
+    is_worker: bool = False  # It is welcomed once its engine has been, whose layout counts.
+    wants_evictions: bool = False
 
 
 class Welcome(Struct, tag=True):
@@ -78,6 +80,12 @@ class Commit(Request):
     slots: list[int]
 
 
+class Unpin(Request):
+    """The lease keeps the slots that it has taken and not yet filled."""
+
+    handle: int
+
+
 class StartLoad(Request):
     handle: int
     keys: Keys
@@ -85,6 +93,7 @@ class StartLoad(Request):
     hints: Annotated[list[Name], Meta(max_length=1024)]
     remote: Remote | None
     in_turn: bool
+    skip_missing: bool
 
 
 class AskProgress(Request):
@@ -139,8 +148,16 @@ class Clear(Request):
     pass
 
 
+class Mapped(Request):
+    """From a worker, once it can copy to and from the pool."""
+
+
 class Alive(Struct, tag=True):
-    workers: int  # Those of this engine's group that are attached.
+    workers: int  # Those of this engine's group that have mapped the pool.
+
+
+class Evicted(Struct, tag=True):
+    keys: list[bytes] | None  # None if there were too many to name, so any block may have gone.
 
 
 class Loaded(Struct, tag=True):
@@ -157,7 +174,7 @@ class LookedUp(Struct, tag=True):
     result: LookupResult
 
 
-Event = Alive | Loaded | Retired | LookedUp | Refusal
+Event = Alive | Evicted | Loaded | Retired | LookedUp | Refusal
 
 encode = msgspec.msgpack.encode
 read_hello = msgspec.msgpack.Decoder(Hello).decode
@@ -165,7 +182,7 @@ read_reply = msgspec.msgpack.Decoder(Reply).decode
 _greetings: msgspec.msgpack.Decoder[Welcome | Refusal] = msgspec.msgpack.Decoder(Welcome | Refusal)
 _events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
-    Find | Pin | Take | Commit | StartLoad | AskProgress | Cancel | LookUp | OpenOffer | AddToOffer
-    | EndOffer | Release | ReleaseRemote | Prefilled | AskStatus | Clear
+    Find | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | LookUp | OpenOffer
+    | AddToOffer | EndOffer | Release | ReleaseRemote | Prefilled | AskStatus | Clear | Mapped
 )  # fmt: skip
 read_greeting, read_event, read_request = _greetings.decode, _events.decode, _requests.decode

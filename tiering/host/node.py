@@ -7,7 +7,7 @@ import socket
 import stat
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +17,12 @@ from typing import Any, Self
 import msgspec
 
 from p2p import Layout, Status
-from p2p.interface import logger, printable
+from p2p.interface import TURN_KEYS, logger, printable
 from tiering.host import messages as m
 from tiering.host.channel import Channel, new_socket, packets
 from tiering.host.guest import Guest
 from tiering.parts import Parts
-from tiering.store.pool import Pool
+from tiering.store.pool import KeysListener, Pool
 from tiering.tier import Tier
 
 MAX_CONNECTIONS = 1024  # Each has two threads. A host has a few engines, with a few workers each.
@@ -45,6 +45,12 @@ class SharedTier(Tier):
             raise
         self.pool, self.incarnation = self._pool, uuid.uuid4().hex
         self._owner.engines = 0
+        self.on_evicted: KeysListener = lambda keys: None
+        self.pool.on_evicted = self._evicted
+
+    def _evicted(self, keys: Sequence[bytes]) -> None:
+        self._service.discovery.evicted(keys)
+        self.on_evicted(keys)
 
     def _open_pool(self, num_slots: int, block_bytes: int) -> Pool:
         os.ftruncate(self.fd, num_slots * block_bytes)
@@ -69,6 +75,22 @@ class _Attachment:
     events: SimpleQueue[m.Event | None] = field(default_factory=SimpleQueue)
     # Its own connection and its workers'. When the last has closed, nothing writes for it.
     writers: set["_Attachment"] = field(default_factory=set)
+    has_mapped: bool = False  # Only a worker says so.
+    missed_evictions: bool = False
+
+    @property
+    def is_live_engine(self) -> bool:
+        return self in self.writers and not self.hello.is_worker
+
+    def alive(self) -> m.Alive:
+        return m.Alive(sum(writer.has_mapped for writer in list(self.writers)))
+
+    def hear_of_evicted(self, keys: Sequence[bytes]) -> None:
+        is_behind = self.events.qsize() >= m.MAX_EVICTIONS
+        if not is_behind:
+            is_whole = len(keys) <= TURN_KEYS and not self.missed_evictions
+            self.events.put(m.Evicted(list(keys) if is_whole else None))
+        self.missed_evictions = is_behind
 
 
 class HostNode:
@@ -82,7 +104,7 @@ class HostNode:
     ) -> None:
         """With no `layout` it takes the first engine's. Engines can attach after `start`."""
         self._capacity, self._settings = capacity, settings
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()  # It is notified when an engine attaches.
         self._attachments: set[_Attachment] = set()
         self._connections: set[socket.socket] = set()
         self._is_closed = False
@@ -135,6 +157,8 @@ class HostNode:
             connection.settimeout(HELLO_TIMEOUT_S)
             hello = m.read_hello(calls.receive())
             connection.settimeout(None)
+            if hello.is_worker:
+                self._await_engine(hello.group, connection)
             attachment = self._admit(hello)
         except (EOFError, OSError, ValueError, RuntimeError, msgspec.DecodeError) as error:
             if not isinstance(error, EOFError):
@@ -147,13 +171,20 @@ class HostNode:
             self._connections.remove(connection)
         connection.close()
 
+    def _await_engine(self, group: str, connection: socket.socket) -> None:
+        with self._lock:
+            while not any(a.hello.group == group for a in self._attachments if a.is_live_engine):
+                if _has_hung_up(connection, 0):
+                    raise EOFError
+                self._lock.wait(HELLO_TIMEOUT_S / 10)
+
     def _admit(self, hello: m.Hello) -> _Attachment:
         if hello.version != m.VERSION:
             raise ValueError(f"it speaks version {hello.version}, and the node {m.VERSION}")
         with self._lock:
             if self.tier.layout is NO_MODEL and not self._is_closed:
                 self._take_on(hello.layout)
-            if differences := hello.layout.differences(self.tier.layout):
+            if not hello.is_worker and (differences := hello.layout.differences(self.tier.layout)):
                 said = (f"{n} is {a!r} here and {b!r} there" for n, (a, b) in differences.items())
                 raise ValueError(
                     f"the node holds another model: {'; '.join(said)}. Restart the node to change "
@@ -167,9 +198,11 @@ class HostNode:
                     engine, worker = (other, new) if hello.is_worker else (new, other)
                     if worker.hello.is_worker and not engine.hello.is_worker:
                         engine.writers.add(worker)
-                        engine.events.put(m.Alive(len(engine.writers) - 1))
+            new.events.put(new.alive())
             self._attachments.add(new)
             tier.count_engines(self._engines())
+            tier.on_evicted = self._tell_of_evicted
+            self._lock.notify_all()
         return new
 
     def _take_on(self, layout: Layout) -> None:
@@ -190,7 +223,19 @@ class HostNode:
             raise
 
     def _engines(self) -> int:
-        return sum(a in a.writers and not a.hello.is_worker for a in list(self._attachments))
+        return sum(attachment.is_live_engine for attachment in list(self._attachments))
+
+    def _tell_of_evicted(self, keys: Sequence[bytes]) -> None:
+        for attachment in list(self._attachments):
+            if attachment.hello.wants_evictions and attachment.is_live_engine:
+                attachment.hear_of_evicted(keys)
+
+    def _tell_of_worker(self, worker: _Attachment, has_mapped: bool) -> None:
+        with self._lock:
+            worker.has_mapped = has_mapped
+            for engine in self._attachments:
+                if engine.is_live_engine and worker in engine.writers:
+                    engine.events.put(engine.alive())
 
     def _attend(self, attachment: _Attachment, calls: Channel) -> None:
         tier, guest = self.tier, attachment.guest
@@ -204,6 +249,8 @@ class HostNode:
                 )
             while attachment.events.qsize() < MAX_EVENTS:
                 request = m.read_request(calls.receive())
+                if isinstance(request, m.Mapped):
+                    self._tell_of_worker(attachment, attachment.hello.is_worker)
                 value = guest.handle(request)
                 if request.serial:
                     calls.send(m.encode(m.Reply(request.serial, value)))
@@ -216,10 +263,9 @@ class HostNode:
             attachment.events.put(m.Refusal(str(error)[:400]))
         attachment.events.put(None)
         guest.stop_work()
+        self._tell_of_worker(attachment, has_mapped=False)
         # An empty packet reads like the end, and a sender of nonsense may still be writing.
-        hang_up = select.poll()
-        hang_up.register(calls.socket, select.POLLHUP)
-        hang_up.poll()
+        _has_hung_up(calls.socket, None)
         self._gone(attachment)
 
     def _gone(self, gone: _Attachment) -> None:
@@ -239,7 +285,7 @@ class HostNode:
                 try:
                     event = attachment.events.get(timeout=beat_s)
                 except Empty:
-                    event = m.Alive(len(attachment.writers) - 1)
+                    event = attachment.alive()
                 if event is None:
                     return
                 events.send(m.encode(event))
@@ -265,6 +311,12 @@ def _listen(path: Path, mode: int, stack: ExitStack) -> socket.socket:
     except OSError as error:
         raise ValueError(f"cannot listen at {path}: {error.strerror or error}") from None
     return listener
+
+
+def _has_hung_up(connection: socket.socket, wait_ms: int | None) -> bool:
+    hang_up = select.poll()
+    hang_up.register(connection, select.POLLHUP)
+    return bool(hang_up.poll(wait_ms))
 
 
 def _spawn(name: str, run: Callable[..., None], *arguments: object) -> None:

@@ -317,7 +317,7 @@ class Job:
         if not self._blocks_left:
             self.end(COMPLETE)
             return
-        first = self._unasked.index(True)
+        first = self._unasked.find(True)
         is_held = any(True in hits[first : first + 1] for hits in search.holders.values())
         if is_held and not self._store.is_late:
             self.end(_NO_SPACE)
@@ -325,6 +325,9 @@ class Job:
             return
         elif self._store.is_late and (is_held or (search.holders and not self.fetched)):
             self._await_slots(plan.located(self._unasked, search.holders))
+        elif self.request.skip_missing and first >= 0:
+            self._unasked[:] = plan.located(self._unasked, search.holders)
+            self._replan()
         else:
             self.end(search.failure)
 

@@ -28,9 +28,9 @@ JITTER_STALLS = 0.25
 QUIET_STALLS = 1.05
 
 
-class Policy:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class PrefillRate:
+    def __init__(self, given: float | None) -> None:
+        self.given = given  # Tokens a second. It wins over what is learned.
         self._steps_s: deque[float] = deque(maxlen=STEPS_REMEMBERED)
         self._prefilled = (0.0, 0.0)  # Tokens and seconds, replaced together.
 
@@ -50,7 +50,7 @@ class Policy:
     @property
     def prefill_tokens_per_s(self) -> float | None:
         tokens, seconds = self._prefilled
-        return self._context.settings.prefill_tokens_per_s or (seconds and tokens / seconds) or None
+        return self.given or (seconds and tokens / seconds) or None
 
     def recompute_s(self, tokens: float | None) -> float | None:
         rate = self.prefill_tokens_per_s
@@ -60,6 +60,12 @@ class Policy:
         """Whether finding `tokens` could beat computing them, if it also takes engine steps."""
         recompute_s = self.recompute_s(tokens)
         return recompute_s is None or recompute_s > SEARCH_S + steps * self.step_s
+
+
+class Policy(PrefillRate):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.settings.prefill_tokens_per_s)
+        self._context = context
 
     def objection(self, name: str, blocks: int, block_s: float | None) -> Cause | None:
         """Why not to ask this peer for so many blocks, each of which saves `block_s`."""

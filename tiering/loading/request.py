@@ -17,6 +17,7 @@ class LoadRequest:
     tokens_per_key: float | None = None  # What one key saves. Without it, there is no policy.
     hints: Sequence[str] = ()
     claim: Claim | None = None  # Set for a hand-off.
+    skip_missing: bool = False  # Blocks are of use after a gap too, as with a sliding window.
     distinct: tuple[bytes, ...] = field(init=False)
 
     def __post_init__(self) -> None:

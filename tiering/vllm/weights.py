@@ -17,7 +17,7 @@ from p2p.interface import Driver, abridged, logger, printable
 FIELD = "weight_version"
 DEFAULT_VERSION = "default"  # vLLM's, until one is set.
 
-_COUNTED = re.compile(r"default(?:\+resets:([0-9]{1,9}))?(?:\+sleeps:([0-9]{1,9}))?")
+COUNTED = re.compile(r"default(?:\+resets:([0-9]{1,9}))?(?:\+sleeps:([0-9]{1,9}))?")
 
 
 class EngineState(NamedTuple):
@@ -63,7 +63,7 @@ class Weights:
         """Call once the tier has drained, and before vLLM's lock is let go."""
         self.observe()
         engine = self._engine()
-        counts = _COUNTED.fullmatch(str(self._version)) is not None and not self._are_fixed
+        counts = COUNTED.fullmatch(str(self._version)) is not None and not self._are_fixed
         if engine.holds_blocks:
             if counts:
                 self._nonce = self._nonce or secrets.token_hex(4)
@@ -79,7 +79,7 @@ class Weights:
 
     def _take_version(self, version: str) -> None:
         is_new, self._version = version != self._version, version
-        counted = _COUNTED.fullmatch(str(version))
+        counted = COUNTED.fullmatch(str(version))
         if counted and (is_new or self._latest != version):
             # Counts copied from a peer. Taken at once, the reset that follows would overshoot.
             self._given_counts = int(counted[1] or 0), int(counted[2] or 0)
@@ -98,7 +98,7 @@ class Weights:
         if self._nonce:
             text = f"{text} over older KV ({self._nonce})"
             outcome = "It shares nothing until its cache is reset with no request running"
-        elif _COUNTED.fullmatch(text):
+        elif COUNTED.fullmatch(text):
             counts = {"resets": self._resets, "sleeps": self._sleeps}
             text = DEFAULT_VERSION + "".join(f"+{name}:{n}" for name, n in counts.items() if n)
             outcome += (
@@ -107,10 +107,11 @@ class Weights:
             )
         if text != self._latest:
             self._latest = text
-            logger.warning(
-                "%s, so this node's %s is '%s'. %s", cause, FIELD, printable(text), outcome
-            )
-            self.driver.call(partial(self._state, text))
+            self._announce(text, cause, outcome)
+
+    def _announce(self, text: str, cause: str, outcome: str) -> None:
+        logger.warning("%s, so this node's %s is '%s'. %s", cause, FIELD, printable(text), outcome)
+        self.driver.call(partial(self._state, text))
 
     def _state(self, text: str) -> None:
         self.stated = text

@@ -91,6 +91,9 @@ class Worker:
         self._view = view = View(BLOCK_BYTES)
         self._attachment = Attachment(path, hello, view.map, view.unmap)
 
+    def is_attached(self) -> bool:
+        return self._attachment.connection is not None
+
     def scribble(self, slots: list[int]) -> None:
         self._view.memory[slots] = 0xEE
 
@@ -167,7 +170,7 @@ def attached_worker_outlives_its_engine(trial: Trial) -> None:
     """A frozen worker wakes after its scheduler has died, and writes what it was told to."""
     with _host(trial) as host:
         worker = host.start(Worker, "group")
-        worker.call("scribble", [])
+        wait_for("the worker to attach", lambda: worker.call("is_attached"))
         worker.freeze()
         host.engine.kill()
         wait_for("the node to notice", lambda: host.node.call("engines") == 1)

@@ -1,0 +1,64 @@
+"""The scheduler's errands to the node. They run in order on one thread, so it need not wait."""
+
+import time
+from collections.abc import Callable
+from concurrent import futures
+from contextlib import suppress
+from typing import TypeVar
+
+from p2p.interface import logger
+from tiering.host.attached import AttachedTier
+from tiering.host.attachment import WELCOME_S
+from tiering.host.connection import Connection
+
+T = TypeVar("T")
+
+STEP_PATIENCE_S = 0.002  # For all of one step's errands. An idle node answers in a tenth of it.
+
+
+class Link:
+    def __init__(self, tier: AttachedTier, workers: int) -> None:
+        self.tier, self._workers = tier, workers
+        self._thread = futures.ThreadPoolExecutor(1, "kvpeer-errands")
+        self._patience_s = STEP_PATIENCE_S
+        give_up_at = time.monotonic() + WELCOME_S
+        while tier.attachment.connection and not self.ready and time.monotonic() < give_up_at:
+            time.sleep(STEP_PATIENCE_S)  # So that the first request finds the cache.
+
+    @property
+    def ready(self) -> Connection | None:
+        """The connection, while the node answers and every worker has mapped its pool."""
+        connection = self.tier.attachment.connection
+        if connection and not connection.trouble and connection.workers >= self._workers:
+            return connection
+        return None
+
+    def send(self, errand: Callable[..., T], *arguments: object) -> "futures.Future[T]":
+        try:
+            future = self._thread.submit(errand, *arguments)
+        except RuntimeError:  # It has been closed.
+            return futures.Future()
+        future.add_done_callback(_report_bug)
+        return future
+
+    def ask(self, errand: Callable[..., T], *arguments: object) -> T | None:
+        """Its answer, if that comes within what is left of this step's patience."""
+        began_at, future = time.monotonic(), self.send(errand, *arguments)
+        try:
+            with suppress(TimeoutError):
+                return future.result(max(self._patience_s, 0))
+            return None
+        finally:
+            self._patience_s -= time.monotonic() - began_at
+
+    def end_step(self) -> None:
+        self._patience_s = STEP_PATIENCE_S
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.tier.close()
+
+
+def _report_bug(future: "futures.Future[T]") -> None:
+    if error := future.exception():
+        logger.error("an errand to the node failed", exc_info=error)
