@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from p2p.discovery.holders import HolderFinder
 from p2p.discovery.membership import Membership
 from p2p.discovery.publisher import HeldKeys, Publisher
-from p2p.discovery.search import Search
 from p2p.discovery.statement import GetFields, Statement
 from p2p.discovery.store import Store
 
-MAX_CANDIDATES = 8
-HEARTBEAT_S = 1.0
-BATCH_EVERY_S = 0.05
+MAX_CANDIDATES = 8  # Each costs a lookup and perhaps a session, and a prompt has few holders.
+HEARTBEAT_S = 1.0  # Nine in a row may be lost before a lease lapses.
+BATCH_EVERY_S = 0.05  # A block is listed before a conversation's next turn can arrive.
 
 
 class Directory:
@@ -26,7 +26,7 @@ class Directory:
         self.statement = Statement(fields)
         self._membership = Membership(store, address, self.statement)
         self._publisher = Publisher(store, address, held_keys)
-        self._search = Search(store, address, self.statement)
+        self._holders = HolderFinder(store, address, self.statement)
         self._heartbeat_at = float("-inf")
 
     def known(self) -> list[str]:
@@ -34,7 +34,7 @@ class Directory:
 
     def candidates(self, keys: Sequence[bytes], now: float) -> list[str]:
         self._membership.meet_newcomers(now)
-        peers = self._search.holders(keys, now)
+        peers = self._holders.find(keys, now)
         # Asking the known peers too covers for entries that are late or lost. In a large fleet
         # with a sound directory they are too small a share to be worth the messages.
         if self._membership.knows_everyone or self._membership.doubts_store(now):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from p2p.discovery.statement import Statement
 from p2p.discovery.store import LEASE_S, Store, is_address
 
-MAX_KNOWN = 8
+MAX_KNOWN = 8  # As many as one request may ask, since it falls back on them.
 
 
 class Membership:

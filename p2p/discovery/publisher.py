@@ -12,11 +12,11 @@ from p2p.discovery.store import ENTRY_TTL_S, Store
 
 HeldKeys = Callable[[], Sequence[bytes]]
 
-SWEEP_EVERY_S = ENTRY_TTL_S / 3
-CHANGES_PER_BATCH = 512
-SWEPT_PER_BATCH = 128
-MAX_CHANGES = 1 << 16
-MAX_RECENT_KEYS = 1 << 18
+SWEEP_EVERY_S = ENTRY_TTL_S / 3  # An entry outlives one sweep that is lost and one that is late.
+CHANGES_PER_BATCH = 512  # Tens of milliseconds of Python, so that no heartbeat waits long.
+SWEPT_PER_BATCH = 128  # Fewer, since after a flush the whole fleet sweeps at once.
+MAX_CHANGES = 1 << 16  # About ten seconds of batches. A longer backlog is left to a sweep.
+MAX_RECENT_KEYS = 1 << 18  # A 512 GiB pool of 2 MiB blocks, remembered in tens of MiB.
 
 
 class RecentKeys:

@@ -22,11 +22,11 @@ from p2p.discovery.store import StoreError
 
 log = logging.getLogger("kvpeer")
 
-PATIENCE_S = 0.1
+PATIENCE_S = 0.1  # Many round trips to a healthy server, and little beside a prefill.
 STARTUP_PATIENCE_S = 1.0  # Until the first heartbeat there are no known peers to fall back on.
-RETRY_S = 0.25
-MAX_QUESTIONS = 1024
-MAX_NOTES = 1 << 16
+RETRY_S = 0.25  # Notices a recovery soon, and adds little to a struggling server's load.
+MAX_QUESTIONS = 1024  # A search takes about 1 ms, so any more would be answered too late.
+MAX_NOTES = 1 << 16  # They pile up only while a tick hangs. A sweep makes good a dropped store.
 
 
 class _Question:

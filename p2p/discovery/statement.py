@@ -14,7 +14,7 @@ from p2p.discovery.store import LEASE_S
 GetFields = Callable[[], Mapping[str, str]]
 
 MAX_READABLE_CHARS = 40  # Every heartbeat reads several leases, so longer values are digests.
-MAX_REFUSALS_KEPT = 8
+MAX_REFUSALS_KEPT = 8  # Enough for `status` to show the cause, however large the fleet is.
 
 
 class Statement:

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from transports.address import Address
 
-LEASE_S = 10
-ENTRY_TTL_S = 3600
+LEASE_S = 10  # Outlasts an engine's long step, and is how long a dead node is still named.
+ENTRY_TTL_S = 3600  # Long, since renewals cost as much as stores and a stale entry only a lookup.
 MAX_HOLDERS = 8  # For each key. The latest to store it are listed, so a hot key's load moves on.
 
 

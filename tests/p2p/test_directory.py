@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from p2p.discovery import publisher
 from p2p.discovery.directory import MAX_CANDIDATES, Directory
+from p2p.discovery.holders import LEASES_PER_PASS, PASSES, PROBES_PER_PASS
 from p2p.discovery.membership import MAX_KNOWN
-from p2p.discovery.search import LEASES_PER_PASS, PASSES, PROBES_PER_PASS
 from p2p.discovery.store import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, StoreError
 from tests.support.memory_store import MemoryStore
 

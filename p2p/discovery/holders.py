@@ -14,24 +14,24 @@ from xxhash import xxh3_64_intdigest
 from p2p.discovery.statement import Statement
 from p2p.discovery.store import MAX_HOLDERS, Store, is_address
 
-PASSES = 4
-PROBES_PER_PASS = 16
-LEASES_PER_PASS = 8
+PASSES = 4  # Each narrows a gap 15-fold, so four find the exact end of a 50,000-key prefix.
+PROBES_PER_PASS = 16  # One round trip, which costs little more than a single command.
+LEASES_PER_PASS = 8  # As many as an answer may name.
 SPARE_HOLDERS = 3  # Beyond those needed to cover the prompt: to share the load, and to fail over.
-HOT_KEY_TTL_S = 1.0
-MAX_HOT_KEYS = 1024
+HOT_KEY_TTL_S = 1.0  # No staler than the known peers, which follow the heartbeat.
+MAX_HOT_KEYS = 1024  # The probes of 64 popular prompts, in under 1 MiB.
 
 Probes = dict[int, set[str]]  # Holders by position in the prompt.
 
 
-class Search:
+class HolderFinder:
     def __init__(self, store: Store, address: str, statement: Statement) -> None:
         self._store = store
         self._address = address
         self._statement = statement
         self._hot: OrderedDict[bytes, tuple[float, list[str]]] = OrderedDict()
 
-    def holders(self, keys: Sequence[bytes], now: float) -> list[str]:
+    def find(self, keys: Sequence[bytes], now: float) -> list[str]:
         """Compatible peers with a lease that are listed for these keys, best first."""
         probes: Probes = {}
         live: set[str] = set()
