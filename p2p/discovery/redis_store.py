@@ -4,13 +4,14 @@
     kvpeer:MODEL:lease:ADDRESS   exists while that node lives, and holds its `Statement`
     kvpeer:MODEL:DIGEST          a sorted set of one key's holders, scored by when each expires
 
-Every command touches one Redis key and no name has a hash tag, so a cluster spreads them evenly.
+Each is read and written alone and no name has a hash tag, so a cluster spreads them evenly.
 """
 
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -22,7 +23,7 @@ from xxhash import xxh3_64_hexdigest
 
 from p2p.discovery.store import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, StoreError
 
-SOCKET_TIMEOUT_S = 1.0
+SOCKET_TIMEOUT_S = 1.0  # A heartbeat. No request waits for it, and several fit in a lease.
 
 Command = tuple[str | int, ...]
 
@@ -101,19 +102,30 @@ class RedisStore:
         return f"{self._prefix}:{xxh3_64_hexdigest(key)}"
 
     def _run(self, commands: Iterable[Command]) -> list[Any]:
+        client = None
         try:
-            pipeline = self._connect().pipeline(transaction=False)
+            client = self._connect()
+            pipeline = client.pipeline(transaction=False)
             for command in commands:
                 pipeline.execute_command(*command)
             return [_checked(reply) for reply in pipeline.execute(raise_on_error=False)]
         except Exception as error:  # The cluster client raises more than RedisError.
+            if client is not None and not _finds_its_own_way(client, error):
+                self._hang_up(client)
             raise StoreError(self._describe(error)) from None
 
     def _connect(self) -> Any:
         with self._connecting:
             if self._client is None:
-                self._client = _open_client(self._url)
+                self._client = _open_client(self._url, self._prefix)
             return self._client
+
+    def _hang_up(self, client: Any) -> None:
+        """Start again from the URL, which after a fail-over leads to the new primary."""
+        with self._connecting:
+            if self._client is client:
+                self._client = None
+        client.close()
 
     def _describe(self, error: Exception) -> str:
         """A server may quote our own command back, password and all."""
@@ -140,7 +152,7 @@ def _check_url(url: str) -> str:
     )
 
 
-def _open_client(url: str) -> Any:
+def _open_client(url: str, prefix: str) -> Any:
     # The directory has retries of its own, off the request path.
     options: dict[str, Any] = {
         "socket_timeout": SOCKET_TIMEOUT_S,
@@ -148,12 +160,31 @@ def _open_client(url: str) -> Any:
         "retry": Retry(NoBackoff(), 0),
     }
     client: Any = redis.Redis.from_url(url, **options)
-    try:
-        client.execute_command("CLUSTER", "KEYSLOT", "kvpeer")
-    except redis.ResponseError:
-        return client
-    client.close()
+    with closing(client):  # It connects again when it is next used.
+        if not _is_cluster(client, prefix):
+            return client
+        # If an ACL forbids this, the cluster's client would say that there is no cluster.
+        client.execute_command("CLUSTER", "SLOTS")
     return redis.RedisCluster.from_url(url, **options)
+
+
+def _is_cluster(client: Any, prefix: str) -> bool:
+    """Only a cluster refuses keys of two slots.
+
+    The CLUSTER commands cannot tell: an ACL may forbid them, and a lone Valkey answers some.
+    """
+    try:
+        client.exists(prefix + ":{a}", prefix + ":{b}")
+    except redis.ResponseError as error:
+        if "same slot" in str(error):
+            return True
+        raise
+    return False
+
+
+def _finds_its_own_way(client: Any, error: Exception) -> bool:
+    """While it reaches any node, a cluster's client follows a fail-over, even of the URL's node."""
+    return isinstance(client, redis.RedisCluster) and "cannot be connected" not in str(error)
 
 
 def _checked(reply: Any) -> Any:

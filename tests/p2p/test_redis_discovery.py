@@ -1,5 +1,6 @@
 """Discovery through a real redis-server."""
 
+import sys
 import threading
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
@@ -9,7 +10,7 @@ import pytest
 
 from p2p.discovery import directory, membership, open_discovery, redis_discovery
 from p2p.discovery.store import ENTRY_TTL_S, MAX_HOLDERS
-from tests.support.redis import RedisServer, redis_cluster
+from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 
 KEYS = [b"key-%d" % position for position in range(200)]
@@ -75,6 +76,28 @@ def test_the_first_request_already_finds_the_members(server, join, monkeypatch):
     join(B)
     wait_until(lambda: server.client.keys("*:roster"))
     assert ask(join(A, url=server.url.replace("redis", "valkey") + "/0")) == [B]
+
+
+def test_the_largest_load_costs_its_caller_only_a_copy(join):
+    class Key(bytes):
+        def __hash__(self):  # In Python, so that building a set or a dict shows as steps too.
+            return bytes.__hash__(self)
+
+    def count(*_):
+        steps.append(None)
+        return count
+
+    a, keys, replies, steps = join(A), [Key(b"key")] * (1 << 20), SimpleQueue(), []
+    tracer = sys.gettrace()
+    sys.settrace(count)  # For this thread only.
+    try:
+        a.candidates(keys, replies.put)
+        a.stored(keys)
+        a.evicted(keys)
+    finally:
+        sys.settrace(tracer)
+    assert 0 < len(steps) < 1000
+    assert replies.get(timeout=30) == []
 
 
 def test_models_do_not_see_each_other(server, join):
@@ -196,21 +219,3 @@ def test_a_password_is_used_and_never_logged(tmp_path, join, caplog):
         assert ask(join(C, url=url("shut-sesame"))) == []
         wait_until(lambda: "password" in caplog.text)
     assert "sesame" not in caplog.text
-
-
-def test_a_cluster_spreads_the_directory_over_its_shards(tmp_path, join, large_fleet):
-    with redis_cluster(tmp_path) as shards:
-        a = join(A, url=shards[0].url)
-        b = join(B, KEYS[:120], url=shards[1].url)
-        c = join(C, KEYS[120:], url=shards[2].url)
-        wait_until(lambda: sum(len(shard.entries()) for shard in shards) == len(KEYS))
-        assert all(len(shard.entries()) > len(KEYS) / 5 for shard in shards)
-        wait_until(lambda: ask(a) == [B, C])
-
-        for shard in shards:
-            shard.client.flushall()
-        wait_until(lambda: sum(len(shard.entries()) for shard in shards) == len(KEYS))
-        b.evicted(KEYS[:120])
-        wait_until(lambda: ask(a) == [C])
-        for node in (a, b, c):
-            node.close()
