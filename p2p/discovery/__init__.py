@@ -1,5 +1,6 @@
 """Finds the peers that may hold a prompt, from the one `peers` setting."""
 
+import re
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
@@ -12,6 +13,8 @@ from transports.address import Address
 __all__ = ["Discovery", "open_discovery"]
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
+_PORT_RANGE = re.compile(r"(.*:[0-9]+)-([0-9]{1,5})")
+_MAX_PORTS = 256  # More replicas than a host runs. Each is asked, so a typo must not add thousands.
 
 
 def open_discovery(
@@ -25,33 +28,44 @@ def open_discovery(
     """Start finding peers for the node that advertises `address`.
 
     `peers` is empty, a list or comma-separated string of `host:port`, `dns://name:port` or a Redis
-    URL. `namespace` gives the model's identity, and `held_keys` what the pool holds now, if the
-    pool can be listed. A directory skips members that contradict the layout's `fields`. All three
-    are called later, from another thread.
+    URL. A port may be a range, as in `host:5710-5717`. `namespace` gives the model's identity, and
+    `held_keys` what the pool holds now, if the pool can be listed. A directory skips members that
+    contradict the layout's `fields`. All three are called later, from another thread.
     """
     entries = [entry.strip() for entry in ([peers] if isinstance(peers, str) else peers)]
     url = entries[0] if len(entries) == 1 else ""
     try:
-        if url.lower().startswith(_REDIS_SCHEMES):
+        if is_directory(peers):
             return _open_redis(url, address, namespace, held_keys, fields)
         if url.lower().startswith("dns://"):
             service = url.removesuffix("/")[len("dns://") :]
             _refuse_urls([service])
-            return DnsDiscovery(_parse_peer(service), Address.parse(address))
+            return DnsDiscovery(*_parse_entry(service), Address.parse(address))
         names = [name.strip() for entry in entries for name in entry.split(",")]
         # Check the whole list before quoting any of it: a password may contain a comma.
         _refuse_urls(names)
-        members = dict.fromkeys(str(_parse_peer(name)) for name in names if name)
+        hosts = [_parse_entry(name) for name in names if name]
+        members = dict.fromkeys(str(Address(host, port)) for host, ports in hosts for port in ports)
         return StaticDiscovery([member for member in members if member != address])
     except ValueError as error:
         raise ValueError(f"bad setting 'peers': {error}") from None
 
 
-def _parse_peer(text: str) -> Address:
-    peer = Address.parse(text)
-    if peer.port == 0 or peer.is_wildcard:
+def is_directory(peers: str | Sequence[str]) -> bool:
+    entries = [peers] if isinstance(peers, str) else peers
+    return len(entries) == 1 and entries[0].strip().lower().startswith(_REDIS_SCHEMES)
+
+
+def _parse_entry(text: str) -> tuple[str, range]:
+    """A host and its ports."""
+    ranged = _PORT_RANGE.fullmatch(text)
+    first = Address.parse(ranged[1] if ranged else text)
+    if first.port == 0 or first.is_wildcard:
         raise ValueError(f"{text!r} is an address to listen on, not one that can be dialled")
-    return peer
+    last = Address(first.host, int(ranged[2])) if ranged else first
+    if not 0 <= last.port - first.port < _MAX_PORTS:
+        raise ValueError(f"{text!r} must run upwards, over at most {_MAX_PORTS} ports")
+    return first.host, range(first.port, last.port + 1)
 
 
 def _refuse_urls(names: Sequence[str]) -> None:

@@ -12,18 +12,18 @@ log = logging.getLogger("kvpeer")
 
 Resolver = Callable[[str], list[str]]
 
-RESOLVE_EVERY_S = 2.0
-STARTUP_WAIT_S = 2.0
+RESOLVE_EVERY_S = 2.0  # Under the 5 s for which a cluster's DNS usually caches an answer.
+STARTUP_WAIT_S = 2.0  # The first load should have members, but a dead resolver must not stop us.
 
 
 class DnsDiscovery(StaticDiscovery):
     """A list of members that a thread replaces with each new answer."""
 
     def __init__(
-        self, service: Address, own: Address, resolve: Resolver = resolve_with_system
+        self, name: str, ports: range, own: Address, resolve: Resolver = resolve_with_system
     ) -> None:
         super().__init__([])
-        self._service = service
+        self._name, self._ports = name, ports
         self._own = own
         self._own_ips = [] if own.ip is None else [str(own.ip)]
         self._resolve = resolve
@@ -46,7 +46,7 @@ class DnsDiscovery(StaticDiscovery):
                 if not failing:
                     log.warning(
                         "cannot resolve %s, so the peers stay as they were: %s",
-                        self._service.host,
+                        self._name,
                         error,
                     )
                 failing = True
@@ -54,13 +54,16 @@ class DnsDiscovery(StaticDiscovery):
             self._closed.wait(RESOLVE_EVERY_S)
 
     def _resolve_members(self) -> list[str]:
-        ips = sorted(set(self._resolve(self._service.host)))
+        ips = sorted(set(self._resolve(self._name)))
         if self._own.ip is None:
             with suppress(OSError):
                 self._own_ips = self._resolve(self._own.host)
         # A dual-stack node has a record in each family, and must not count as two peers.
         on_ipv6 = bool(self._own_ips) and all(":" in ip for ip in self._own_ips)
         ips = [ip for ip in ips if (":" in ip) == on_ipv6] or ips
-        if self._service.port == self._own.port:
-            ips = [ip for ip in ips if ip not in self._own_ips]
-        return [str(Address(ip, self._service.port)) for ip in ips]
+        return [
+            str(Address(ip, port))
+            for ip in ips
+            for port in self._ports
+            if port != self._own.port or ip not in self._own_ips
+        ]

@@ -40,11 +40,32 @@ def test_a_list_names_each_peer_once_and_never_this_node(peers):
 
 
 @pytest.mark.parametrize(
+    ("peers", "expected"),
+    [
+        ("a-1:1-2,[::1]:3-4,a-1:2,b:5-5", ["a-1:1", "a-1:2", "[::1]:3", "[::1]:4", "b:5"]),
+        ("127.0.0.1:6999-7001", ["127.0.0.1:6999", "127.0.0.1:7001"]),
+        ("dns://localhost:6999-7001", ["127.0.0.1:6999", "127.0.0.1:7001"]),
+    ],
+)
+def test_a_range_names_each_port_and_so_this_nodes_siblings(peers, expected):
+    discovery = discover(peers)
+    assert discovery.members() == expected
+    discovery.close()
+
+
+@pytest.mark.parametrize(
     ("peers", "cause"),
     [
         ("a:1,b", "port is missing"),
         ("a:70000", "65535"),
         ("a:0", "dialled"),
+        ("a:0-3", "dialled"),
+        ("a:9-8", "upwards"),
+        ("a:1-257", "at most 256 ports"),
+        ("dns://localhost:5710-57170", "at most 256 ports"),
+        ("a:65535-65536", "65535"),
+        ("a:1-", "must be a number"),
+        ("a:1-2-3", "must be a number"),
         ("0.0.0.0:7000", "dialled"),
         ("dns://localhost", "port is missing"),
         ("http://a:1", "one dns://name:port"),
@@ -100,7 +121,7 @@ def test_dns_is_resolved_by_the_time_it_is_open(own, expected):
 )
 def test_dns_counts_a_dual_stack_node_once_and_skips_this_one(own, expected):
     zone = {"fleet": ["fd00::1", "10.0.0.1", "fd00::2", "10.0.0.2"], "pod-1": ["10.0.0.1"]}
-    discovery = DnsDiscovery(Address("fleet", 7), Address.parse(own), zone.__getitem__)
+    discovery = DnsDiscovery("fleet", range(7, 8), Address.parse(own), zone.__getitem__)
     assert discovery.members() == [expected]
     discovery.close()
 
@@ -116,7 +137,7 @@ def test_dns_follows_changes_and_keeps_the_last_answer_through_failures(monkeypa
         failures.append(host)
         raise socket.gaierror("no such name")
 
-    discovery = DnsDiscovery(Address("fleet", 7), Address("10.0.0.1", 7), resolve)
+    discovery = DnsDiscovery("fleet", range(7, 8), Address("10.0.0.1", 7), resolve)
     zone.clear()
     wait_until(lambda: len(failures) > 2)
     assert discovery.members() == ["10.0.0.2:7"]

@@ -11,7 +11,8 @@ from vllm.v1.kv_offload.base import OffloadingSpec
 from vllm.v1.kv_offload.file_mapper import FileMapper
 
 from p2p import Layout, Settings
-from p2p.interface import abridged, digest
+from p2p.interface import abridged, digest, finding_replicas, open_discovery
+from tiering.parts import Parts
 from tiering.vllm import identity, weights
 from tiering.vllm.engine import find_config, find_engine
 from transports.address import Address
@@ -27,6 +28,21 @@ _VARIABLES = {
 }
 _ZERO_MEANS_NEVER = ("idle_timeout_s", "stall_timeout_s")
 _LONGEST_TIMEOUT_S = 86_400
+
+
+def set_up_replica(
+    spec: OffloadingSpec, entry: Mapping[str, object], parts: Parts
+) -> tuple[Settings, Parts]:
+    """This data-parallel replica's settings, and parts that find the other replicas too."""
+    index, count = spec.config.parallel.data_parallel_index, spec.config.parallel.data_parallel_size
+    settings = read_settings(entry, index)
+    if not settings.peers or parts.discovery is not open_discovery:
+        return settings, parts
+    if vllm_config := find_config():
+        # vLLM tells each replica of a dense model that it is alone. Only this field keeps the size.
+        count = max(count, vllm_config.parallel_config.elastic_ep_max_dp_size)
+    discovery = finding_replicas(settings, index, max(count, index + 1))
+    return settings, replace(parts, discovery=discovery)
 
 
 def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Settings:

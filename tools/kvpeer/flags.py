@@ -43,7 +43,11 @@ Timeout = Annotated[
 _HELP = {
     "listen": ("HOST:PORT", "Where to listen. Port 0 picks a free one."),
     "advertise": ("HOST:PORT", "The address that peers dial, if not the one listened on."),
-    "peers": ("PEERS", "The fleet: HOST:PORT,... or dns://NAME:PORT or redis://..."),
+    "peers": (
+        "PEERS",
+        "The fleet: HOST:PORT,... or dns://NAME:PORT or redis://... PORT may be a range, such as "
+        "5710-5717 for eight data-parallel replicas.",
+    ),
     "allow": ("LIST", "The only IPs and ranges that may be dialled, separated by commas."),
     "secret_file": ("FILE", "A file with the secret that peers must share."),
     "stall_timeout_s": ("SECONDS", "How long a peer may be silent during a load."),

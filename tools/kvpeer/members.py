@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 from kvpeer.console import BadInput, starting_node
 from p2p import PeerError, Reason
-from p2p.discovery import open_discovery
+from p2p.discovery import is_directory, open_discovery
 from p2p.discovery.store import StoreError, is_address
 
-_ROSTER_SAMPLE = 8
+_ROSTER_SAMPLE = 8  # Any one of them can state the layout, and the rest are spares.
 
 
 class Visitor:
@@ -42,7 +42,7 @@ def find_members(peers: str | tuple[str, ...], namespace: str | None) -> list[st
 
 def _sample_directory(url: str, namespace: str | None) -> list[str]:
     """Reads the roster without joining it. No message quotes the URL, which may hold a password."""
-    if not url.lower().startswith(("redis", "valkey")):
+    if not is_directory(url):
         raise BadInput("peers must be HOST:PORT,... or dns://NAME:PORT or a redis:// URL")
     if find_spec("redis") is None:
         raise BadInput("a Redis URL needs an extra: pip install 'kvpeer[redis]'")
