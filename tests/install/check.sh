@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs a wheel, and then the last commit by its git URL, as a user would. Each must serve and
-# fetch from outside the checkout. PYTHON names the interpreter to make the environment with.
+# fetch from outside the checkout, and so must the lowest versions that pyproject.toml admits.
+# PYTHON names the interpreter to make the environment with.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -62,4 +63,21 @@ echo "== a git URL"
 install "git+file://$checkout"
 serve_and_fetch
 
-echo "Both installs serve and fetch."
+echo "== the lowest versions"
+python "$checkout/tests/install/lowest.py" >lowest.txt
+pip install --quiet --no-compile --requirement lowest.txt pytest pytest-timeout
+pip install --quiet --no-build-isolation --no-deps --force-reinstall "$checkout"
+pip check
+serve_and_fetch
+# Between them, these use every dependency and every extra.
+cd "$checkout"
+CI=true pytest --quiet -p no:cacheprovider -m "not slow and not gpu" \
+    tests/guards/test_secret.py \
+    tests/p2p/test_redis_deployments.py \
+    tests/tiering/test_metrics.py \
+    tests/tiering/test_transformers.py::test_kv_from_a_peer_is_exact \
+    tests/tools/test_cli.py \
+    tests/tools/test_replay.py::test_peers_recover_what_round_robin_loses \
+    tests/tools/test_status.py
+
+echo "All three installs serve and fetch."
