@@ -99,4 +99,10 @@ def redis_cluster(folder, *options, shards=3, standby=False, program="redis-serv
             primary = servers[0].client.execute_command("CLUSTER", "MYID")
             servers[-1].client.execute_command("CLUSTER", "REPLICATE", primary)
             wait_until(lambda: servers[-1].role() == "slave")
+            # A shard that has not heard of the replica would refuse it its vote.
+            wait_until(lambda: all(_knows_a_replica(server) for server in servers))
         yield servers
+
+
+def _knows_a_replica(server):
+    return any("slave" in node["flags"] for node in server.client.cluster("nodes").values())
