@@ -67,7 +67,7 @@ class Node:
         self.sessions = Sessions(context, layout, self._session_changed)
         self._liveness = Liveness(context, lambda session: waitlist.session_changed(session))
         self._waitlist = waitlist = Waitlist(context, self.sessions, self._liveness.has_room)
-        spent = stock.SpentOffers(context)
+        self._spent = spent = stock.SpentOffers(context)
         self._notices = Notices(context, waitlist, spent)
         self._prober = Prober(context, waitlist, self._liveness)
         self._fetcher = Fetcher(context, self.sessions, waitlist, self._liveness, spent)
@@ -115,6 +115,10 @@ class Node:
         """None until a handshake has shown it."""
         session = self.sessions.get(name)
         return session.is_stock if session and session.theirs else None
+
+    def is_spent(self, fetch: Fetch) -> bool:
+        """Whether it was the one fetch that a stock producer allows for an offer."""
+        return self._spent.has(fetch.peer, fetch.offer)
 
     # As a producer
 

@@ -47,8 +47,11 @@ class SpentOffers:
         keep_s = context.settings.idle_timeout_s
         self._spent: Recent[tuple[str, str], None] = Recent(context.clock, keep_s)
 
+    def has(self, peer: str, offer: str | None) -> bool:
+        return offer is not None and (peer, offer) in self._spent
+
     def spend(self, session: Session, offer: str) -> bool:
         """Take the one fetch that a stock producer allows for an id, if it is still there."""
-        is_fresh = (session.address, offer) not in self._spent
+        is_fresh = not self.has(session.address, offer)
         self._spent.put((session.address, offer), None)
         return is_fresh

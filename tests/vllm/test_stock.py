@@ -124,7 +124,7 @@ def test_a_frozen_stock_producer_is_given_up_when_its_connection_drops(engine):
     consumer.freeze_before_next_load(producer.pid)
 
     assert consumer.run(prompt(8), handoff_from(producer.address())[1]) == 0
-    assert consumer.loads()[-1].is_deferred
+    assert [job.is_deferred for job in consumer.loads() if len(job.keys) == 8] == [True]
     assert consumer.status().loads["unreachable"] >= 1
 
 

@@ -211,7 +211,7 @@ class Job:
             if cause is None or cause is COMPLETE or transfer.is_push:
                 continue
             if wait.is_own or cause.reason not in _STARTERS_OWN:
-                search.drop(fetch.peer, cause, self._blocks_left)
+                search.drop(fetch, cause, self._blocks_left)
         if self._stop_loss and self.fetched > before:
             self._stop_loss.arrived(self.fetched - before, busy_at)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from p2p import Reason
-from p2p.interface import CANCELLED, MISS, TURN_KEYS, Cause, Probe, Timer
+from p2p.interface import CANCELLED, MISS, TURN_KEYS, Cause, Fetch, Probe, Timer
 from tiering.loading.sources import Sources
 
 # Shares of a stall timeout. Once one peer can serve the load's first block, the others get only
@@ -75,10 +75,12 @@ class Search:
         else:  # Whether it may be cut into turns depends on the kind of peer, so shake hands first.
             self._ask(Probe(producer, (), self._deadline_at(), self._answered, True), math.inf)
 
-    def drop(self, peer: str, cause: Cause, blocks_left: int) -> None:
-        """This peer let a fetch down. Others may still serve the load."""
-        if self.holders.pop(peer, None) is None:
+    def drop(self, fetch: Fetch, cause: Cause, blocks_left: int) -> None:
+        """A peer let this fetch down. Others may still serve the load."""
+        if self.holders.pop(peer := fetch.peer, None) is None:
             return
+        if self._sources.is_spent(fetch):
+            self._redialled.add(peer)  # Waiting for it could bring nothing.
         if peer in self._hints:
             self._judge_hint(
                 peer, len(self._keys) - blocks_left if cause.reason is Reason.MISS else 0

@@ -17,6 +17,7 @@ class Sources:
         self.policy = Policy(node.context)
         self.probe, self.fetch, self.cancel = node.probe, node.fetch, node.cancel
         self.busy_at, self.is_self, self.is_stock = node.busy_at, node.is_self, node.is_stock
+        self.is_spent = node.is_spent
 
     def discover(self, keys: Sequence[bytes], reply: Callable[[list[str]], None]) -> None:
         """Name those that are worth asking about these keys."""
