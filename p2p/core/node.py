@@ -201,7 +201,7 @@ class Node:
             self._receives.announced_late(message)
 
     def lost(self, event: Lost) -> None:
-        self.sessions.lost(event)
+        self.sessions.lost(event, self._server.is_working_for)
 
     def completed(self, completion: Completion) -> None:
         self._server.completed(completion)

@@ -250,6 +250,9 @@ class Server:
             self._context.emit(Detach(client.target))
         client.target = target
 
+    def is_working_for(self, session: Session) -> bool:
+        return session in self._clients and bool(self._clients[session].rounds)
+
     def session_closed(self, session: Session) -> None:
         if client := self._clients.get(session):
             for round in client.rounds.values():

@@ -89,7 +89,7 @@ class Sessions:
             return self._on_message(session, message)
         return None
 
-    def lost(self, event: Lost) -> None:
+    def lost(self, event: Lost, is_served: Callable[[Session], bool]) -> None:
         session = self._by_name.get(event.peer)
         if session is None or session.address != event.peer:
             return
@@ -100,7 +100,9 @@ class Sessions:
             health.mark(session.address, Trouble.DOWN)
         reason = Reason.DENIED if event.loss is Loss.DENIED else Reason.UNREACHABLE
         session.failure = Cause(reason, f"{event.peer}: {event.detail}")
-        if session.predecessor or (session.is_stock and session.writes):
+        # A client's own connection may be whole, and then it would take our silence for a stall.
+        must_hear = event.loss is Loss.DROPPED and session.hello and is_served(session)
+        if must_hear or session.predecessor or (session.is_stock and session.writes):
             self.close(session)
         else:
             self._remove(session)
