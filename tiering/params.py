@@ -4,16 +4,19 @@ There are two dialects. The nested one has an object for each role: `remote_deco
 `remote_prefiller` and `remote_kv_source`. The flat one has `do_remote_decode` or
 `do_remote_prefill` beside `remote_*` fields, which mean nothing until a producer has filled them.
 Both may list a producer's ranks in `remote_ranks`, which is our own addition.
+
+A request's `kv_hints` can name a peer to pull from too, in a `kv.fetch` action.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tiering.handoff import Remote, check_id
 from transports.address import Address
 
 MAX_RANKS = 1024
+HINTS_PROTOCOL, FETCH_MAJOR_VERSION = "0.1", "1"
 
 Fields = Mapping[object, object]
 T = TypeVar("T")
@@ -52,8 +55,22 @@ class Params:
         return {"remote_prefiller": {"kv_request_id": first.id, **fields}}
 
 
-def parse_params(raw: object, flat: bool = True) -> Params:
-    """Never raises. Pass `flat=False` where the flat dialect belongs to another connector."""
+def parse_params(raw: object, flat: bool = True, hints: object = None) -> Params:
+    """Never raises. Pass `flat=False` where the flat dialect belongs to another connector.
+
+    `hints` is the request's `kv_hints`, as JSON or as an engine's own objects. A peer that `raw`
+    names wins over it.
+    """
+    params = _parse_roles(raw, flat)
+    if hints is None or params.producers or params.pull:
+        return params
+    try:
+        return replace(params, pull=_hinted_peer(hints))
+    except ValueError as error:
+        return replace(params, problems=(*params.problems, f"kv_hints.{error}"))
+
+
+def _parse_roles(raw: object, flat: bool) -> Params:
     if raw is None:
         return Params()
     if not isinstance(raw, Mapping):
@@ -86,6 +103,30 @@ def parse_params(raw: object, flat: bool = True) -> Params:
     pull = None if producers else role("remote_kv_source", _address)
     produces = is_flat or offer_id is not None
     return Params(produces, offer_id, producers or (), pull, is_flat, tuple(problems))
+
+
+def _hinted_peer(hints: object) -> str | None:
+    """The source of the first `kv.fetch`. Other actions are meant for other parts of the engine."""
+    envelope = _members(hints, "protocol_version", "actions")
+    if not isinstance(actions := envelope["actions"], list | tuple):
+        raise ValueError(f"actions: expected a list, not {_kind(actions)}")
+    for item in actions:
+        action = _members(item, "action_type", "action_version", "payload")
+        if action["action_type"] != "kv.fetch":
+            continue
+        if envelope["protocol_version"] != HINTS_PROTOCOL:
+            raise ValueError(f"protocol_version: expected {HINTS_PROTOCOL}")
+        if _field(action, "action_version", _text).partition(".")[0] != FETCH_MAJOR_VERSION:
+            raise ValueError(f"action_version: expected {FETCH_MAJOR_VERSION}.x")
+        name = "source_control_endpoint"
+        return _field(_members(action["payload"], name), name, _endpoint)
+    return None
+
+
+def _members(value: object, *names: str) -> Fields:
+    if isinstance(value, Mapping):
+        return {name: value.get(name) for name in names}
+    return {name: getattr(value, name, None) for name in names}
 
 
 def _producers(fields: Fields, id_name: str) -> tuple[Remote, ...]:
@@ -143,8 +184,16 @@ def _ranks(value: object) -> list[str]:
         return []
     if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_RANKS:
         raise ValueError(f"expected a list of 1 to {MAX_RANKS} addresses")
-    addresses = [Address.parse(_text(item)) for item in value]
-    return [str(Address(address.host, _port(address.port))) for address in addresses]
+    return [_peer(_text(item)) for item in value]
+
+
+def _endpoint(value: object) -> str:
+    return _peer(_text(value).removeprefix("tcp://"))
+
+
+def _peer(text: str) -> str:
+    address = Address.parse(text)
+    return str(Address(address.host, _port(address.port)))
 
 
 def _kind(value: object) -> str:

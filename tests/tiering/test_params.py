@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -131,3 +132,44 @@ def test_any_json_parses_and_every_problem_is_one_short_line(raw):
     for problem in parse_params(raw).problems:
         assert problem.isprintable()
         assert len(problem) < 1000
+
+
+def kv_hints(endpoint="tcp://10.0.0.5:5710", protocol="0.1", version="1.0", make=dict):
+    retain = make(action_type="cpu.retain", action_version="7", payload={})
+    payload = {"source_control_endpoint": endpoint, "block_hashes": [1]}
+    fetch = make(action_type="kv.fetch", action_version=version, payload=payload)
+    return make(protocol_version=protocol, actions=[retain, fetch])
+
+
+@pytest.mark.parametrize("make", [dict, SimpleNamespace])
+@pytest.mark.parametrize("endpoint", ["tcp://10.0.0.5:5710", "tcp://[::1]:5710", "a.b:5710"])
+def test_kv_hints_name_a_peer(make, endpoint):
+    params = parse_params(None, hints=kv_hints(endpoint, make=make))
+    assert params == Params(pull=endpoint.removeprefix("tcp://"))
+
+
+def test_a_peer_in_the_parameters_wins_over_kv_hints():
+    for raw in ({"remote_kv_source": PEER}, {"remote_prefiller": PEER}):
+        assert parse_params(raw, hints=kv_hints()) == parse_params(raw)
+    assert parse_params({"remote_decoder": PEER}, hints=kv_hints()).pull == "10.0.0.5:5710"
+
+
+def test_kv_hints_for_others_are_left_alone():
+    hints = {"protocol_version": "9", "actions": [{"action_type": "cpu.retain"}, 7]}
+    assert parse_params(None, hints=hints) == Params()
+
+
+@pytest.mark.parametrize(
+    ("hints", "field"),
+    [
+        ("kv.fetch", "actions"),
+        (kv_hints(protocol="0.2"), "protocol_version"),
+        (kv_hints(version="2.0"), "action_version"),
+        (kv_hints(version=1), "action_version"),
+        *((kv_hints(bad), "source_control_endpoint") for bad in (None, "ipc://a", "a", "a:0")),
+    ],
+)
+def test_bad_kv_hints_are_named_and_drop_no_other_role(hints, field):
+    params = parse_params({"remote_decoder": PEER}, hints=hints)
+    assert (params.offer_id, params.pull) == ("r1", None)
+    assert [problem.partition(":")[0] for problem in params.problems] == [f"kv_hints.{field}"]
