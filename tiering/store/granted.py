@@ -7,7 +7,7 @@ unfilled, and asked for again.
 
 import threading
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from tiering.loading.transfer import Transfer
 
@@ -66,6 +66,7 @@ class GrantedStore:
         self.incoming: dict[bytes, Transfer] = {}  # The engine itself loads no key twice at once.
         self._keys, self._on_wanted = keys, on_wanted
         self._settled: set[bytes] = set()  # Those that have arrived, or that it does not want.
+        self._wanted: list[bytes] = []
         self._grant: Grant | None = None
         self._on_answer: Callable[[], None] | None = None
         self._is_over = False
@@ -73,6 +74,9 @@ class GrantedStore:
     def grant(self, grant: Grant) -> None:
         if self._grant is None:
             self._settled = set(self._keys).difference(grant.unused)
+        else:  # It has come by the keys that it passed over. Any after its last may lack room.
+            passed = dropwhile(lambda key: key not in grant.unused, reversed(self._wanted))
+            self._settled.update(key for key in passed if key not in grant.unused)
         self._grant = grant
         if self._is_over:
             grant.close()
@@ -102,7 +106,7 @@ class GrantedStore:
     def ask_for_slots(self, keys: list[bytes], on_answer: Callable[[], None]) -> None:
         if self._grant:
             self._grant.close()
-        self._on_answer = on_answer
+        self._wanted, self._on_answer = keys, on_answer
         self._on_wanted(keys)
 
     def load_ended(self) -> None:
