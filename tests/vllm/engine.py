@@ -1,35 +1,25 @@
-"""vLLM's real scheduler, offloading connector and tiering manager, with a stand-in for the model.
-
-The stand-in gives each token's KV a value that depends on all the tokens up to it, and checks the
-KV that it attends to in every step. A wrong block therefore fails the request that reads it.
-"""
+"""vLLM's real scheduler, offloading connector and tiering manager, around a stand-in model."""
 
 import threading
 import time
 import uuid
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
-import torch
+import msgspec
 from vllm import SamplingParams
-from vllm.config import (
-    KVTransferConfig,
-    MultiModalConfig,
-    SpeculativeConfig,
-    set_current_vllm_config,
-)
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.config import KVTransferConfig, MultiModalConfig, SpeculativeConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.engine.core import CheckpointState, EngineCore
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.engine.core import CheckpointState, EngineCore, EngineCoreProc, EngineShutdownState
+from vllm.v1.kv_hints import KvHintsEnvelope
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -37,16 +27,19 @@ from kvpeer.lab.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_po
 from kvpeer.vllm_keys import vllm_keys
 from p2p import Layout
 from tests.vllm.ledger import Ledger
+from tests.vllm.model import FULL, RECURRENT, Worker, cache_layout
 from tests.vllm.prompts import BLOCK_TOKENS
+from tiering.vllm import prefill
 from tiering.vllm.identity import describe_engine
 
 MODEL = str(Path(__file__).with_name("tiny-model"))
-HEADS, HEAD_SIZE = 2, 64
 
 
 @dataclass
 class _Run:
     request: Request
+    submitted_at: int  # In steps.
+    steps_waited: int = 0
     cached: list = field(default_factory=list)  # Tokens that were not computed, at each admission.
     ended: Future = field(default_factory=Future)
 
@@ -68,15 +61,23 @@ class _NoWorkers:
 
 
 class _Core(EngineCore):
-    """vLLM's own weight version, pause and sleep, with no workers to start."""
+    """vLLM's own weight version, pause, sleep and drain, with no workers to start."""
+
+    has_work, is_running = EngineCoreProc.has_work, EngineCoreProc.is_running
+    _handle_shutdown = EngineCoreProc._handle_shutdown
 
     def __init__(self, config):
+        self.vllm_config, self.batch_queue, self.engines_running = config, deque(), False
+        self.shutdown_state = EngineShutdownState.RUNNING
         self.model_executor = _NoWorkers()
         self.model_executor.vllm_config = config
         self.mm_receiver_cache = None
         self._weight_version = "default"
         self._checkpoint_state = CheckpointState.RUNNING
         self._kv_cache_reclaimable = False
+
+    def _send_abort_outputs(self, requests):
+        pass
 
 
 class Engine(Ledger):
@@ -89,31 +90,33 @@ class Engine(Ledger):
         hashing="sha256",
         flags=(),
         kv_cache_layout="LBHNC",
+        is_recurrent=False,
+        is_async=False,
+        beside=(),
+        log_level="WARNING",
         **extra,
     ):
-        """With a `window`, a second key group has sliding-window attention. `flags` are vLLM's."""
+        """A `window` or `is_recurrent` adds a key group. `flags` are vLLM's, and `beside` tiers."""
         set_nixl_wrapper_sleeping(True)  # Otherwise each stock tier takes one of CI's two cores.
         self._entry = {"host": "127.0.0.1", "port": free_port(), **tier}
-        self._windows = [None, window] if window else [None]
-        layout = _layout(device_blocks, self._windows)
-        pool_bytes = pool_blocks * layout.kv_cache_tensors[0].block_stride
+        kinds = [FULL, *([window] if window else []), *([RECURRENT] if is_recurrent else [])]
+        layout = cache_layout(device_blocks, kinds)
+        ranks = dict(flags).get("tensor_parallel_size", 1)
+        pool_bytes = pool_blocks * ranks * layout.kv_cache_tensors[0].block_stride
         config = make_config(
-            flags, cpu_bytes_to_use=pool_bytes, secondary_tiers=[self._entry], **extra
+            flags, cpu_bytes_to_use=pool_bytes, secondary_tiers=[self._entry, *beside], **extra
         )
+        config.scheduler_config.async_scheduling = is_async  # On a CPU, vLLM ignores the flag.
         config.cache_config.num_gpu_blocks = device_blocks
         config.cache_config.kv_cache_layout = kv_cache_layout
         self._core = core = _Core(config)  # The tier finds it among its callers' variables.
-        self._weights = 0
-        self._kv = torch.zeros(device_blocks, HEADS, BLOCK_TOKENS, 2 * HEAD_SIZE)
-        self.open_log()
+        self.open_log(log_level)
         try:
             outputs = StructuredOutputManager(config)
-            self._scheduler = Scheduler(config, layout, outputs, BLOCK_TOKENS, BLOCK_TOKENS)
+            kind = AsyncScheduler if is_async else Scheduler
+            self._scheduler = kind(config, layout, outputs, BLOCK_TOKENS, BLOCK_TOKENS)
             core.scheduler = self._scheduler
-            self._worker = OffloadingConnector(config, KVConnectorRole.WORKER, layout)
-            layers = [name for group in layout.kv_cache_groups for name in group.layer_names]
-            with set_current_vllm_config(config):
-                self._worker.register_kv_caches(dict.fromkeys(layers, self._kv))
+            self._workers = [Worker(config, layout, kinds, rank) for rank in range(ranks)]
         finally:
             unlink_pool(config.kv_transfer_config.engine_id)
         # As in vLLM, the hash seed is set only after the tier has been built.
@@ -123,7 +126,11 @@ class Engine(Ledger):
         self.tier = self.manager.secondary_tiers[0]
         self.open_ledger()
         self._runs, self._crash = {}, None
-        self._is_paused = self._is_closed = False
+        self._aggregator = KVOutputAggregator(ranks)
+        self._batches_in_flight = 2 if is_async else 1
+        self._steps, self._now, self._device_free_at = 0, 0.0, 0.0
+        self._batch_s, self._execution_blocks = lambda tokens: 0, False
+        self._is_paused = self._is_closed = self._has_drained = False
         self._between_steps = threading.Lock()
         self._thread = threading.Thread(target=self._step_until_closed, daemon=True)
         self._thread.start()
@@ -135,12 +142,13 @@ class Engine(Ledger):
         """The number of prompt tokens that did not have to be computed."""
         return self.finish(self.submit(tokens, params, **options))[0]
 
-    def submit(self, tokens, params=None, max_tokens=1, salt=None):
+    def submit(self, tokens, params=None, max_tokens=1, salt=None, hints=None):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
         id = uuid.uuid4().hex
         request = Request(id, tokens, sampling, None, block_hasher=self._hasher, cache_salt=salt)
+        request.kv_hints = msgspec.convert(hints, KvHintsEnvelope | None)
         with self._between_steps:
-            self._runs[id] = _Run(request)
+            self._runs[id] = _Run(request, self._steps)
             self._scheduler.add_request(request)
         return id
 
@@ -151,6 +159,10 @@ class Engine(Ledger):
 
     def admissions(self, id):
         return list(self._runs[id].cached)
+
+    def steps_waited(self, id):
+        """Those between its arrival and the step that last admitted it."""
+        return self._runs[id].steps_waited
 
     def has_ended(self, id):
         return self._runs[id].ended.done()
@@ -168,6 +180,22 @@ class Engine(Ledger):
         with self._between_steps:
             self._step()
 
+    def fake_clock(self, step_s, tokens_per_s, execution_blocks=False):
+        """Prefills are timed as if the model had this speed. A CPU blocks, and a GPU does not."""
+        self._batch_s = lambda tokens: step_s + tokens / tokens_per_s
+        self._execution_blocks = execution_blocks
+        prefill.time = SimpleNamespace(monotonic=lambda: self._now)
+
+    def terminate(self):
+        """What vLLM's handler of SIGTERM does, and the next turn of its loop."""
+        with self._between_steps:
+            self._core.shutdown_state = EngineShutdownState.REQUESTED
+            self._has_drained = not self._core._handle_shutdown()
+
+    def has_drained(self):
+        """Whether vLLM's loop would have ended."""
+        return self._has_drained
+
     def reset(self, pool=True, preempt=True):
         """Empty the device's prefix cache and perhaps the pool, preempting running requests."""
         with self._between_steps:
@@ -176,7 +204,8 @@ class Engine(Ledger):
     def update_weights(self):
         """From now on the stand-in computes other KV, and takes the earlier KV for wrong."""
         with self._between_steps:
-            self._weights += 1
+            for worker in self._workers:
+                worker.bias += 1
 
     def core(self, method, *arguments, **options):
         with self._between_steps:
@@ -212,7 +241,9 @@ class Engine(Ledger):
         self._thread.join()
         self.close_ledger()
         self._scheduler.shutdown()
-        self._worker.shutdown()
+        for worker in self._workers:
+            worker.connector.shutdown()
+        prefill.time = time
         if self._crash:
             raise self._crash
 
@@ -220,7 +251,8 @@ class Engine(Ledger):
         try:
             while not self._is_closed:
                 with self._between_steps:
-                    if not self._is_paused and self._scheduler.has_requests():
+                    self._has_drained = self._has_drained or not self._core._handle_shutdown()
+                    if not self._is_paused and self._core.has_work():
                         self._step()
                 time.sleep(0.002)
         except Exception as error:
@@ -230,50 +262,34 @@ class Engine(Ledger):
                     run.ended.set_exception(error)
 
     def _step(self):
-        plan, worker = self._scheduler.schedule(), self._worker
-        worker.handle_preemptions(plan.kv_connector_metadata)
-        worker.bind_connector_metadata(plan.kv_connector_metadata)
-        worker.start_load_kv(None)
-        sampled = [self._compute(id, count) for id, count in plan.num_scheduled_tokens.items()]
-        worker.wait_for_save()
-        transfers = KVConnectorOutput(
-            finished_recving=worker.get_transfer_results(plan.finished_req_ids).finished_recving,
-            kv_connector_worker_meta=worker.build_connector_worker_meta(),
-        )
-        worker.clear_connector_metadata()
-        output = ModelRunnerOutput(
-            req_ids=list(plan.num_scheduled_tokens),
-            sampled_token_ids=sampled,
-            kv_connector_output=transfers,
-        )
-        self._scheduler.update_from_output(plan, output)
-        if not self._scheduler.connector.connector_scheduler._job_statuses:  # Stores have landed.
+        """With asynchronous scheduling, a batch's output is read after the next has been sent."""
+        scheduler, batches = self._scheduler, self._core.batch_queue
+        self._steps += 1
+        if scheduler.should_schedule():
+            batches.append(self._execute(plan := scheduler.schedule()))
+            if plan.num_scheduled_tokens and len(batches) < self._batches_in_flight:
+                return
+        if batches:
+            plan, output, done_at = batches.popleft()
+            self._now = max(self._now, done_at)
+            scheduler.update_from_output(plan, output)
+        if not scheduler.connector.connector_scheduler._job_statuses:  # Stores have landed.
             for run in self._runs.values():
                 if run.request.is_finished() and not run.ended.done():
                     run.ended.set_result(None)
 
-    def _compute(self, id, count):
-        run = self._runs[id]
-        request = run.request
-        end = request.num_computed_tokens
-        start = end - count
-        if len(run.cached) <= request.num_preemptions:
-            run.cached.append(start)
-        digests = accumulate(request.all_token_ids[:end], lambda h, t: (h * 31 + t) % 1_000_003)
-        values = torch.tensor(list(digests), dtype=torch.float32)[:, None, None]
-        tables = self._scheduler.kv_cache_manager.get_block_ids(id)
-        for group, (window, table) in enumerate(zip(self._windows, tables, strict=True)):
-            positions = torch.arange(end)
-            blocks, offsets = (
-                torch.tensor(table)[positions // BLOCK_TOKENS],
-                positions % BLOCK_TOKENS,
-            )
-            seen = slice(max(0, start - window + 1) if window else 0, start)
-            expected = values + group / 2 + self._weights
-            assert (self._kv[blocks[seen], :, offsets[seen]] == expected[seen]).all(), "wrong KV"
-            new = expected[start:].expand(-1, HEADS, 2 * HEAD_SIZE)
-            self._kv[blocks[start:], :, offsets[start:]] = new
-        return [1] if end == request.num_tokens else []
+    def _execute(self, plan):
+        for id, count in plan.num_scheduled_tokens.items():
+            run = self._runs[id]
+            if len(run.cached) <= run.request.num_preemptions:
+                run.cached.append(run.request.num_computed_tokens - count)
+                run.steps_waited = self._steps - run.submitted_at - 1
+        outputs = [worker.execute(plan, self._scheduler) for worker in self._workers]
+        if tokens := plan.total_num_scheduled_tokens:
+            self._device_free_at = max(self._device_free_at, self._now) + self._batch_s(tokens)
+        if self._execution_blocks:
+            self._now = max(self._now, self._device_free_at)
+        return plan, self._aggregator.aggregate(outputs), self._device_free_at
 
 
 def make_config(flags=(), **offloading):
@@ -295,18 +311,3 @@ def make_config(flags=(), **offloading):
         kv_transfer_config=transfer,
     )
     return EngineArgs(**defaults | dict(flags)).create_engine_config()
-
-
-def _layout(num_blocks, windows):
-    """One layer for each group. As in vLLM, the groups share one tensor."""
-    spec = kv.AttentionSpec(
-        block_size=BLOCK_TOKENS, num_kv_heads=HEADS, head_size=HEAD_SIZE, dtype=torch.float32
-    )
-    size, groups, tensors = spec.page_size_bytes * num_blocks, [], []
-    for index, window in enumerate(windows):
-        layer = FullAttentionManager.layer_config(spec)
-        if window:
-            layer = SlidingWindowManager.layer_config(spec, sliding_window=window)
-        groups.append(kv.KVCacheGroup.from_layers({f"layer{index}": layer}))
-        tensors.append(kv.KVCacheTensor(size, [f"layer{index}"], size, spec.page_size_bytes))
-    return kv.KVCacheConfig(num_blocks, tensors, groups)

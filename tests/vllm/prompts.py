@@ -28,6 +28,17 @@ def pull_from(address):
     return {"remote_kv_source": _remote(address, uuid.uuid4().hex)}
 
 
+def fetch_hint(endpoint):
+    """The `kv_hints` of Dynamo's router."""
+    payload = {"source_control_endpoint": endpoint, "block_hashes": [1, 2]}
+    action = {"action_id": "a", "action_type": "kv.fetch", "action_version": "1.0"}
+    return {
+        "protocol_version": "0.1",
+        "message_id": "m",
+        "actions": [action | {"payload": payload}],
+    }
+
+
 def handoff_from(address):
     """The parameters of the prefill leg, and those of the decode leg."""
     id = uuid.uuid4().hex

@@ -2,9 +2,11 @@
 
 import pytest
 
+from kvpeer.lab.vllm_host import PEER_TIER
 from tests.support.waiting import wait_until
 from tests.vllm.nodes import PATIENT, assert_idle
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, handoff_from, loadable, prompt, pull_from
+from transports.address import Address
 
 # Nothing expires during a test, so whatever ends was ended by a message.
 NO_EXPIRY = {**PATIENT, "hold_timeout_s": 600, "handoff_timeout_s": 600}
@@ -44,6 +46,26 @@ def test_decode_first_waits_for_a_producer_that_is_still_computing(engine):
     producer.pause(False)
     assert consumer.finish(waiting) == [loadable(tokens)]
     assert len(consumer.loads()) == 1
+    assert_idle(producer, consumer)
+
+
+@pytest.mark.parametrize("dialler", ["consumer", "producer"])
+def test_the_control_link_drops_once_and_the_consumer_still_gets_all(engine, dialler):
+    producer, consumer = engine(PEER_TIER), engine(PEER_TIER)
+    tokens, (prefill, decode) = prompt(200), handoff_from(producer.address())
+    producer.pause()
+    producer.submit(tokens, prefill)
+    while not producer.slots_pinned():
+        producer.step()
+    waiting = consumer.submit(tokens, decode)
+    wait_until(lambda: consumer.status().counts.get("blocks_received"))
+    near, far = (consumer, producer) if dialler == "consumer" else (producer, consumer)
+    assert near.drop_connections(Address.parse(far.address()).port)
+    wait_until(lambda: consumer.loads()[0].arrived is not None)
+    producer.pause(False)
+
+    assert consumer.finish(waiting) == [loadable(tokens)]
+    assert sum(job.arrived for job in consumer.loads()) == 200
     assert_idle(producer, consumer)
 
 

@@ -15,6 +15,14 @@ def reasons(node):
     return {reason: count for reason, count in node.status().loads.items() if count}
 
 
+def wait_for_searches(node, count):
+    def have_ended():
+        tables = node.status().tables
+        return tables["loads"] == count and not tables["probes"]
+
+    wait_until(have_ended)
+
+
 def test_the_first_pull_from_a_new_peer_hits(engine):
     server, client = engine(), engine()
     server.run(tokens := prompt(100))
@@ -218,7 +226,7 @@ def test_a_load_whose_server_has_lost_blocks_since_the_lookup_keeps_the_rest(eng
     client.pause()
     id = client.submit(tokens, pull_from(server.address()))
     client.step()
-    wait_until(lambda: client.status().peers and not client.status().tables["loads"])
+    wait_for_searches(client, 1)
 
     assert server.reset()
     server.run(prompt(20))  # Into the same slots.
@@ -229,15 +237,43 @@ def test_a_load_whose_server_has_lost_blocks_since_the_lookup_keeps_the_rest(eng
     assert_idle(server, client)
 
 
-def test_a_server_whose_lock_is_held_for_2_s_is_not_taken_for_frozen(engine):
-    server, client = engine(HASTY), engine(HASTY)
+@pytest.mark.parametrize("is_trusted", [False, True], ids=["searching", "fetching"])
+def test_a_server_that_is_busy_for_2_s_is_waited_for_when_recomputing_takes_10_s(
+    engine, is_trusted
+):
+    server, client = engine(PEER_TIER), engine({**PEER_TIER, "prefill_tokens_per_s": 640})
     meet(server, client)
+    if not is_trusted:
+        client.run(prompt(20), pull_from(server.address()))
+    server.run(tokens := prompt(400))
     before = reasons(client)
-    server.run(tokens := prompt(20))
     server.hold_lock(2)
 
-    assert client.run(tokens, pull_from(server.address())) == loadable(tokens)
+    assert client.run(tokens, pull_from(server.address())) == 6400
     assert reasons(client) == {**before, "complete": before["complete"] + 1}
+
+
+def test_a_busy_server_is_not_waited_for_when_recomputing_is_quicker(engine):
+    server, client = engine(PEER_TIER), engine({**PEER_TIER, "prefill_tokens_per_s": 640})
+    meet(server, client)
+    server.run(tokens := prompt(20))
+    server.hold_lock(4)
+
+    assert client.run(tokens, pull_from(server.address())) == 0
+    assert client.status().failures[-1].reason == "too_slow"
+
+
+def test_an_answer_that_comes_in_the_middle_of_a_step_is_used(engine):
+    server, client = engine(), engine()
+    server.run(tokens := prompt(20))
+    server.freeze()
+    id = client.submit(tokens, pull_from(server.address()))
+    wait_until(lambda: client.status().tables["loads"])
+    client.thaw_before_next_store(server.pid)
+    client.run(prompt(2))
+
+    assert client.finish(id) == [loadable(tokens)]
+    assert_idle(server, client)
 
 
 def test_32_loads_at_once_all_complete(engine):
@@ -265,4 +301,22 @@ def test_two_requests_for_one_prefix_load_it_once(engine):
 
     assert [client.finish(id) for id in ids] == [[len(start)]] * 2
     assert sum(len(job.keys) for job in client.loads()) == 20
+    assert_idle(server, client)
+
+
+def test_a_request_takes_over_the_load_of_one_that_is_aborted(engine):
+    server, client = engine(), engine()
+    server.run(start := blocks(20))
+    client.pause()
+    first, second = (client.submit(start + prompt(1), pull_from(server.address())) for _ in "12")
+    client.step()
+    wait_for_searches(client, 2)
+    client.freeze_before_next_load(server.pid)
+    client.pause(False)
+    wait_until(client.loads)
+    client.abort(first)
+    wait_until(lambda: client.loads()[0].arrived is not None)
+    server.thaw()
+
+    assert client.finish(second) == [len(start)]
     assert_idle(server, client)

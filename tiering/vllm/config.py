@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from msgspec.structs import replace as replace_fields
 from vllm.v1.core.kv_cache_utils import get_none_hash_seed
-from vllm.v1.kv_offload.base import OffloadingSpec
+from vllm.v1.kv_offload.base import Locality, OffloadingSpec
 from vllm.v1.kv_offload.file_mapper import FileMapper
 
 from p2p import Layout, Settings
-from p2p.interface import abridged, digest
+from p2p.interface import abridged, digest, logger
 from tiering.vllm import identity, weights
-from tiering.vllm.engine import find_config, find_engine
+from tiering.vllm.engine import Engine, find_config
 from transports.address import Address
 
 STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")
@@ -32,7 +32,7 @@ _LONGEST_TIMEOUT_S = 86_400
 def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Settings:
     """A key of the tier's entry wins over a variable, as in the stock tier."""
     given = {name: value for name, value in entry.items() if value is not None}
-    for name in ("locality", *WEIGHT_KEYS):
+    for name in WEIGHT_KEYS:
         given.pop(name, None)
     host, port = given.pop("host", None), given.pop("port", None)
     if "listen" not in given:
@@ -57,11 +57,19 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
     )
 
 
-def watch_weights(entry: Mapping[str, object]) -> weights.Weights:
+def read_locality(value: object) -> Locality | None:
+    """Without one, vLLM lets a tier load for a request whatever localities that allows."""
+    locality = Locality.__members__.get(str(value).upper())
+    if locality is None and value is not None:
+        logger.warning("ignoring bad setting 'locality': expected LOCAL or REMOTE, not %r", value)
+    return locality
+
+
+def watch_weights(entry: Mapping[str, object], engine: Engine) -> weights.Weights:
     are_fixed = entry.get("fixed_weights")
     if not isinstance(are_fixed, bool | None):
         raise ValueError(f"bad setting 'fixed_weights': expected true or false, not {are_fixed!r}")
-    return weights.Weights(find_engine().state, bool(are_fixed))
+    return weights.Weights(engine.state, bool(are_fixed))
 
 
 def describe_blocks(

@@ -7,11 +7,13 @@ and only ever read.
 
 import inspect
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_offload.base import OffloadingManager
 
 from p2p.interface import logger
 from tiering.vllm.weights import DEFAULT_VERSION, EngineState
@@ -54,6 +56,21 @@ class Engine:
             is_paused=core.is_scheduler_paused(),
             is_asleep=core.model_executor.is_sleeping,
         )
+
+    def delay_drain(self, manager: OffloadingManager, is_needed: Callable[[], bool]) -> None:
+        """Keep a draining engine alive for as long as `is_needed`.
+
+        A drain ends when the manager has no work, and the manager never asks a tier that its own
+        thread polls. So we add to its answer, but only in a drain: an engine with work never rests.
+        """
+        has_work = manager.has_pending_work
+        manager.has_pending_work = lambda: has_work() or (self._is_draining() and is_needed())
+
+    def _is_draining(self) -> bool:
+        core = self.core() if self.core else None
+        if core is None or not hasattr(core, "is_running"):  # One inside a program never drains.
+            return False
+        return not core.is_running() and core.vllm_config.shutdown_timeout > 0
 
 
 def _held_by_a_caller(kind: type) -> Any:
