@@ -220,7 +220,9 @@ class Tier:
         now, claim = self._driver.now(), remote._claim() if remote else None
         tokens_per_key = self._block_tokens and self._block_tokens / groups_per_block(keys)
         must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
-        request = LoadRequest(tuple(keys), now, timeout_s, tokens_per_key, hints, claim, skip_missing)
+        request = LoadRequest(
+            tuple(keys), now, timeout_s, tokens_per_key, hints, claim, skip_missing
+        )
         job, lease = self._owner.new_job(request)
         load = Load(EmbeddedLoad(self._driver, job, self._pool, lease))  # So it is never ownerless.
         self._call(partial(self._owner.start, job, must_queue))

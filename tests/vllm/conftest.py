@@ -55,3 +55,9 @@ def engine(_build):
 def host(_build):
     """Makes a `Host` in another process."""
     return partial(_build, "tests.vllm.host:Host")
+
+
+@pytest.fixture
+def attached(_build):
+    """Makes an `AttachedEngine` in another process."""
+    return partial(_build, "tests.vllm.attached_engine:AttachedEngine")

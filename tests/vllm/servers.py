@@ -30,7 +30,7 @@ _http = build_opener(ProxyHandler({}))
 class Server:
     def __init__(self, tier, variables, log, flags=()):
         self.address = f"{tier['host']}:{tier['port']}"
-        self._log, self._engine_id = log, f"kvpeer-{os.getpid()}-{tier['port']}"
+        self._engine_id = f"kvpeer-{os.getpid()}-{tier['port']}"
         transfer = {
             "kv_connector": "OffloadingConnector",
             "kv_role": "kv_both",
@@ -41,6 +41,10 @@ class Server:
                 "secondary_tiers": [tier],
             },
         }
+        self._start(transfer, variables, log, flags)
+
+    def _start(self, transfer, variables, log, flags):
+        self._log = log
         self._url = f"http://127.0.0.1:{(port := free_port())}"
         command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, *_FLAGS.split()]
         command += ["--port", str(port), "--kv-transfer-config", json.dumps(transfer), *flags]
@@ -106,3 +110,15 @@ class Server:
         with suppress(OSError), _http.open(f"{self._url}/health", timeout=60):
             return True
         return False
+
+
+class AttachedServer(Server):
+    def __init__(self, path, variables, log):
+        self._engine_id = "none"  # It has no pool of its own.
+        transfer = {
+            "kv_connector": "PeerConnector",
+            "kv_connector_module_path": "tiering.vllm",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"attach": str(path)},
+        }
+        self._start(transfer, variables, log, ())

@@ -35,7 +35,9 @@ def attach(model: Model | Layout, path: str | os.PathLike[str], **settings: obje
 def refuse_node_settings(settings: Mapping[str, object], also_known: Sequence[str] = ()) -> None:
     for name in (name for name in settings if name not in also_known):
         if name not in (*Settings.__struct_fields__, "capacity"):
-            Settings.parse({name: None}, also_known=["capacity", *also_known])  # It names the nearest.
+            Settings.parse(
+                {name: None}, also_known=["capacity", *also_known]
+            )  # It names the nearest.
         flag = name.replace("_", "-")
         raise ValueError(f"{name!r} belongs to the node: give `kvpeer serve` --{flag} instead")
 
@@ -241,7 +243,9 @@ class AttachedTier(Tier):
             if remote:
                 self.release(remote)
         else:
-            request = m.StartLoad(0, handle.id, keys, timeout_s, hints, remote, in_turn, skip_missing)
+            request = m.StartLoad(
+                0, handle.id, keys, timeout_s, hints, remote, in_turn, skip_missing
+            )
             self._request(handle, request, load.listener)
         return Load(load)
 

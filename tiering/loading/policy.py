@@ -34,12 +34,12 @@ class PrefillRate:
         self._steps_s: deque[float] = deque(maxlen=STEPS_REMEMBERED)
         self._prefilled = (0.0, 0.0)  # Tokens and seconds, replaced together.
 
-    def record_prefill(self, tokens: int, seconds: float, steps: int = 1) -> None:
+    def record_prefill(self, tokens: int, seconds: float) -> None:
         """Any thread may call it. With no tokens, this is the fixed cost of an engine's step."""
         if not tokens:
             self._steps_s.append(seconds)
             return
-        marginal_s = max(seconds - steps * self.step_s, seconds * LEAST_MARGINAL_SHARE)
+        marginal_s = max(seconds - self.step_s, seconds * LEAST_MARGINAL_SHARE)
         old_tokens, old_s = self._prefilled
         self._prefilled = (old_tokens * PREFILL_DECAY + tokens, old_s * PREFILL_DECAY + marginal_s)
 

@@ -1,0 +1,93 @@
+"""The stand-in engine, with `PeerConnector`."""
+
+import os
+import signal
+
+from vllm.config import KVEventsConfig, KVTransferConfig
+
+from tests.support.waiting import wait_until
+from tests.vllm.engine import Engine, make_config
+
+
+class AttachedEngine(Engine):
+    def _configure(self, path, flags, pool_bytes, beside, extra):
+        transfer = KVTransferConfig(
+            kv_connector="PeerConnector",
+            kv_connector_module_path="tiering.vllm",
+            kv_role="kv_both",
+            kv_connector_extra_config={"attach": str(path), **extra},
+        )
+        config = make_config({**dict(flags), "kv_transfer_config": transfer})
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+        return config
+
+    @property
+    def tier(self):
+        return self.manager.link.tier
+
+    def open_ledger(self):
+        self._events, self._messages, self._sources = [], 0, []
+        self._scheduler.kv_event_publisher.publish = lambda batch: self._events.extend(batch.events)
+        connector = self._scheduler.connector
+        find_sources = connector.get_external_cache_hit_sources
+
+        def note_sources(*arguments):
+            self._sources.append(sources := find_sources(*arguments))
+            return sources
+
+        connector.get_external_cache_hit_sources = note_sources
+
+    def run(self, tokens, params=None, **options):
+        cached = super().run(tokens, params, **options)
+        self.manager.link.send(int).result()  # Its stores have reached the node.
+        return cached
+
+    def address(self):
+        return self.tier.address
+
+    def is_attached(self):
+        return self.manager.link.ready is not None
+
+    def last_sources(self):
+        return {source.value: tokens for source, tokens in self._sources[-1].items()}
+
+    def routable(self):
+        """The blocks that a router would think it has outside its device."""
+        self.step()
+        held = set()
+        for event in self._events:
+            if getattr(event, "medium", None) == "CPU":
+                is_stored = type(event).__name__ == "BlockStored"
+                (held.update if is_stored else held.difference_update)(event.block_hashes)
+        return len(held)
+
+    def messages_sent(self):
+        """Since this was first called."""
+        connection = self.manager.link.ready
+        if "_send" not in vars(connection):
+            send = connection._send
+
+            def counted(*arguments):
+                self._messages += 1
+                send(*arguments)
+
+            connection._send = counted
+        return self._messages
+
+    def kill_node_before_next_copy(self, pid):
+        """Between a HIT and the workers' copy, so that their pool has gone when they come to it."""
+        prepare_load = self.manager.prepare_load
+
+        def interrupted(*arguments):
+            del self.manager.prepare_load
+            os.kill(pid, signal.SIGKILL)
+            copier = self._workers[0].connector.connector_worker.worker
+            wait_until(lambda: copier._incarnation is None)
+            return prepare_load(*arguments)
+
+        self.manager.prepare_load = interrupted
+
+    def leftovers(self):
+        status = self.status()
+        counts = {**status.tables, "taken_slots": 0, "pinned": status.pool.pinned}
+        return {name: count for name, count in counts.items() if count}

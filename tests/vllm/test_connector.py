@@ -1,0 +1,189 @@
+"""`PeerConnector` on real `kvpeer serve --socket` nodes. The stand-in model checks all of its KV."""
+
+import os
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from p2p import inquire
+from tests.support.command import serving
+from tests.support.waiting import wait_until
+from tests.vllm.ledger import freeze
+from tests.vllm.nodes import TIERS, NodeError, assert_idle
+from tests.vllm.prompts import blocks, fetch_hint, handoff_from, loadable, prompt, pull_from
+
+BLOCK_BYTES = 16384
+# The stand-in model computes faster than any pull, and CI's machine may pause for a second.
+PATIENT = ("--prefill-tokens-per-s", 1, "--stall-timeout-s", 20, "--load-timeout-s", 60)
+SHAPES = {
+    "plain": {},
+    "window": {"window": 64},
+    "all": {
+        "is_recurrent": True,
+        "blocks_per_chunk": 4,
+        "is_async": True,
+        "flags": {"tensor_parallel_size": 2},
+    },
+}
+
+
+@pytest.fixture
+def node(tmp_path_factory):
+    with ExitStack() as stack:
+
+        def start(*flags, path=None, slots=8192):
+            path = path or tmp_path_factory.mktemp("s") / "node"
+            flags = ("--socket", path, "--capacity", slots * BLOCK_BYTES, *flags)
+            process = stack.enter_context(serving(*flags))
+            process.path = path
+            return process
+
+        yield start
+
+
+def moved(node):
+    counts = inquire(node.address).counts
+    return counts.get("blocks_received", 0) + counts.get("blocks_sent", 0)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_neighbours_share_without_a_copy_and_another_node_pulls(node, attached, shape):
+    here, there = node(*PATIENT), node(*PATIENT)
+    first, second, far = (attached(n.path, **shape) for n in (here, here, there))
+    first.run(tokens := prompt(100))
+    assert second.run(tokens) == loadable(tokens)
+    assert (second.last_sources(), moved(here)) == ({"host": loadable(tokens)}, 0)
+
+    assert far.run(tokens, pull_from(here.address), max_tokens=20) == loadable(tokens)
+    assert far.last_sources() == {"p2p": loadable(tokens)}
+    first.run([*(start := blocks(20)), 3])
+    assert far.run(start + prompt(20), hints=fetch_hint(here.address)) == len(start)
+
+    for consumer in (far, second):
+        tokens, (prefill, decode) = prompt(100), handoff_from(here.address)
+        first.run(tokens, prefill)
+        assert consumer.run(tokens, decode, max_tokens=20) == loadable(tokens)
+
+        tokens, (prefill, decode) = prompt(100), handoff_from(here.address)
+        waiting = consumer.submit(tokens, decode)
+        wait_until(lambda consumer=consumer: consumer.status().tables["loads"])
+        first.run(tokens, prefill)
+        assert consumer.finish(waiting) == [loadable(tokens)]
+    assert_idle(first, far)
+
+
+@pytest.mark.parametrize("kind", TIERS)
+def test_it_shares_both_ways_with_other_kinds_of_node(node, attached, engine, kind):
+    theirs = engine(TIERS[kind])
+    ours = attached(node(*PATIENT, "--peers", theirs.address()).path)
+
+    def shares(server, client, params):
+        server.run(tokens := prompt(30))
+        return client.run(tokens, params()) == loadable(tokens)
+
+    wait_until(lambda: shares(theirs, ours, lambda: None))
+    wait_until(lambda: shares(ours, theirs, lambda: pull_from(ours.address())))
+    for producer, consumer in ((ours, theirs), (theirs, ours)):
+        tokens, (prefill, decode) = prompt(30), handoff_from(producer.address())
+        producer.run(tokens, prefill)
+        assert consumer.run(tokens, decode) == loadable(tokens)
+
+
+def test_one_engines_new_weights_neither_wipe_nor_poison_its_neighbours(node, attached):
+    path = node(*PATIENT).path
+    updated, same, late = attached(path), attached(path), attached(path)
+    updated.run(old := prompt(20))
+    updated.update_weights()
+    assert updated.reset()
+    assert updated.run(old) == 0
+    assert same.run(old) == loadable(old)
+    updated.run(new := prompt(20))
+    assert same.run(new) == 0
+
+    late.update_weights()
+    for engine in (updated, late):
+        engine.core("set_weight_version", "v2")
+        assert engine.reset()
+    updated.run(newer := prompt(20))
+    assert late.run(newer) == loadable(newer)
+    assert same.run(newer) == 0
+
+    late.update_weights()  # Its version is yet to follow.
+    assert late.reset()
+    assert late.run(newer) == 0
+
+
+def test_with_fixed_weights_a_reset_changes_nothing(node, attached):
+    engine = attached(node(*PATIENT).path, fixed_weights=True)
+    engine.run(tokens := prompt(20))
+    assert engine.reset()
+    assert engine.run(tokens) == loadable(tokens)
+
+
+def test_an_engine_outlives_its_node_and_may_start_before_it(node, attached, tmp_path_factory):
+    engine = attached(path := tmp_path_factory.mktemp("s") / "node", fixed_weights=True)
+    assert engine.run(prompt(20)) == 0
+
+    def is_cached_again():
+        engine.run(tokens := prompt(20))
+        assert engine.reset(pool=False)
+        return tokens if engine.run(tokens) == loadable(tokens) else None
+
+    for fault in (signal.SIGKILL, signal.SIGSTOP):
+        process = node(path=path)
+        tokens = wait_until(is_cached_again)
+        assert engine.reset(pool=False)
+        if fault is signal.SIGKILL:
+            engine.kill_node_before_next_copy(process.pid)
+        else:
+            freeze(process.pid)
+        assert engine.run(tokens) == 0
+        assert not engine.is_attached()
+    os.kill(process.pid, signal.SIGCONT)
+    wait_until(is_cached_again)
+    assert_idle(engine)
+
+
+def test_a_router_hears_of_blocks_that_come_and_go(node, attached):
+    process = node(*PATIENT, slots=64)
+    engine, neighbour = attached(process.path), attached(process.path)
+    engine.run(tokens := prompt(3))
+    assert engine.routable() == 3
+    neighbour.run(tokens)
+    assert neighbour.routable() == 3
+
+    def is_evicted():
+        neighbour.run(prompt(20))
+        return engine.routable() == 0
+
+    wait_until(is_evicted)
+    assert neighbour.routable()
+    process.kill()
+    wait_until(lambda: neighbour.routable() == 0)
+
+
+def test_messages_do_not_grow_with_the_prompt(node, attached):
+    path = node(*PATIENT).path
+    first, second = attached(path), attached(path)
+    for engine in (first, second):
+        engine.messages_sent()
+    first.run(tokens := prompt(60))
+    assert second.run(tokens) == loadable(tokens)
+    assert max(first.messages_sent(), second.messages_sent()) < 20
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"flags": {"hf_overrides": {"rms_norm_eps": 0.5}}}, "rms_norm_eps.*another --socket"),
+        ({"peers": ["127.0.0.1:1"]}, "'peers' belongs to the node"),
+        ({"cpu_bytes_to_use": 1}, "--capacity"),
+        ({"fixed_weight": True}, "fixed_weights"),
+        ({"flags": {"prefix_caching_hash_algo": "xxhash"}}, "set PYTHONHASHSEED"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_start_up(node, attached, options, complaint):
+    attached(path := node().path)
+    with pytest.raises(NodeError, match=complaint):
+        attached(path, **options)
