@@ -29,13 +29,14 @@ class AttachedEngine(Engine):
         self._events, self._messages, self._sources = [], 0, []
         self._scheduler.kv_event_publisher.publish = lambda batch: self._events.extend(batch.events)
         connector = self._scheduler.connector
-        find_sources = connector.get_external_cache_hit_sources
+        allocated = connector.update_state_after_alloc
 
-        def note_sources(*arguments):
-            self._sources.append(sources := find_sources(*arguments))
-            return sources
+        def note_sources(request, blocks, tokens):
+            allocated(request, blocks, tokens)
+            if tokens:  # vLLM asks this next, if it keeps statistics.
+                self._sources.append(connector.get_external_cache_hit_sources(request, tokens))
 
-        connector.get_external_cache_hit_sources = note_sources
+        connector.update_state_after_alloc = note_sources
 
     def run(self, tokens, params=None, **options):
         cached = super().run(tokens, params, **options)
@@ -53,7 +54,8 @@ class AttachedEngine(Engine):
 
     def routable(self):
         """The blocks that a router would think it has outside its device."""
-        self.step()
+        with self._between_steps:  # An idle engine would publish these in its next step.
+            self._events += self._scheduler.connector.take_events()
         held = set()
         for event in self._events:
             if getattr(event, "medium", None) == "CPU":

@@ -24,9 +24,9 @@ def test_the_cache_outlives_a_server_and_is_shared_near_and_far(vllm_variables, 
 
         def stored_by(server):
             """A prompt and its text, once its blocks are in the pool."""
-            before = inquire(here.address).pool.stored
+            before = inquire(here.address).status.pool.stored
             text, _ = server.complete(prompt := story())
-            wait_until(lambda: inquire(here.address).pool.stored > before)
+            wait_until(lambda: inquire(here.address).status.pool.stored > before)
             return prompt, text
 
         def is_cached(server, prompt, text):
@@ -40,7 +40,7 @@ def test_the_cache_outlives_a_server_and_is_shared_near_and_far(vllm_variables, 
         for server in (first, neighbour):
             server.wait_until_ready()
         assert is_cached(neighbour, *stored_by(first))
-        assert not inquire(here.address).counts.get("blocks_sent")
+        assert not inquire(here.address).status.counts.get("blocks_sent")
         wait_until(lambda: neighbour.metric("kvpeer_attached") == 1)
 
         prompt, text = stored_by(first)
@@ -53,4 +53,4 @@ def test_the_cache_outlives_a_server_and_is_shared_near_and_far(vllm_variables, 
 
         wait_until(lambda: is_cached(far, *stored_by(successor)), timeout_s=90)  # CI may pause.
         wait_until(lambda: far.metric("kvpeer_blocks_total", direction="received") >= 4)
-        assert inquire(there.address).counts["blocks_received"] >= 4
+        assert inquire(there.address).status.counts["blocks_received"] >= 4

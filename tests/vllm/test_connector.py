@@ -1,4 +1,4 @@
-"""`PeerConnector` on real `kvpeer serve --socket` nodes. The stand-in model checks all of its KV."""
+"""`PeerConnector` on real `kvpeer serve --socket` nodes. The stand-in model checks its KV."""
 
 import os
 import signal
@@ -43,7 +43,7 @@ def node(tmp_path_factory):
 
 
 def moved(node):
-    counts = inquire(node.address).counts
+    counts = inquire(node.address).status.counts
     return counts.get("blocks_received", 0) + counts.get("blocks_sent", 0)
 
 

@@ -30,7 +30,7 @@ HELLO_TIMEOUT_S = 10.0
 MAX_EVENTS = 1 << 17  # Two for each handle. An engine that reads none of them is not served.
 
 # Until its first engine attaches, a node answers under this layout, which matches no other.
-NO_MODEL = Layout(64, fingerprint="none yet", fields={"model": "(no engine has attached yet)"})
+NO_MODEL = Layout(64, "none yet", "", {"model": "(no engine has attached)", "tokens_per_key": "1"})
 
 
 class SharedTier(Tier):
