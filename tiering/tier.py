@@ -168,7 +168,6 @@ class Tier:
         timeout_s: float | None = None,
         *,
         in_turn: bool = False,
-        skip_missing: bool = False,
     ) -> Load:
         """Receive a hand-off, before or after it is offered. Its end releases the producer.
 
@@ -176,7 +175,7 @@ class Tier:
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
         timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
-        return self._start(checked_keys(keys), timeout_s, [], skip_missing, remote, in_turn)
+        return self._start(checked_keys(keys), timeout_s, [], False, remote, in_turn)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""

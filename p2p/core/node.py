@@ -72,6 +72,7 @@ class Node:
         self._prober = Prober(context, waitlist, self._liveness)
         self._fetcher = Fetcher(context, self.sessions, waitlist, self._liveness, spent)
         self._server = Server(context)
+        self.offers = self._server.offers
         self._receives = ReceiveOrder(context, self._fetcher.receive)
         self._resets: list[Callable[[], None]] = []
 
@@ -101,7 +102,10 @@ class Node:
         self._notices.keep(claim)
 
     def release(self, claim: Claim) -> None:
-        self._notices.release(claim)
+        if self.is_self(claim.peer):
+            self.offers.release(claim.offer, claim.reader, claim.readers)
+        else:
+            self._notices.release(claim)
 
     def greet(self, name: str) -> None:
         """Dial a peer only to learn how it is, if that takes no other's place."""
@@ -123,13 +127,13 @@ class Node:
     # As a producer
 
     def open_offer(self, id: str, will_end: bool = False) -> None:
-        self._server.offers.open(id, will_end)
+        self.offers.open(id, will_end)
 
     def add_to_offer(self, id: str, keys: list[bytes], unpin: Unpin) -> None:
-        self._server.offers.add(id, keys, unpin)
+        self.offers.add(id, keys, unpin)
 
     def end_offer(self, id: str, aborted: bool = False) -> None:
-        self._server.offers.end(id, Reason.ABORTED if aborted else Reason.MISS)
+        self.offers.end(id, Reason.ABORTED if aborted else Reason.MISS)
 
     def push(self, peer: str, offer: str, keys: list[bytes]) -> None:
         def warn(cause: Cause) -> None:
@@ -181,7 +185,7 @@ class Node:
             "fetches": len(self._fetcher),
             "client_rounds": len(self._fetcher.rounds),
             "server_rounds": self._server.rounds,
-            "offers": len(self._server.offers),
+            "offers": len(self.offers),
             "receives": len(self._receives),
         }
 
@@ -218,9 +222,9 @@ class Node:
             case BadRequest():
                 self._server.refuse_malformed(session, message)
             case Keep():
-                self._server.offers.keep(message.offer, message.for_s)
+                self.offers.keep(message.offer, message.for_s)
             case Release():
-                self._server.offers.release(message.offer, message.reader, message.readers)
+                self.offers.release(message.offer, message.reader, message.readers)
             case Working():
                 self._liveness.noticed(session, message)
             case Push() if self.context.ordered:

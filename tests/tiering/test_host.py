@@ -306,3 +306,25 @@ def test_a_container_needs_only_the_sockets_volume(start_node, engine, path):
     command = [*apart, "sh", "-c", inside, "sh", sys.executable, "-c", script, path]
     subprocess.run(command, check=True, timeout=WAIT_S)
     assert bytes(engine().get([b"k"])[0]) == b"c" * 64
+
+
+@pytest.mark.parametrize("ending", ["seal", "abort"])
+def test_a_handoff_between_neighbours_waits_for_its_blocks_and_copies_none(
+    start_node, engine, ending
+):
+    start_node()
+    producer, consumer = engine(), engine()
+    with consumer.claim(Remote(producer.address, "whole"), KEYS) as load:
+        wait_until(lambda: consumer.status().tables["offers"])
+        with producer.offer("whole") as offer:
+            offer.add(KEYS, [block_for(key, 64) for key in KEYS])
+            assert load.result(WAIT_S).reason is Reason.COMPLETE
+
+    keys, offer = prompt("b", 4), producer.offer()
+    with consumer.claim(offer.remote, keys) as load:
+        offer.add(keys[:2], [block_for(key, 64) for key in keys[:2]])
+        getattr(offer, ending)()
+        result = load.result(WAIT_S)
+    assert (result.usable, result.fetched) == (2, 0)
+    assert result.reason is (Reason.MISS if ending == "seal" else Reason.ABORTED)
+    wait_until(lambda: not consumer.status().pool.pinned and not consumer.status().tables["offers"])

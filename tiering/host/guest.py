@@ -97,9 +97,8 @@ class Guest:
         if request.remote:
             start = partial(tier.claim, request.remote, keys, in_turn=request.in_turn)
         else:
-            start = partial(tier.load, keys, request.hints)
-        start = partial(start, timeout_s=request.timeout_s, skip_missing=request.skip_missing)
-        load = self._keep(handle, start)
+            start = partial(tier.load, keys, request.hints, skip_missing=request.skip_missing)
+        load = self._keep(handle, partial(start, timeout_s=request.timeout_s))
         load.add_done_callback(lambda result: self._tell(m.Loaded(handle, result)))
         load._progress.retired.then(lambda _: self._tell(m.Retired(handle)))
 

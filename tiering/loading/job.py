@@ -169,7 +169,8 @@ class Job:
             if request.claim:
                 self._search.start_with(request.claim.peer)
             elif request.hints or not self._context.settings.peers or policy.repays_search(tokens):
-                self._search.start(request.hints, self._store.has_spare(self._blocks_left))
+                may_trust = self._store.has_spare(self._blocks_left) and not request.skip_missing
+                self._search.start(request.hints, may_trust)
             else:
                 self._search.failure = _TOO_SHORT
         if block_s:

@@ -10,6 +10,7 @@ from tiering.loading.job import Job, State
 from tiering.loading.request import LoadRequest, too_large
 from tiering.loading.transfer import Transfer
 from tiering.service import Service
+from tiering.store.own_claim import OwnClaim
 from tiering.store.pool import Lease, Pool
 
 MAX_QUEUED_HANDOFFS = 1024  # The largest batch that engines run by default.
@@ -77,9 +78,7 @@ class OwnPoolOwner:
         self._node, self._context, self._loader = service.node, service.context, service.loader
         self._incoming: dict[bytes, Transfer] = {}
         self._pushes: dict[OfferName, list[Transfer]] = {}
-        self._claimed: Counter[OfferName] = (
-            Counter()
-        )  # Offers with a claim that is queued or running.
+        self._claimed: Counter[OfferName] = Counter()  # Claims that are queued or running.
         keep_s = self._context.settings.hold_timeout_s
         self._finished_offers: Recent[OfferName, None] = Recent(self._context.clock, keep_s)
         # A queued hand-off pins nothing, or two of them could each hold what the other needs.
@@ -104,6 +103,8 @@ class OwnPoolOwner:
             return
         if claim is None or not must_queue:
             job.run()
+        elif self._node.is_self(claim.peer):
+            OwnClaim(job, claim, self._service, self._pool).start()
         elif len(self._queued) >= MAX_QUEUED_HANDOFFS:
             job.end(Cause(Reason.OVERLOADED, f"{MAX_QUEUED_HANDOFFS} hand-offs are queued"))
         else:

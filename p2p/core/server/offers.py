@@ -21,9 +21,10 @@ HOLDS_REMEMBERED = 10  # How long an offer's end is known, so that a late claim 
 
 
 class Claimant(Protocol):
-    """A live round."""
+    """A live round, or a consumer that shares this node's pool and so has no session."""
 
-    session: Session
+    @property
+    def session(self) -> Session | None: ...
 
     def offered(self, keys: list[bytes] | None) -> None: ...
 
@@ -60,7 +61,8 @@ class Offers:
         return offer.ending if offer else self._over.get(id)
 
     def claimed_by(self, id: str) -> list[Session]:
-        return [round.session for round in self._live[id].claimants] if id in self._live else []
+        claimants = self._live[id].claimants if id in self._live else ()
+        return [claimant.session for claimant in claimants if claimant.session]
 
     # The producer
 
