@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+from itertools import count
 
 from vllm.config import KVEventsConfig, KVTransferConfig
 
@@ -89,7 +91,20 @@ class AttachedEngine(Engine):
 
         self.manager.prepare_load = interrupted
 
+    def delay_node_until_lookup(self, number):
+        lookup, link, may_go_on = self.manager.lookup, self.manager.link, threading.Event()
+        link.send(may_go_on.wait)
+        numbers = count(1)
+
+        def counted(*arguments):
+            if next(numbers) == number:
+                may_go_on.set()
+                link.send(int).result()
+            return lookup(*arguments)
+
+        self.manager.lookup = counted
+
     def leftovers(self):
         status = self.status()
         counts = {**status.tables, "taken_slots": 0, "pinned": status.pool.pinned}
-        return {name: count for name, count in counts.items() if count}
+        return {name: left for name, left in counts.items() if left}

@@ -187,3 +187,22 @@ def test_what_cannot_work_is_refused_at_start_up(node, attached, options, compla
     attached(path := node().path)
     with pytest.raises(NodeError, match=complaint):
         attached(path, **options)
+
+
+def test_an_answer_that_comes_in_the_middle_of_a_scan_loses_no_handoff(node, attached):
+    here, there = node(*PATIENT), node(*PATIENT)
+    producer, consumer = attached(here.path), attached(there.path)
+    tokens, (prefill, decode) = prompt(30), handoff_from(here.address)
+    producer.run(tokens, prefill)
+    consumer.delay_node_until_lookup(5)
+    assert consumer.run(tokens, decode) == loadable(tokens)
+
+
+def test_kv_from_prompts_too_short_to_store_is_not_published_as_a_new_versions(node, attached):
+    path = node(*PATIENT).path
+    stale, fresh = attached(path, blocks_per_chunk=4), attached(path, blocks_per_chunk=4)
+    stale.run([*(start := blocks(2)), 3])
+    for engine in (stale, fresh):
+        engine.core("set_weight_version", "v2")
+    stale.run(tokens := start + prompt(18))
+    assert fresh.run(tokens) == 0

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -104,7 +103,7 @@ class Attachment:
                 self._connect()
             except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError, EOFError):
                 news = f"no node answers at {self._path}, so prompts are recomputed until one does"
-            except (OSError, ValueError, msgspec.DecodeError) as error:
+            except Exception as error:  # Mapping can run an engine's own code.
                 news = problem = f"cannot attach at {self._path}: {printable(str(error), 2000)}"
                 pause_s = REFUSED_RETRY_S
             else:

@@ -37,7 +37,7 @@ class Hello(Struct):
 class Welcome(Struct, tag=True):
     """It comes with two descriptors: the pool's memory, and the socket for events."""
 
-    incarnation: str
+    incarnation: str  # Of one engine's attachment. Its workers use no other's slots.
     address: str
     num_slots: int
     settings: Settings

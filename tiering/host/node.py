@@ -43,7 +43,7 @@ class SharedTier(Tier):
         except BaseException:
             os.close(self.fd)
             raise
-        self.pool, self.incarnation = self._pool, uuid.uuid4().hex
+        self.pool = self._pool
         self._owner.engines = 0
         self.on_evicted: KeysListener = lambda keys: None
         self.pool.on_evicted = self._evicted
@@ -75,12 +75,14 @@ class _Attachment:
     events: SimpleQueue[m.Event | None] = field(default_factory=SimpleQueue)
     # Its own connection and its workers'. When the last has closed, nothing writes for it.
     writers: set["_Attachment"] = field(default_factory=set)
+    incarnation: str = field(default_factory=lambda: uuid.uuid4().hex)  # A worker has its engine's.
+    is_served: bool = True
     has_mapped: bool = False  # Only a worker says so.
     missed_evictions: bool = False
 
     @property
     def is_live_engine(self) -> bool:
-        return self in self.writers and not self.hello.is_worker
+        return self.is_served and not self.hello.is_worker
 
     def alive(self) -> m.Alive:
         return m.Alive(sum(writer.has_mapped for writer in list(self.writers)))
@@ -157,9 +159,7 @@ class HostNode:
             connection.settimeout(HELLO_TIMEOUT_S)
             hello = m.read_hello(calls.receive())
             connection.settimeout(None)
-            if hello.is_worker:
-                self._await_engine(hello.group, connection)
-            attachment = self._admit(hello)
+            attachment = self._admit(hello, connection)
         except (EOFError, OSError, ValueError, RuntimeError, msgspec.DecodeError) as error:
             if not isinstance(error, EOFError):
                 logger.warning("refused an engine: %s", printable(str(error), 1000))
@@ -171,17 +171,19 @@ class HostNode:
             self._connections.remove(connection)
         connection.close()
 
-    def _await_engine(self, group: str, connection: socket.socket) -> None:
-        with self._lock:
-            while not any(a.hello.group == group for a in self._attachments if a.is_live_engine):
-                if _has_hung_up(connection, 0):
-                    raise EOFError
-                self._lock.wait(HELLO_TIMEOUT_S / 10)
+    def _await_engine(self, group: str, connection: socket.socket) -> _Attachment:
+        while not _has_hung_up(connection, 0):
+            for attachment in self._attachments:
+                if attachment.is_live_engine and attachment.hello.group == group:
+                    return attachment
+            self._lock.wait(HELLO_TIMEOUT_S / 10)
+        raise EOFError
 
-    def _admit(self, hello: m.Hello) -> _Attachment:
+    def _admit(self, hello: m.Hello, connection: socket.socket) -> _Attachment:
         if hello.version != m.VERSION:
             raise ValueError(f"it speaks version {hello.version}, and the node {m.VERSION}")
         with self._lock:
+            engine = self._await_engine(hello.group, connection) if hello.is_worker else None
             if self.tier.layout is NO_MODEL and not self._is_closed:
                 self._take_on(hello.layout)
             if not hello.is_worker and (differences := hello.layout.differences(self.tier.layout)):
@@ -193,12 +195,9 @@ class HostNode:
             new, tier = _Attachment(hello), self.tier
             new.guest = Guest(tier, tier.pool, new.events.put, lambda: self._engines() == 1)
             new.writers.add(new)
-            for other in self._attachments:
-                if hello.group and other.hello.group == hello.group and other in other.writers:
-                    engine, worker = (other, new) if hello.is_worker else (new, other)
-                    if worker.hello.is_worker and not engine.hello.is_worker:
-                        engine.writers.add(worker)
-            new.events.put(new.alive())
+            if engine:
+                engine.writers.add(new)
+                new.incarnation = engine.incarnation
             self._attachments.add(new)
             tier.count_engines(self._engines())
             tier.on_evicted = self._tell_of_evicted
@@ -243,7 +242,9 @@ class HostNode:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             _spawn("events", self._send_events, attachment, Channel(ours))
             with theirs:
-                welcome = m.Welcome(tier.incarnation, tier.address, tier.num_slots, tier.settings)
+                welcome = m.Welcome(
+                    attachment.incarnation, tier.address, tier.num_slots, tier.settings
+                )
                 socket.send_fds(
                     calls.socket, packets(m.encode(welcome)), [tier.fd, theirs.fileno()]
                 )
@@ -261,7 +262,10 @@ class HostNode:
             if not self._is_closed:
                 logger.warning("stopped serving an engine: %s", printable(str(error)))
             attachment.events.put(m.Refusal(str(error)[:400]))
-        attachment.events.put(None)
+        with self._lock:
+            attachment.is_served = False
+            for writer in attachment.writers:  # Each hangs up once its copies have ended.
+                writer.events.put(None)
         guest.stop_work()
         self._tell_of_worker(attachment, has_mapped=False)
         # An empty packet reads like the end, and a sender of nonsense may still be writing.
@@ -286,6 +290,8 @@ class HostNode:
                     event = attachment.events.get(timeout=beat_s)
                 except Empty:
                     event = attachment.alive()
+                    if attachment.missed_evictions:
+                        attachment.hear_of_evicted(())
                 if event is None:
                     return
                 events.send(m.encode(event))
