@@ -105,6 +105,7 @@ class Meter:
         self._started_at = self._moved_at = clock.now
         self._first_at: float | None = None
         self._later_bytes = 0
+        self._was_warm = peer.is_warm
         if peer.retry_at is not None and clock.now >= peer.retry_at:
             peer.retry_after_s = min(2 * peer.retry_after_s, LAST_RETRY_S)
             peer.retry_at = clock.now + peer.retry_after_s
@@ -123,8 +124,10 @@ class Meter:
         elif reason in _PEERS_FAULT and peer.trouble is None:
             peer.failures += self._started_at >= peer.failed_at  # One incident counts once.
             peer.failed_at, peer.retry_at = now, now + peer.retry_after_s
-        if self._first_at is not None:
-            if peer.is_warm:
+        if reason is Reason.TOO_SLOW and not self._was_warm:
+            peer.is_warm = True  # It lost while its connections opened, which the next will not do.
+        elif self._first_at is not None:
+            if self._was_warm:
                 peer.latency_s = blend(peer.latency_s, self._first_at - self._started_at)
             peer.is_warm = True
             if self._moved_at > self._first_at:

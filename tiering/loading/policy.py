@@ -26,6 +26,9 @@ STAKE_SHARE = 0.04
 JITTER_STALLS = 0.25
 # A quiet pull is given just over a stall timeout, so that a frozen peer is reported as stalled.
 QUIET_STALLS = 1.05
+# Blocks show only when their write ends, so even a winning link can seem a write behind. A small
+# write has about this many bytes, and is counted as one block at least and this many at most.
+WRITE_BYTES, WRITE_BLOCKS = 256 << 10, 4
 
 
 class Policy:
@@ -88,6 +91,7 @@ class StopLoss:
     def __init__(self, context: Context, block_s: float) -> None:
         self._clock, self._stall_s = context.awake, context.settings.stall_timeout_s
         self._block_s = block_s
+        self._write_blocks = max(1, min(WRITE_BYTES // context.endpoint.block_len, WRITE_BLOCKS))
         self._behind_s = 0.0  # How far the gain is below its best.
         self._moved_at = self._clock.now
         self._is_flowing = self._is_losing = False
@@ -101,12 +105,15 @@ class StopLoss:
         self._moved_at, self._is_flowing = now, True
 
     def is_losing(self, blocks_left: int) -> bool:
-        allowed_s = JITTER_STALLS * self._stall_s + STAKE_SHARE * blocks_left * self._block_s
+        allowed_s = JITTER_STALLS * self._stall_s + self._stake_s(blocks_left)
         return self._is_losing and self._behind_s > allowed_s
 
     def give_up_at(self, blocks_left: int, busy_at: float) -> float:
         """When to stop waiting, if nothing more arrives."""
         recompute_s = blocks_left * self._block_s
-        quiet_s = QUIET_STALLS * self._stall_s + STAKE_SHARE * recompute_s
-        latest_at = self._moved_at + max(quiet_s, recompute_s)
-        return min(max(self._moved_at, busy_at) + quiet_s, latest_at)
+        quiet_s = QUIET_STALLS * self._stall_s
+        latest_at = self._moved_at + max(quiet_s + STAKE_SHARE * recompute_s, recompute_s)
+        return min(max(self._moved_at, busy_at) + quiet_s + self._stake_s(blocks_left), latest_at)
+
+    def _stake_s(self, blocks_left: int) -> float:
+        return max(STAKE_SHARE * blocks_left, min(self._write_blocks, blocks_left)) * self._block_s
