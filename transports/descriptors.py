@@ -19,8 +19,9 @@ PER_AGENT = 24
 _PER_LINK = 4
 # What must be free for each step, so that the least urgent fails first and a fence still works.
 TO_ATTACH = 4
+TO_TURN_AWAY = 2 * _PER_LINK + TO_ATTACH  # It is over in a moment, and the peer then hangs up.
 TO_DIAL = PER_AGENT + _PER_LINK + TO_ATTACH
-_KEPT_FREE = TO_DIAL + 2 * PER_AGENT  # For agents that are being replaced, and for the engine.
+KEPT_FREE = TO_DIAL + 2 * PER_AGENT  # For agents that are being replaced, and for the engine.
 
 _SCAN_STEP = 256
 _WATCHED = re.compile(rb"^tfd: *(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
@@ -35,7 +36,7 @@ def room_for_peers(num_threads: int) -> int:
 
     A peer opens its descriptors over its first loads, and closes them a second after it is hung up.
     """
-    return max(0, (_free() - _KEPT_FREE) // (_PER_LINK + 2 * num_threads))
+    return max(0, (_free() - KEPT_FREE) // (_PER_LINK + 2 * num_threads))
 
 
 def shortage(needed: int) -> str | None:

@@ -40,6 +40,11 @@ class Cramped(Node):
     def send(self, peer, frame):
         self._link.send(peer, frame)
 
+    def make_way_and_turn_away(self, old, new):
+        self._link.hang_up(old)
+        self._link.send(new, b"no room")
+        self._link.hang_up(new)
+
     def try_write(self, target):
         write_id = self.submit(target)
         self.ending(write_id)
@@ -85,6 +90,17 @@ def test_a_link_names_what_it_cannot_dial_and_dials_it_later(cramped):
         cramped.call("leave_free", 100)
         cramped.call("send", peer.address, b"heard")
         assert wait_until(peer.receive)[0].frame == b"heard"
+
+
+def test_a_link_that_is_too_short_to_take_a_peer_can_still_turn_it_away(cramped):
+    with closing(ZmqLink("127.0.0.1:0")) as old, closing(ZmqLink("127.0.0.1:0")) as new:
+        cramped.call("send", old.address, b"hello")
+        wait_until(old.receive)
+        cramped.call("leave_free", descriptors.TO_DIAL - 10)
+
+        cramped.call("make_way_and_turn_away", old.address, new.address)
+
+        assert wait_until(lambda: cramped.call("news") or new.receive())[0].frame == b"no room"
 
 
 def test_a_link_logs_that_it_cannot_accept_and_accepts_later(cramped):

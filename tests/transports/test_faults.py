@@ -73,7 +73,7 @@ def test_what_a_fault_does_to_a_write(fault, at_once, later):
 @pytest.mark.parametrize(
     ("fault", "result"),
     [
-        (Fault.RAISE_BEFORE_SUBMIT, ([], b"....")),
+        (Fault.RAISE_BEFORE_SUBMIT, ([Outcome.REFUSED], b"....")),
         (Fault.RAISE_AFTER_SUBMIT, ([Outcome.DONE], b"abcd")),
     ],
 )

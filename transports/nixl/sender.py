@@ -15,7 +15,7 @@ from transports.data import Completion, Endpoint, Outcome
 from transports.descriptors import TO_ATTACH, shortage
 from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, Remote
 from transports.nixl.job import Job
-from transports.nixl.ucx import delivered
+from transports.nixl.ucx import delivered, is_dialling
 
 logger = logging.getLogger("kvpeer")
 
@@ -36,6 +36,8 @@ _SMALL_WRITE_BYTES = 256 << 10
 _EAGER_POLL_S = 200e-6
 # NIXL reports only whole writes, so while a target has writes its TCP counters are read this often.
 MOVING_INTERVAL_S = 0.05
+# TCP repeats a lost SYN after this long. Until then, a write that awaits its connection is moving.
+_SYN_REPEATED_S = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +52,7 @@ class _Flight:
 class _Target:
     endpoint: Endpoint
     remote: Remote
+    attached_at: float
     flights: list[_Flight] = field(default_factory=list)  # Oldest first.
     active_at: float = 0.0
     eager_until: float = 0.0
@@ -164,7 +167,7 @@ class Sender:
             self._report(Completion(write_id, Outcome.BROKEN, detail))
 
     def _attach(self, job: Job) -> _Target:
-        target = _Target(job.target, self._agent.attach(job.target))
+        target = _Target(job.target, self._agent.attach(job.target), time.monotonic())
         self._targets[job.target_name] = target
         self._failed_attaches.pop(job.target_name, None)
         return target
@@ -206,7 +209,9 @@ class Sender:
     def _report_moving(self, target: _Target, now: float) -> None:
         before, target.delivered = target.delivered, delivered(target.remote.connections)
         target.count_at = now + MOVING_INTERVAL_S
-        if before and target.delivered and before != target.delivered:
+        is_new = now < target.attached_at + _SYN_REPEATED_S
+        has_moved = before and target.delivered and before != target.delivered
+        if has_moved or (is_new and is_dialling(target.remote.connections)):
             for flight in target.flights:
                 self._report(Completion(flight.write_id, Outcome.MOVING))
 

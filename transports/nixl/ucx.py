@@ -27,6 +27,7 @@ _LIBUCS = re.compile(rb" (/.*/libucs(?:-[0-9a-f]+)?\.so[.0-9]*)$", re.MULTILINE)
 _BYTES_ACKED = slice(120, 128)
 _PACKETS_DELIVERED = slice(192, 196)
 _TCP_INFO_BYTES = 196
+_SYN_SENT = 2  # A value of its first byte.
 _libc = ctypes.PyDLL(None)  # It keeps the GIL.
 
 # Two agents that opened at once could not tell whose descriptors were whose.
@@ -92,13 +93,19 @@ class Footprint:
 
 def delivered(connections: Mapping[int, str]) -> bytes:
     """The kernel's counts of what the other hosts have acknowledged. They change if bytes move."""
-    counts = b""
+    return b"".join(info[_BYTES_ACKED] + info[_PACKETS_DELIVERED] for info in _tcp(connections))
+
+
+def is_dialling(connections: Mapping[int, str]) -> bool:
+    return any(info[0] == _SYN_SENT for info in _tcp(connections))
+
+
+def _tcp(connections: Mapping[int, str]) -> Iterator[bytes]:
     for fd, name in connections.items():
         info, size = ctypes.create_string_buffer(_TCP_INFO_BYTES), ctypes.c_uint(_TCP_INFO_BYTES)
         _libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
         if name_of(fd) == name:
-            counts += info.raw[_BYTES_ACKED] + info.raw[_PACKETS_DELIVERED]
-    return counts
+            yield info.raw
 
 
 def _native_descriptors() -> dict[int, str]:

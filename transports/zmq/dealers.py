@@ -46,11 +46,15 @@ class Dealers:
         # A ROUTER labels each event with its dealer's ticket, and one descriptor serves them all.
         self.monitor = context.socket(zmq.ROUTER)
 
-    def open(self, ticket: bytes, ip: IP, port: int) -> Socket:
-        """Start connecting. A ticket is never used twice: a monitor's address is freed late."""
+    def open(self, ticket: bytes, ip: IP, port: int, connect_s: float = 0.0) -> Socket:
+        """Start connecting. A ticket is never used twice: a monitor's address is freed late.
+
+        With `connect_s`, a host that has not answered by then is reported as having refused.
+        """
         dealer = self._context.socket(zmq.DEALER)
         try:
             self._configure(dealer, ip)
+            dealer.set(zmq.CONNECT_TIMEOUT, round(1000 * connect_s))
             monitor_address = f"inproc://monitor-{ticket.decode()}"
             dealer.monitor(monitor_address, _WATCHED)
             self.monitor.set(zmq.CONNECT_ROUTING_ID, ticket)

@@ -10,6 +10,7 @@ port share a *connection*.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,12 +21,16 @@ from transports.address import IP, Address
 from transports.alarm import Alarm
 from transports.allow import AllowList
 from transports.control import MAX_FRAME_BYTES, Loss, Lost
-from transports.descriptors import TO_DIAL, shortage
+from transports.descriptors import KEPT_FREE, TO_DIAL, TO_TURN_AWAY, shortage
 from transports.zmq.dealers import MAX_QUEUED_FRAMES, Dealers
 from transports.zmq.frames import Socket, try_send
 from transports.zmq.names import Resolver
 
 LINGER_S = 0.5
+# TCP takes a second to repeat a lost SYN, which is longer than a stall timeout. So a first dial
+# that has had no answer for this long is replaced by a second.
+FIRST_DIAL_S = 0.25
+_RETRY_S = 0.05  # For a dial that awaits the descriptors of connections that are closing.
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +40,8 @@ class _Connection:
     dealer: Socket
     peers: set[str] = field(default_factory=set)
     is_open: bool = False
+    redial_at: float = math.inf
+    queued: list[bytes] = field(default_factory=list)  # Copies, while it may be dialled again.
 
 
 @dataclass(slots=True)
@@ -43,7 +50,8 @@ class _Way:
     address: Address
     ticket: bytes  # Tells this way's news from that of an earlier way to the same peer.
     connection: _Connection | None = None
-    backlog: list[bytes] = field(default_factory=list)  # Frames that wait for the name.
+    backlog: list[bytes] = field(default_factory=list)  # Frames that wait for a connection.
+    ips: Sequence[IP] = ()  # Kept while it waits for descriptors.
 
 
 class Outbox:
@@ -62,6 +70,8 @@ class Outbox:
         # Each kind of deadline has one duration, so insertion order is also expiry order.
         self._connect_by: dict[str, float] = {}
         self._free_at: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}
+        self._closing_until = -math.inf  # By then, both ends of every hung-up way have closed.
         self._alarm = Alarm()
         self.losses: dict[str, Lost] = {}  # Not yet told to the caller.
 
@@ -81,6 +91,8 @@ class Outbox:
         self.losses.pop(peer, None)
         if peer in self._ways:
             self._free_at.setdefault(peer, time.monotonic() + LINGER_S)
+            if self._ways[peer].connection:
+                self._closing_until = time.monotonic() + 2 * LINGER_S
 
     def advance(self) -> None:
         """Act on resolved names, on news of connections, and then on deadlines."""
@@ -94,14 +106,17 @@ class Outbox:
         self._read_reports()
         for peer in _expired(self._free_at):
             self._free(self._ways[peer])
+        for peer in _expired(self._retry_at):
+            del self._retry_at[peer]
+            self._connect(self._ways[peer], self._ways[peer].ips)
         for peer in _expired(self._connect_by):
             way = self._ways[peer]
             problem = "its name did not resolve" if way.connection is None else "it did not answer"
             self._lose(way, Loss.REFUSED, f"{problem} within {self._dial_timeout_s:g} s")
 
     def next_deadline(self) -> float:
-        never = float("inf")
-        return min(next(iter(due.values()), never) for due in (self._connect_by, self._free_at))
+        kinds = (self._connect_by, self._free_at, self._retry_at)
+        return min(next(iter(due.values()), math.inf) for due in kinds)
 
     def close(self) -> None:
         for way in list(self._ways.values()):
@@ -115,6 +130,8 @@ class Outbox:
             self._read_reports()  # A connection that has just failed looks like a full queue.
             if way.peer in self._ways:
                 self._lose(way, Loss.DROPPED, "the peer is not reading, and its queue is full")
+        elif way.connection.redial_at < math.inf:
+            way.connection.queued.append(frame)
 
     def _dial(self, peer: str) -> None:
         try:
@@ -140,9 +157,12 @@ class Outbox:
             return
         place = (allowed[0], way.address.port)
         try:
-            way.connection = connection = self._by_place.get(place) or self._open(place, way.ticket)
+            way.connection = connection = self._by_place.get(place) or self._open(place, way)
         except (OSError, zmq.ZMQError) as error:
-            self._decline(way, Loss.REFUSED, f"cannot open a socket: {error}")
+            if time.monotonic() < self._closing_until:
+                way.ips, self._retry_at[way.peer] = ips, time.monotonic() + _RETRY_S
+            else:
+                self._decline(way, Loss.REFUSED, f"cannot open a socket: {error}")
             return
         connection.peers.add(way.peer)
         if connection.is_open:
@@ -152,12 +172,31 @@ class Outbox:
                 self._queue(way, frame)
         way.backlog.clear()
 
-    def _open(self, place: tuple[IP, int], ticket: bytes) -> _Connection:
-        if cause := shortage(TO_DIAL):  # libzmq would find out on its own thread, and not say.
+    def _open(self, place: tuple[IP, int], way: _Way) -> _Connection:
+        if self._free_at and shortage(KEPT_FREE):  # Lingering is a luxury then.
+            for old in [self._ways[peer] for peer in self._free_at if self._ways[peer].connection]:
+                self._free(old, linger_ms=round(1000 * LINGER_S))
+        needed = TO_TURN_AWAY if way.peer in self._free_at else TO_DIAL
+        if cause := shortage(needed):  # libzmq would find out on its own thread, and not say.
             raise OSError(cause)
-        connection = _Connection(place, ticket, self._dealers.open(ticket, *place))
-        self._connections[ticket] = self._by_place[place] = connection
+        # libzmq's clock counts whole milliseconds, so its timeout may come a little early.
+        redial_at = time.monotonic() + 0.9 * FIRST_DIAL_S
+        dealer = self._dealers.open(way.ticket, *place, FIRST_DIAL_S)
+        connection = _Connection(place, way.ticket, dealer, redial_at=redial_at)
+        self._connections[way.ticket] = self._by_place[place] = connection
         return connection
+
+    def _redial(self, connection: _Connection, frames: list[bytes]) -> bool:
+        """The first dial never connected, so none of its frames can have been sent."""
+        ticket = b"%d" % next(self._tickets)
+        try:
+            dealer = self._dealers.open(ticket, *connection.place)
+        except zmq.ZMQError:
+            return False
+        self._dealers.close(connection.dealer)
+        self._connections[ticket] = self._connections.pop(connection.ticket)
+        connection.ticket, connection.dealer = ticket, dealer
+        return all(try_send(dealer, frame) for frame in frames)
 
     def _decline(self, way: _Way, loss: Loss, cause: str) -> None:
         """A peer that is not dialled back hears nothing, so only this log can say why."""
@@ -167,6 +206,10 @@ class Outbox:
     def _read_reports(self) -> None:
         for report in self._dealers.reports():
             if connection := self._connections.get(report.ticket):
+                timed_out = report.loss is Loss.REFUSED and time.monotonic() >= connection.redial_at
+                frames, connection.queued, connection.redial_at = connection.queued, [], math.inf
+                if timed_out and self._redial(connection, frames):
+                    continue
                 connection.is_open = report.loss is None
                 for peer in list(connection.peers):
                     if report.loss is None:
@@ -181,8 +224,8 @@ class Outbox:
 
     def _free(self, way: _Way, linger_ms: int = 0) -> None:
         del self._ways[way.peer], self._by_ticket[way.ticket]
-        self._connect_by.pop(way.peer, None)
-        self._free_at.pop(way.peer, None)
+        for deadlines in (self._connect_by, self._free_at, self._retry_at):
+            deadlines.pop(way.peer, None)
         if connection := way.connection:
             connection.peers.remove(way.peer)
             if not connection.peers:

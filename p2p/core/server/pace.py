@@ -1,5 +1,7 @@
 """How much to have in flight to one client, and in what slices."""
 
+import math
+
 # Each release of the GIL can cost a busy host 5 ms, so slices are large where the link allows.
 MAX_IN_FLIGHT_BYTES = 256 << 20
 FIRST_BUDGET_BYTES = 1 << 20  # A 100 Mbit/s link moves this in under a tenth of a second.
@@ -25,7 +27,7 @@ class Pace:
         self._stall_timeout_s = stall_timeout_s
         self.patience_s = stall_timeout_s * FIRST_WRITE_STALLS  # For a write that is not moving.
         self._target_s = stall_timeout_s * TARGET_SHARE_OF_STALL
-        self._is_connected = False
+        self._connected_at = math.inf
         self._budget_bytes: float = FIRST_BUDGET_BYTES
 
     def budget_bytes(self, clients: int) -> int:
@@ -37,18 +39,19 @@ class Pace:
         slice_bytes = min(budget_bytes // SLICES_PER_BUDGET, worthwhile)
         return max(1, min(slice_bytes // block_bytes, MAX_SLICE_BLOCKS))
 
-    def landed(self, queue_bytes: int, took_s: float) -> None:
-        """A slice ended, `took_s` after it joined a queue that was `queue_bytes` long with it."""
-        if not self._is_connected:
-            self._is_connected = True
+    def landed(self, queue_bytes: int, posted_at: float, now: float) -> None:
+        """A slice has ended. The queue that it joined was `queue_bytes` long with it."""
+        took_s = now - posted_at
+        if self._connected_at == math.inf:
+            self._connected_at = now
             self.patience_s = min(self.patience_s, self._stall_timeout_s + took_s)
         fits_bytes = queue_bytes * self._target_s / max(took_s, 1e-6)
-        if took_s > self._target_s:
-            self._budget_bytes = min(self._budget_bytes, fits_bytes)
-        else:
+        if took_s <= self._target_s:
             # A small slice measures latency, not bandwidth, so a quick one never shrinks it.
             grown_bytes = min(fits_bytes, 8 * queue_bytes, MAX_IN_FLIGHT_BYTES)
             self._budget_bytes = max(self._budget_bytes, grown_bytes)
+        elif posted_at >= self._connected_at:  # An earlier one timed the connecting, not the link.
+            self._budget_bytes = min(self._budget_bytes, fits_bytes)
 
     def stalled(self) -> None:
         self._budget_bytes = min(self._budget_bytes / 4, FIRST_BUDGET_BYTES)

@@ -196,8 +196,9 @@ class Server:
             session.writes -= 1
         if completion.outcome is Outcome.DONE:
             self._oldest_moved = min(slice.write_id, self._oldest_moved or slice.write_id)
-            took_s = self._context.now - slice.posted_at
-            self._clients[session].pace.landed(slice.queue_bytes, took_s)
+            self._clients[session].pace.landed(
+                slice.queue_bytes, slice.posted_at, self._context.now
+            )
         slice.round.completed(slice, completion)
 
     def _round_changed(self, client: Account, round: ServerRound) -> None:

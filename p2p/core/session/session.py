@@ -34,6 +34,7 @@ class Session:
     predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
     proven: int = 0  # The peer's latest token seen in a stamp. It and older ones cannot return.
     wanted: bool = False  # Someone asked for this peer while the session was resting.
+    expected_until: float = -math.inf  # It dialled us, and its first request is on its way.
     users: int = 0  # Requests and rounds that need it, in either role.
     writes: int = 0  # Ours to this peer that have not ended.
     heard_at: float = -math.inf  # On the clock that stops while this node is paused.

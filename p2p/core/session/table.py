@@ -8,6 +8,7 @@ A session that replaces one with the same incarnation keeps our token: if each s
 token with a new token, two nodes could chase each other for ever.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -120,6 +121,8 @@ class Sessions:
                 self._rest(session, owes_disconnect=False)
             return None
         self._heard(session)
+        if not isinstance(message, ConnectAck):
+            session.expected_until = -math.inf
         # A stamp proves that the peer has our `connect`, even if its acknowledgement was lost.
         if session.state is State.HANDSHAKE and (message.stamp or isinstance(message, ConnectAck)):
             session.acknowledged = True
@@ -138,10 +141,12 @@ class Sessions:
         if session is None:
             if hello and meaning is Meaning.ORPHANED:
                 self._disown(sender, theirs=hello.token, ours=hello.answers)
-            elif limit := self._make_room():
+            elif limit := self._make_room(spare_newcomers=True):
                 self._turn_away(sender, hello, limit)
             else:
-                self._accept(self._open(sender, {sender}), connect, repeated=False)
+                session = self._open(sender, {sender})
+                session.expected_until = self._context.now + self._context.settings.stall_timeout_s
+                self._accept(session, connect, repeated=False)
             return
         match meaning:
             case Meaning.EARLY:
@@ -266,16 +271,20 @@ class Sessions:
             "" if self._context.has_descriptors() else "its limit on file descriptors (ulimit -n)"
         )
 
-    def _make_room(self) -> str:
+    def _make_room(self, spare_newcomers: bool = False) -> str:
         """The limit that leaves no room for another session, if there is one."""
         if not (limit := self.limit_reached()):
             return ""
         idle = [s for s in self.all() if s.state is not State.RESTING and not s.users]
+        if spare_newcomers:  # Or in a crowd each would put out the last, and none be told why.
+            idle = [s for s in idle if self._context.now >= s.expected_until]
         if not idle:
             return limit
-        session = min(idle, key=lambda session: session.used_at)
-        session.send(Disconnect())
-        self._remove(session)
+        # Sessions take more descriptors as they are used, so one for one would never catch up.
+        count = 1 if self._context.has_descriptors() else 2
+        for session in sorted(idle, key=lambda session: session.used_at)[:count]:
+            session.send(Disconnect())
+            self._remove(session)
         return ""
 
     def close(self, session: Session) -> None:
