@@ -11,6 +11,15 @@ os.environ.update(
 )
 
 
+@pytest.fixture(scope="session")
+def namespaces():
+    """For tests that make hosts."""
+    from kvpeer.lab.namespaces import obstacle
+
+    if why := obstacle():
+        pytest.skip(why)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """In CI, a test that skips for a missing part fails. Only GPU tests may skip."""

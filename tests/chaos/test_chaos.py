@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from kvpeer.commands.chaos import chaos
+from kvpeer.lab.chaos import scenarios
 from kvpeer.lab.chaos.scenarios import SCENARIOS
 from tests.support.command import KVPEER, kvpeer
 
@@ -55,13 +57,32 @@ def test_the_table_gives_a_verdict_for_each_scenario():
     ]
 
 
+def test_what_needs_namespaces_is_refused_or_left_out_by_name_without_iproute2(monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    run = kvpeer("chaos", "--scenario", "lossy-link")
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "cannot run lossy-link: iproute2" in run.stderr
+
+    two = [s for s in SCENARIOS if s.name in ("wildcard-address", "lossy-link")]
+    monkeypatch.setattr(scenarios, "SCENARIOS", two)
+    chaos(as_json=True)
+    out, err = capsys.readouterr()
+    assert [report["name"] for report in json.loads(out)["scenarios"]] == ["wildcard-address"]
+    assert list(json.loads(out)["left_out"]) == ["lossy-link"]
+    assert "left out lossy-link: iproute2" in err
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_every_scenario_passes():
-    run = subprocess.run([*KVPEER, "chaos", "--json"], stdout=subprocess.PIPE, text=True)
+@pytest.mark.parametrize("needs_hosts", [False, True], ids=["loopback", "namespaces"])
+def test_every_scenario_passes(request, needs_hosts):
+    if needs_hosts:
+        request.getfixturevalue("namespaces")
+    flags = [f"--scenario={s.name}" for s in SCENARIOS if s.needs_hosts == needs_hosts]
+    run = subprocess.run([*KVPEER, "chaos", "--json", *flags], stdout=subprocess.PIPE, text=True)
     reports = json.loads(run.stdout)["scenarios"]
     assert [report for report in reports if not report["passed"]] == []
-    assert (run.returncode, len(reports)) == (0, len(SCENARIOS))
+    assert (run.returncode, len(reports)) == (0, len(flags))
 
 
 @pytest.mark.slow

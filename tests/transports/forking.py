@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from tests.support.waiting import wait_until
-from tests.transports.nixl.nodes import BLOCK_LEN, Child, Node
+from tests.transports.nixl.nodes import BLOCK_LEN, Node, NodeProcess
 from tiering import Layout, Reason, Tier
 from transports import Loss, Outcome, Received, Write, forks
 from transports.descriptors import EPOLL, is_channel, open_descriptors, watched_by
@@ -27,6 +27,7 @@ def fork(story):
     """The child leaves by `sys.exit`, through atexit handlers, finalizers and destructors."""
     pid = os.fork()
     if not pid:
+        multiprocessing.process._children.clear()  # Or its exit would end the parent's peer.
         story()
         sys.exit(0)
     return pid
@@ -59,7 +60,7 @@ def exchange(node, peer, value):
 
 
 def a_child_lets_go_and_exits(cma):
-    peer, users = Child(allow_cma=cma), socket.socketpair()
+    peer, users = NodeProcess(allow_cma=cma), socket.socketpair()
     users_epoll = select.epoll()
     users_epoll.register(users[0])
     before = channels()
@@ -178,7 +179,7 @@ def new_tiers_work_in_children_and_grandchildren(cma):
 
 
 def a_child_forked_after_the_close_starts_afresh(cma):
-    peer, node = Child(allow_cma=cma), Node(allow_cma=cma)
+    peer, node = NodeProcess(allow_cma=cma), Node(allow_cma=cma)
     exchange(node, peer, 1)
     node.transport.close()
 
@@ -187,7 +188,7 @@ def a_child_forked_after_the_close_starts_afresh(cma):
 
 
 def a_childs_agents_stay_out_of_the_parents_epoll_sets(cma):
-    peer, node = Child(allow_cma=cma), Node(allow_cma=cma)
+    peer, node = NodeProcess(allow_cma=cma), Node(allow_cma=cma)
     exchange(node, peer, 1)
     ours, theirs = multiprocessing.Pipe()
 
@@ -213,7 +214,7 @@ def a_childs_agents_stay_out_of_the_parents_epoll_sets(cma):
 
 
 def forks_amid_fences_and_writes(cma):
-    peer, node = Child(allow_cma=cma), Node(allow_cma=cma)
+    peer, node = NodeProcess(allow_cma=cma), Node(allow_cma=cma)
 
     def child():
         own = Node(allow_cma=False, num_threads=1)

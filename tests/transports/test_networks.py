@@ -1,9 +1,6 @@
 """Two hosts, made of network namespaces, each with a second interface that leads nowhere."""
 
-import ctypes
 import os
-import shutil
-import subprocess
 
 import pytest
 
@@ -11,6 +8,7 @@ from kvpeer.child import Child
 from kvpeer.doctor.findings import Verdict
 from kvpeer.doctor.machine import check_interface
 from kvpeer.doctor.peer import PeerCheck
+from kvpeer.lab.namespaces import Host, Network
 from p2p import Settings
 from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import Node
@@ -20,23 +18,15 @@ from transports.data import ask_for_moving
 
 pytestmark = pytest.mark.slow
 
-CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
 IPS = "10.77.0.1", "10.77.0.2"
 KEYS = [b"%d" % n for n in range(16)]
 BLOCK_BYTES = 1 << 20
 
 
-class Host:
+class Machine(Host):
     def __init__(self):
-        if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET | CLONE_NEWNS):
-            raise OSError(ctypes.get_errno(), "cannot make a namespace")
-        # UCX finds its devices in /sys, which shows the namespace that mounted it.
-        self.shell("mount --make-rprivate / && mount -t sysfs sysfs /sys && ip link set lo up")
-        del os.environ["UCX_NET_DEVICES"]
+        super().__init__()
         self._tiers, self._nodes = [], []
-
-    def shell(self, command):
-        return subprocess.run(command, shell=True, check=True, stdout=subprocess.PIPE).stdout
 
     def choose_devices(self, devices):
         os.environ["UCX_NET_DEVICES"] = devices
@@ -66,26 +56,25 @@ class Host:
         writes = [node.submit(target) for target in targets]
         return [node.ending(write_id) and node.outcomes(write_id) for write_id in writes]
 
+    def write_with_no_answer(self, target, ip):
+        """What is said of a write whose SYNs are lost, after two and after three repeats."""
+        self.shell(f"ip neighbour replace {ip} lladdr 02:00:00:00:00:01 dev eth0")
+        node, stories = self._nodes[0], []
+        ask_for_moving(node.transport)
+        write_id = node.submit(target)
+        wait_until(lambda: node.outcomes(write_id))
+        for seen in ("segs_out:3", "segs_out:4"):
+            wait_until(lambda seen=seen: seen in self.shell("ss -tin state syn-sent"))
+            stories.append(node.outcomes(write_id))
+        return stories
+
 
 @pytest.fixture
-def hosts():
-    if not all(map(shutil.which, ["ip", "tc", "unshare"])):
-        pytest.skip("needs iproute2")
-    probe = ["unshare", "--net", "--mount", "mount", "-t", "sysfs", "sysfs", "/sys"]
-    if subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("needs the privilege to make network namespaces")
-    with Child(Host) as server, Child(Host) as client:
-        client.call("shell", "true")  # Once it answers, its namespace exists.
-        server.call("shell", f"ip link add eth0 type veth peer name eth0 netns {client.pid}")
+def hosts(namespaces):
+    with Network() as network, Child(Machine) as server, Child(Machine) as client:
         for n, host in enumerate([server, client]):
-            host.call(
-                "shell",
-                f"ip addr add {IPS[n]}/24 dev eth0 && ip link set eth0 up && "
-                "ip link add docker0 type veth peer name nowhere && ip link set nowhere up && "
-                f"ip addr add 172.17.0.{n + 1}/16 dev docker0 && ip link set docker0 up",
-            )
-        for host in (server, client):
-            wait_until(lambda host=host: host.call("shell", "ip link").count(b"state UP") == 3)
+            assert network.plug(host) == IPS[n]
+            host.call("add_dead_interface", f"172.17.0.{n + 1}")
         yield server, client
 
 
@@ -126,11 +115,9 @@ def test_a_node_on_loopback_still_loads_from_one_on_its_hosts_interface(hosts):
 def test_the_interface_may_be_a_bridge(hosts):
     server, client = hosts
     server.call(
-        "shell",
-        "ip addr flush eth0 && ip link add br0 type bridge && ip link set eth0 master br0 && "
-        f"ip addr add {IPS[0]}/24 dev br0 && ip link set br0 up",
+        "shell", "ip addr flush eth0 && ip link add br0 type bridge && ip link set eth0 master br0"
     )
-    wait_until(lambda: b"state UP" in server.call("shell", "ip link show br0"))
+    server.call("bring_up", "br0", f"{IPS[0]}/24")
 
     assert client.call("load", server.call("serve", listening(0)), listening(1)) is Reason.COMPLETE
 
@@ -139,11 +126,11 @@ def test_doctor_names_the_interface_at_fault(hosts):
     server, client = hosts
     address = server.call("serve", listening(0))
     client.call("shell", "ip link set nowhere down")
-    wait_until(lambda: b"state UP" not in client.call("shell", "ip link show docker0"))
+    client.call("await_state", "docker0", False)
 
     down, _ = client.call("doctor", address, {"listen": "172.17.0.2:0", "peer_timeout_s": 0.5})
     client.call("shell", "ip link set nowhere up")
-    wait_until(lambda: b"state UP" in client.call("shell", "ip link show docker0"))
+    client.call("await_state", "docker0", True)
     client.call("choose_devices", "docker0")
     elsewhere, last = client.call("doctor", address, listening(1))
 
@@ -163,3 +150,13 @@ def test_a_write_on_a_slow_link_is_seen_to_move(hosts, clients, blocks, block_le
 
     for *before, ending in stories:
         assert (set(before), ending) == ({Outcome.MOVING}, Outcome.DONE)
+
+
+def test_a_write_whose_syn_is_lost_is_moving_until_tcp_has_repeated_it(hosts):
+    server, client = hosts
+    server.call("open_nodes", 1, 1, 4096)
+    [target] = client.call("open_nodes", 1, 1, 4096)
+
+    earlier, later = server.call("write_with_no_answer", target, IPS[1])
+
+    assert set(earlier) == {Outcome.MOVING} and later == earlier

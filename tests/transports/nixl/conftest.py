@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.transports.nixl.nodes import Child, Node
+from tests.transports.nixl.nodes import Node, NodeProcess
 from transports.nixl import receiver
 
 
@@ -19,9 +19,8 @@ def no_settling(monkeypatch):
 
 @pytest.fixture(scope="module")
 def _shared_child():
-    shared = Child()
-    yield shared
-    shared.kill()
+    with NodeProcess() as shared:
+        yield shared
 
 
 @pytest.fixture
@@ -30,7 +29,7 @@ def peer(_shared_child):
     _shared_child.endpoint = _shared_child.fence_window()
     _shared_child.fill(0)
     yield _shared_child
-    _shared_child.resume()
+    _shared_child.thaw()
 
 
 @pytest.fixture
@@ -52,8 +51,6 @@ def child():
     with contextlib.ExitStack() as stack:
 
         def make(**options):
-            made = Child(**options)
-            stack.callback(made.kill)
-            return made
+            return stack.enter_context(NodeProcess(**options))
 
         yield make

@@ -4,17 +4,14 @@ import contextlib
 import itertools
 import math
 import mmap
-import os
-import signal
-import subprocess
-import sys
 import threading
 import time
-from multiprocessing.connection import Connection, Pipe
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from kvpeer.child import Child
 from tests.support.waiting import wait_until
 from transports import Write
 from transports.nixl import NixlTransport
@@ -120,50 +117,12 @@ class Node:
                 self._passes_left -= 1
 
 
-class Child:
-    """Calls the methods of a `Node` in another process."""
+class NodeProcess(Child):
+    """Has the methods of a `Node` in another process."""
 
-    def __init__(self, env=(), **options):
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                cwd=Path(__file__).parents[3],
-                env=os.environ | dict(env),
-                pass_fds=[theirs.fileno()],
-            )
-        self._pipe.send(options)
+    def __init__(self, env=None, **options):
+        super().__init__(partial(Node, **options), environment=env)
         self.endpoint = self.get_endpoint()
 
     def __getattr__(self, method):
-        def call(*arguments):
-            self._pipe.send((method, arguments))
-            return self._pipe.recv()
-
-        return call
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)  # Returns once every thread has stopped.
-
-    def resume(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-        self._pipe.close()
-
-
-def serve(pipe):
-    node = Node(**pipe.recv())
-    while True:
-        try:
-            method, arguments = pipe.recv()
-        except EOFError:
-            return
-        pipe.send(getattr(node, method)(*arguments))
-
-
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+        return partial(self.call, method)

@@ -30,7 +30,7 @@ def test_a_frozen_target_is_not_moving_while_another_on_its_host_is(node, peer, 
         assert writer.write(healthy.endpoint, [0]) is Outcome.DONE
 
     assert len(writer.outcomes(stuck[-1])) == said
-    peer.resume()
+    peer.thaw()
     assert {writer.ending(write_id) for write_id in stuck} == {Outcome.DONE}
 
 
@@ -47,5 +47,5 @@ def test_only_a_caller_that_asks_is_told(node, peer, monkeypatch):
     ask_for_moving(writer.transport)
 
     wait_until(lambda: writer.outcomes(write_id).count(Outcome.MOVING) > 1)
-    peer.resume()
+    peer.thaw()
     assert writer.ending(write_id) is Outcome.DONE

@@ -44,7 +44,7 @@ def bytes_land_late(receiver, writer, act, freeze=True):
     # One byte a page is cleared so quickly that the clearing does not hide a copy still running.
     marks = receiver.blocks[:, :: mmap.PAGESIZE]
     marks[:] = 0
-    writer.resume()
+    writer.thaw()
     writer.finish_flood()
     return marks.any()
 

@@ -49,7 +49,7 @@ def test_only_cma_reaches_a_frozen_target(node, peer, cma):
         stuck = submit_and_see_posted(writer, peer.endpoint)
         assert writer.write(writer.endpoint, [0], [1]) is Outcome.DONE
         assert writer.outcomes(stuck) == []
-        peer.resume()
+        peer.thaw()
         assert writer.ending(stuck) is Outcome.DONE
 
 
@@ -87,7 +87,7 @@ def test_a_fence_ends_a_write_to_a_frozen_target_while_others_go_on(node, peer, 
     assert {writer.ending(write_id) for write_id in others} == {Outcome.DONE}
     assert writer.transport.open_handles == 0
     writer.fill(2)  # BROKEN promised that the sources are no longer read.
-    peer.resume()
+    peer.thaw()
     assert writer.write(peer.endpoint, [0]) is Outcome.DONE
     assert peer.read(slice(1, None)).max() < 2
 

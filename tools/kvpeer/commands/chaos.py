@@ -40,7 +40,8 @@ def chaos(
     """Put real tiers through faults, and check every byte.
 
     Starts its own processes on loopback, then fails their writes and messages, and freezes, kills
-    and restarts them. Exits with 0 only if every scenario passes.
+    and restarts them. As root, it also puts them on slow and lossy networks of its own making.
+    Exits with 0 only if every scenario that it runs passes.
     """
     if soak and names:
         raise BadInput("give --soak or --scenario, not both")
@@ -57,6 +58,7 @@ def chaos(
         _show_list(scenarios, as_json)
         return
 
+    scenarios, left_out = _possible(scenarios, were_named=bool(names))
     reports = []
     with Runner(seed) as runner:
         for number, scenario in enumerate(scenarios, 1):
@@ -68,9 +70,11 @@ def chaos(
 
     if as_json:
         rows = [asdict(report) for report in reports]
-        print(json.dumps({"seed": seed, "scenarios": rows}), flush=True)
+        print(json.dumps({"seed": seed, "scenarios": rows, "left_out": left_out}), flush=True)
     else:
         _show_reports(reports)
+    for name, why in left_out.items():
+        note(f"left out {name}: {why}")
     if failed := [report.name for report in reports if not report.passed]:
         raise Failure(f"{len(failed)} of {len(reports)} scenarios failed: {', '.join(failed)}")
 
@@ -86,6 +90,20 @@ def _choose(names: list[str]) -> list["Scenario"]:
             [nearest] = get_close_matches(name, [s.name for s in SCENARIOS], n=1, cutoff=0)
             raise BadInput(f"there is no scenario {name!r}; did you mean {nearest!r}? See --list")
     return [s for s in SCENARIOS if not names or any(is_named(s, name) for name in names)]
+
+
+def _possible(
+    scenarios: list["Scenario"], were_named: bool
+) -> tuple[list["Scenario"], dict[str, str]]:
+    """Those that can run here, and why each other cannot."""
+    from kvpeer.lab.namespaces import obstacle
+
+    names = [scenario.name for scenario in scenarios if scenario.needs_hosts]
+    if not names or not (why := obstacle()):
+        return scenarios, {}
+    if were_named:
+        raise Failure(f"cannot run {', '.join(names)}: {why}")
+    return [s for s in scenarios if not s.needs_hosts], dict.fromkeys(names, why)
 
 
 def _show_list(scenarios: list["Scenario"], as_json: bool) -> None:

@@ -9,6 +9,7 @@ from kvpeer.child import Child
 from kvpeer.lab.chaos.engine import Engine
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.chaos.usage import Usage
+from kvpeer.lab.namespaces import Host
 from tiering import Layout
 from transports.faults import Plan
 
@@ -32,6 +33,10 @@ def wait_for(what: str, condition: Callable[[], T], timeout_s: float = PATIENCE_
     return value
 
 
+class HostedEngine(Host, Engine):
+    """An engine in a network namespace of its own."""
+
+
 if TYPE_CHECKING:
     _Forwarding = Engine
 else:
@@ -46,7 +51,7 @@ class Peer(_Forwarding):
 
     def __init__(self, engine: Callable[[], Engine] = Engine) -> None:
         self.child = Child(engine, environment=ENVIRONMENT)
-        self.address = ""
+        self.ip, self.address = "127.0.0.1", ""
         self.is_alive, self.is_open, self.is_frozen = True, False, False
         self._owes_answer = False
 

@@ -52,9 +52,10 @@ class Runner:
         trial = Trial(self._take_peer, scenario.allow_cma, self._seed)
         found = trial.findings
         try:
-            scenario.play(trial)
-            trial.conclude()
-            self._close_tiers(trial)
+            with trial.cleanup:
+                scenario.play(trial)
+                trial.conclude()
+                self._close_tiers(trial)
         except (Breach, Failure) as error:
             found.problems.append(str(error))
         passed = not (found.problems or found.wrong or found.leaks)
@@ -63,7 +64,7 @@ class Runner:
                 self._spare.append(peer)
             else:
                 peer.kill()
-                del self._unused[peer]
+                self._unused.pop(peer, None)
         return Report(
             scenario.name,
             passed,
@@ -91,5 +92,5 @@ class Runner:
         with ThreadPoolExecutor() as threads:
             list(threads.map(Peer.stop, [peer for peer in trial.peers if peer.is_open]))
         for peer in trial.peers:
-            if peer.is_alive:
+            if peer.is_alive and peer in self._unused:
                 trial.count_leaks(partial(peer.growth, self._unused[peer], _KEPT_AFTER_CLOSING))

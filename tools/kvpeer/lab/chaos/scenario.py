@@ -19,9 +19,13 @@ class Scenario:
     summary: str
     play: Callable[[Trial], None]
     allow_cma: bool = True
+    needs_hosts: bool = False  # It makes network namespaces.
 
 
 class Table(list[Scenario]):
+    def __init__(self, needs_hosts: bool = False) -> None:
+        self._needs_hosts = needs_hosts
+
     def add(
         self, paths: tuple[str, ...] = ("",), cases: Mapping[str, Any] | None = None
     ) -> Callable[[Play], Play]:
@@ -33,7 +37,7 @@ class Table(list[Scenario]):
             for label, variant in (bound or {"": partial(play)}).items():
                 for path in paths:
                     name = "/".join(filter(None, (stem, label, path)))
-                    self.append(Scenario(name, summary, variant, allow_cma=path != "tcp"))
+                    self.append(Scenario(name, summary, variant, path != "tcp", self._needs_hosts))
             return play
 
         return declare

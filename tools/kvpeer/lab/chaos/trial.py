@@ -4,14 +4,15 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from kvpeer.lab.chaos.blocks import BLOCK_BYTES
 from kvpeer.lab.chaos.engine import Outcome
-from kvpeer.lab.chaos.peer import PATIENCE_S, Breach, Peer, wait_for
+from kvpeer.lab.chaos.peer import PATIENCE_S, Breach, HostedEngine, Peer, wait_for
 from kvpeer.lab.chaos.spy import Mishap
+from kvpeer.lab.namespaces import Network, Wire
 from tiering import Layout, LoadResult, Reason
 from transports.faults import Fault, Plan, Rule
 
@@ -60,6 +61,7 @@ class Trial:
         self.findings = Findings()
         self.peers: list[Peer] = []
         self.allow_cma = allow_cma
+        self.cleanup = ExitStack()  # Closed when the scenario is over.
         self._new_peer = new_peer
         self._started_at = time.monotonic()
         self._pairs: list[tuple[Peer, Peer]] = []
@@ -83,6 +85,19 @@ class Trial:
         if warm:
             self.fetch_works(server, client)
         return server, client
+
+    @cached_property
+    def network(self) -> Network:
+        return self.cleanup.enter_context(Network(self.random.getrandbits(32)))
+
+    def hosts(self, *wires: Wire) -> list[Peer]:
+        """A process at the end of each wire, with no tier yet."""
+        network, hosts = self.network, [Peer(HostedEngine) for _ in wires]
+        self.peers += hosts
+        for host, wire in zip(hosts, wires, strict=True):
+            self.cleanup.callback(host.kill)
+            host.ip = network.plug(host.child, wire)
+        return hosts
 
     def restart(self, peer: Peer) -> Peer:
         """Kill it if it lives, and start another process at its address."""

@@ -1,7 +1,7 @@
 """Every scenario, in the order that they run."""
 
 from kvpeer.lab.chaos.scenario import Scenario
-from kvpeer.lab.chaos.scenarios import content, handoffs, late_writes, peers, submitting
+from kvpeer.lab.chaos.scenarios import content, handoffs, late_writes, networks, peers, submitting
 
 SCENARIOS: list[Scenario] = [
     *submitting.table,
@@ -9,4 +9,5 @@ SCENARIOS: list[Scenario] = [
     *content.table,
     *peers.table,
     *handoffs.table,
+    *networks.table,
 ]
