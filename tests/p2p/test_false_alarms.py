@@ -54,8 +54,10 @@ def test_the_time_to_connect_does_not_cut_a_first_load_into_single_blocks(world)
     assert min(sizes[:-1]) >= sizes[0] > 1
 
 
-def test_in_a_crowd_a_full_server_serves_those_that_it_admits_and_tells_the_rest_why(world):
-    s = world.start("s", max_peers=2)
+def test_a_server_short_of_descriptors_serves_the_first_of_a_crowd_and_tells_the_rest_why(world):
+    s = world.start("s")
+    node = s.process.node
+    node.context.has_descriptors = lambda: len(node.sessions.all()) < 2
     keys = prompt(s, b"a", 4)
     loads = [world.start(name).load(keys, s.address) for name in "abcdef"]
     reasons = [result_of(world, load).reason for load in loads]

@@ -276,13 +276,13 @@ class Sessions:
         if not (limit := self.limit_reached()):
             return ""
         idle = [s for s in self.all() if s.state is not State.RESTING and not s.users]
-        if spare_newcomers:  # Or in a crowd each would put out the last, and none be told why.
+        is_short = not self._context.has_descriptors()
+        if is_short and spare_newcomers:  # Or each of a crowd would put out the last, unserved.
             idle = [s for s in idle if self._context.now >= s.expected_until]
         if not idle:
             return limit
         # Sessions take more descriptors as they are used, so one for one would never catch up.
-        count = 1 if self._context.has_descriptors() else 2
-        for session in sorted(idle, key=lambda session: session.used_at)[:count]:
+        for session in sorted(idle, key=lambda session: session.used_at)[: 2 if is_short else 1]:
             session.send(Disconnect())
             self._remove(session)
         return ""
