@@ -97,8 +97,9 @@ class Guest:
         if request.remote:
             start = partial(tier.claim, request.remote, keys, in_turn=request.in_turn)
         else:
-            start = partial(tier.load, keys, request.hints, skip_missing=request.skip_missing)
-        load = self._keep(handle, partial(start, timeout_s=request.timeout_s))
+            start = partial(tier.load, keys, request.hints)
+        start = partial(start, timeout_s=request.timeout_s, skip_missing=request.skip_missing)
+        load = self._keep(handle, start)
         load.add_done_callback(lambda result: self._tell(m.Loaded(handle, result)))
         load._progress.retired.then(lambda _: self._tell(m.Retired(handle)))
 

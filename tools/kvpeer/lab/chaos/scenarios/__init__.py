@@ -1,7 +1,15 @@
 """Every scenario, in the order that they run."""
 
 from kvpeer.lab.chaos.scenario import Scenario
-from kvpeer.lab.chaos.scenarios import attached, content, handoffs, late_writes, peers, submitting
+from kvpeer.lab.chaos.scenarios import (
+    attached,
+    content,
+    handoffs,
+    late_writes,
+    networks,
+    peers,
+    submitting,
+)
 
 SCENARIOS: list[Scenario] = [
     *submitting.table,
@@ -10,4 +18,5 @@ SCENARIOS: list[Scenario] = [
     *peers.table,
     *handoffs.table,
     *attached.table,
+    *networks.table,
 ]
