@@ -19,6 +19,7 @@ from tests.support.command import kvpeer
 from tiering import Reason
 from tiering.host.guest import Guest
 from tiering.loading.job import Job
+from tiering.store.embedded import EmbeddedLoad
 from transports import Outcome
 from transports.faults import Fault
 
@@ -101,7 +102,13 @@ def without_deadlines(patch):
 
 
 def without_letting_go(patch):
+    """A load that is released while it runs keeps its blocks pinned."""
     patch.setattr(Job, "let_go", lambda self: None)
+
+
+def without_releasing(patch):
+    """Releasing a load leaves its blocks pinned."""
+    patch.setattr(EmbeddedLoad, "release", lambda self: self._let_go.detach())
 
 
 @pytest.mark.parametrize(
@@ -115,6 +122,7 @@ def without_letting_go(patch):
         (without_waiting_for_writes, "after it was unpinned"),
         (without_deadlines, "has no result after"),
         (without_letting_go, "not idle after"),
+        (without_releasing, "not idle after"),
     ],
 )
 def test_a_seed_catches_a_missing_safeguard(monkeypatch, sabotage, complaint):
@@ -129,7 +137,7 @@ def test_the_json_has_two_counts():
 
 
 def test_a_violation_fails_the_command_with_its_seed_and_transcript(monkeypatch):
-    without_letting_go(monkeypatch)
+    without_releasing(monkeypatch)
     done = CliRunner().invoke(app, ["simulate", "--seeds", "2", "--json"])
     assert type(done.exception) is Failure
     assert "kvpeer simulate --seed 0" in str(done.exception)

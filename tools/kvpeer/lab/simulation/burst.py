@@ -9,6 +9,9 @@ from tiering import Reason, Remote
 WIRES = Wires(frame_s=0.0002, block_s=0.00001, line_s=0.5e-6, jitter=0.5)
 LOADS = 200
 LONGEST_STEP_S = 0.05
+# Twice what the costliest burst needs. Work that visits every load on each event is far above it,
+# even when it is spread over short steps.
+MOST_LINES_PER_LOAD = 8000
 
 
 def play(world: World) -> None:
@@ -36,3 +39,5 @@ def play(world: World) -> None:
     for engine in (server, client):
         if (step_s := engine.process.longest_step_lines * WIRES.line_s) > LONGEST_STEP_S:
             raise Violation(f"{engine.name}: in a burst, one step took {step_s:.3f} s")
+        if (lines := engine.process.meter.lines // LOADS) > MOST_LINES_PER_LOAD:
+            raise Violation(f"{engine.name}: in a burst, each load ran {lines} lines")

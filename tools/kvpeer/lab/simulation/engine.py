@@ -20,6 +20,7 @@ class Engine:
         self.name, self.address = process.name, address_of(process.name)
         self.loads: list[Load] = []
         self.patient_pulls: list[Load] = []  # With no faults, these have no cause to time out.
+        self._released: set[Load] = set()
 
     def put(self, keys: Sequence[bytes]) -> int:
         self.process.note("puts", list(keys))
@@ -43,6 +44,12 @@ class Engine:
         self.process.note(f"starts {name}, claiming {remote.id} from {remote.address}", list(keys))
         timeout_s = self.tier.settings.handoff_timeout_s
         return self._watch(name, self._start_claim(remote, keys), keys, timeout_s)
+
+    def release(self, load: Load) -> None:
+        """Only once, since a second release would make up for one that left blocks pinned."""
+        if load not in self._released:
+            self._released.add(load)
+            load.release()
 
     def lookup(self, keys: Sequence[bytes], peer: str) -> Future[LookupResult]:
         self.process.note(f"looks up at {peer}", list(keys))

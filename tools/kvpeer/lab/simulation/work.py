@@ -113,11 +113,12 @@ class Work:
             process.note(verb, name)
             action()
 
+        release = partial(engine.release, load)
         if self._dice.random() < 0.2:
-            verb, action = self._dice.choice([("cancels", load.cancel), ("drops", load.release)])
+            verb, action = self._dice.choice([("cancels", load.cancel), ("drops", release)])
             process.later(self._pause_s() / 3, partial(give_up, verb, action))
         hold_s = self._pause_s()
-        load.add_done_callback(lambda _: process.later(hold_s, load.release))
+        load.add_done_callback(lambda _: process.later(hold_s, release))
 
     # Hand-offs
 

@@ -79,7 +79,7 @@ class World:
         give_up_at = self.timeline.now + within_s
         for engine in self._living():
             for load in engine.loads:
-                _release_when_done(load)
+                _release_when_done(engine, load)
         self.timeline.run(0.01)
         while busy := {e.name: left for e in self._living() if (left := e.process.leftovers())}:
             if self.timeline.now >= give_up_at:
@@ -108,5 +108,5 @@ class World:
         return False
 
 
-def _release_when_done(load: Load) -> None:
-    load.add_done_callback(lambda _: load.release())
+def _release_when_done(engine: Engine, load: Load) -> None:
+    load.add_done_callback(lambda _: engine.release(load))
