@@ -88,6 +88,25 @@ def test_a_lookup_and_a_pull(tier, open_tier):
     assert tier.get(keys)[2].tobytes() == b"a/2 "
 
 
+@pytest.mark.parametrize("skip_missing", [False, True])
+@pytest.mark.parametrize("is_handoff", [False, True], ids=["load", "claim"])
+def test_blocks_after_a_gap_come_with_skip_missing(tier, open_tier, is_handoff, skip_missing):
+    there, keys = open_tier(tier.layout, 16), prompt("a", 4)
+    held = [keys[0], *keys[2:]]
+    put(there, held)
+    if is_handoff:
+        with there.offer() as offer:
+            offer.add(held)
+        load = tier.claim(offer.remote, keys, skip_missing=skip_missing)
+    else:
+        load = tier.load(keys, there.address, skip_missing=skip_missing)
+    with load:
+        assert (load.result(WAIT_S).usable, load.result().reason) == (1, Reason.MISS)
+        with tier.get(keys[2:]) as blocks:
+            after_gap = [block.tobytes() for block in blocks]
+    assert after_gap == ([b"a/2 ", b"a/3 "] if skip_missing else [])
+
+
 def test_a_load_that_is_dropped_runs_on_and_then_lets_its_blocks_go(tier, open_tier):
     there, keys = open_tier(tier.layout, 16), prompt("a", 4)
     put(there, keys)

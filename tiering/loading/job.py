@@ -163,8 +163,9 @@ class Job:
             first = self._skipped = self._missing.index(True)
             self._keys = self._keys[first:]
             del self._missing[:first], self._unasked[:first]
-            deadline_at = self._deadline_for_peers
-            self._search = Search(self._sources, self._keys, block_s, deadline_at, self._replan)
+            self._search = Search(
+                self._sources, self._keys, block_s, lambda: self.deadline_at, self._replan
+            )
             tokens = request.tokens_per_key and request.tokens_per_key * self._blocks_left
             if request.claim:
                 self._search.start_with(request.claim.peer)
@@ -176,9 +177,6 @@ class Job:
             self._stop_loss = StopLoss(self._context, block_s)
             self._check_patience()
         self._plan(self._search)
-
-    def _deadline_for_peers(self) -> float:
-        return self.deadline_at
 
     def _pin(self, positions: Sequence[int]) -> list[int]:
         """Take in those that are here now, and return the others."""
@@ -211,7 +209,7 @@ class Job:
             if cause is None or cause is COMPLETE or transfer.is_push:
                 continue
             if wait.is_own or cause.reason not in _STARTERS_OWN:
-                search.drop(fetch, cause, self._blocks_left)
+                search.drop(fetch, cause, self._blocks_left, self.request.skip_missing)
         if self._stop_loss and self.fetched > before:
             self._stop_loss.arrived(self.fetched - before, busy_at)
 

@@ -39,6 +39,7 @@ class Search:
         self._hints: Sequence[str] = ()
         self._asked: set[object] = set()
         self._redialled: set[str] = set()
+        self._left_at_gap: dict[str, int] = {}  # The load's missing blocks at a peer's last gap.
         self._probes: dict[Probe, None] = {}
         self._awaited: dict[Probe, float] = {}  # Those worth waiting for, and until when.
         self._patience, self._widening = Timer(self._clock), Timer(self._clock)
@@ -75,12 +76,14 @@ class Search:
         else:  # Whether it may be cut into turns depends on the kind of peer, so shake hands first.
             self._ask(Probe(producer, (), self._deadline_at(), self._answered, True), math.inf)
 
-    def drop(self, fetch: Fetch, cause: Cause, blocks_left: int) -> None:
+    def drop(self, fetch: Fetch, cause: Cause, blocks_left: int, skip_missing: bool) -> None:
         """A peer let this fetch down. Others may still serve the load."""
         if self.holders.pop(peer := fetch.peer, None) is None:
             return
         if self._sources.is_spent(fetch):
             self._redialled.add(peer)  # Waiting for it could bring nothing.
+        elif skip_missing and cause.reason is Reason.MISS:
+            self._look_past_gap(peer, blocks_left)
         if peer in self._hints:
             self._judge_hint(
                 peer, len(self._keys) - blocks_left if cause.reason is Reason.MISS else 0
@@ -111,6 +114,12 @@ class Search:
         if objection and (peer in self._hints or objection.reason not in _ABSENT):
             self._note(objection)
         return objection is None
+
+    def _look_past_gap(self, peer: str, blocks_left: int) -> None:
+        """A fetch ends at its first gap, so ask what else the peer has, while that brings any."""
+        if blocks_left < self._left_at_gap.get(peer, math.inf):
+            self._left_at_gap[peer] = blocks_left
+            self._probe(peer, self._stalls(MEMBER_STALLS))
 
     def _probe(self, peer: str, patience_s: float) -> None:
         self._ask(Probe(peer, self._keys, self._deadline_at(), self._answered), patience_s)
@@ -143,7 +152,7 @@ class Search:
         self._on_change()
 
     def _found(self, peer: str, hits: bytearray) -> None:
-        if peer == self._producer:
+        if peer == self._producer and not hits:  # That was only the handshake.
             self._assume(peer)
             return
         if peer in self._hints:
