@@ -10,9 +10,9 @@ from safetensors.numpy import save_file
 KVPEER = [sys.executable, "-m", "kvpeer"]
 
 
-def kvpeer(*arguments, **options):
+def kvpeer(*arguments, timeout=170, **options):
     command = [*KVPEER, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=170, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.command import kvpeer, make_snapshot, serving
 
 QUICK = ("--repeats", 1, "--largest", "2MiB")
@@ -18,6 +20,22 @@ def test_a_sweep_compares_every_contestant_on_both_paths(tmp_path):
         assert racing["bare NIXL"]["ratio"] == 1
     assert {"two holders", "at once", "the small load"} <= {row["contestant"] for row in rows}
     assert "bare NIXL" in plot.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)  # `scale` starts some twenty processes in turn, and each imports torch.
+@pytest.mark.parametrize(
+    ("section", "contestants"),
+    [
+        ("host", {"pull", "neighbour", "bare round trip", "get and release"}),
+        ("scale", {"10 x the peers", "1,000,000 slots", "longest step", "each key", "kvpeer"}),
+    ],
+    ids=["host", "scale"],
+)
+def test_a_section_reports_its_contestants(section, contestants):
+    done = kvpeer("bench", "--only", section, *QUICK, "--json", timeout=590)
+    assert done.returncode == 0, done.stderr
+    assert contestants <= {row["contestant"] for row in json.loads(done.stdout)["rows"]}
 
 
 def test_a_link_is_measured_without_the_peers_keys(tmp_path):
