@@ -106,19 +106,17 @@ class Connection:
 
     def call(self, request: m.Request, limit_s: float | None = None) -> Any:
         """The node's answer. None if it is gone or silent, or takes longer than `limit_s`."""
-        with self._lock:
+        with self._lock, suppress(_GaveUp):
             began_at, request.serial = time.monotonic(), next(self._serials)
-            try:
-                if self._unsent or self._dropped:
-                    self._flush(began_at, limit_s)
-                self._send(request, began_at, limit_s)
-                while True:
-                    if self._readable.poll(self._wait_ms(began_at, limit_s)):
-                        reply = self._read_reply()
-                        if reply and reply.serial == request.serial:
-                            return reply.value
-            except _GaveUp:
-                return None
+            if self._unsent or self._dropped:
+                self._flush(began_at, limit_s)
+            self._send(request, began_at, limit_s)
+            while True:
+                if self._readable.poll(self._wait_ms(began_at, limit_s)):
+                    reply = self._read_reply()
+                    if reply and reply.serial == request.serial:
+                        return reply.value
+        return None
 
     def fail(self, handle: Handle) -> None:
         """Its request was not sent, so no event will come."""
