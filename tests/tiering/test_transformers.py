@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from tiering import Reason
 from tiering.hf import layers
+from tiering.host.node import HostNode
 from tiering.transformers import PromptCache, UnsupportedCache
 
 SHAPE = {
@@ -100,6 +101,22 @@ def test_generate_continues_from_a_miss_and_from_a_full_hit(config):
             output = model.generate(input_ids, past_key_values=past, max_new_tokens=6)
             assert output.tolist() == expected.tolist()
             assert cache.save(output, past) >= 16
+
+
+def test_an_attached_cache_reuses_what_an_earlier_one_stored(tmp_path_factory):
+    model, path = build(LlamaConfig(**SHAPE, initializer_range=0.3)), tmp_path_factory.mktemp("s")
+    input_ids, computed = torch.tensor([PROMPT]), []
+    expected = model.generate(input_ids, max_new_tokens=6).tolist()
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: computed.append(inputs[0].shape[1])
+    )
+    with HostNode(path / "node", 1 << 20) as node:
+        node.start()
+        for uncached in (len(PROMPT), 3):
+            with PromptCache(model, block_tokens=4, attach=path / "node") as cache:
+                computed.clear()
+                assert cache.generate(input_ids, max_new_tokens=6).tolist() == expected
+            assert computed[0] == uncached
 
 
 def test_only_the_shared_prefix_of_the_same_tenant_is_restored():
