@@ -21,7 +21,8 @@ $(VENV)/installed: pyproject.toml constraints.txt
 test: install
 	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal -m "not slow"
 
-# Every chaos scenario, proof that they can fail, and a network partition (which needs root).
+# Every chaos scenario, proof that they can fail, and a network partition (which needs root),
+# with the other tests that are long by nature.
 test-chaos: install
 	$(BIN)/pytest --ignore tests/vllm -m slow
 

@@ -134,6 +134,7 @@ def test_a_process_that_imports_other_code_than_its_tree_fails(tmp_path):
         process.metrics()
 
 
+@pytest.mark.slow
 def test_each_kind_of_break_is_noticed(release, programs, tmp_path):
     edits = [
         ("tiering/tier.py", "def match(", "def matches(", "tiering:Tier.match"),

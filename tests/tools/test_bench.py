@@ -9,6 +9,7 @@ from tests.support.command import kvpeer, make_snapshot, serving
 QUICK = ("--repeats", 1, "--largest", "2MiB")
 
 
+@pytest.mark.slow
 def test_a_sweep_compares_every_contestant_on_both_paths(tmp_path):
     plot = tmp_path / "speeds.svg"
     done = kvpeer("bench", "--only", "sweep", "--only", "sharing", *QUICK, "--json", "--plot", plot)
