@@ -6,9 +6,12 @@ from pathlib import Path
 from prometheus_client import REGISTRY
 
 from p2p import Reason, Status
-from p2p.core import messages, offers, server
-from tiering import loader
+from p2p.core import layout, messages
+from p2p.core.server import offers
+from tiering.host import guest
+from tiering.loading import loader
 from tiering.metrics import METRICS, PEER_STATES
+from tiering.store import owner
 from transports.control import MAX_FRAME_BYTES
 from transports.zmq.dealers import MAX_QUEUED_FRAMES
 
@@ -55,15 +58,19 @@ def test_the_example_registers_a_tier(monkeypatch):
 
 def test_the_stated_limits_are_those_enforced():
     rows = table("Limit", (DOCS / "security.md").read_text())
+    stated = {name: value for name, value, _ in rows if value[0].isdigit()}
 
-    assert {name: int(value.replace(",", "")) for name, value, _ in rows if value[0].isdigit()} == {
+    fields = f"{layout.MAX_FIELDS}, of {layout.MAX_FIELD_CHARS:,} characters"
+    assert stated.pop("Fields of a layout") == fields
+    assert {name: int(value.replace(",", "")) for name, value in stated.items()} == {
         "Bytes in a message": MAX_FRAME_BYTES,
         "Keys in a request": messages.MAX_KEYS,
         "Bytes in a key": messages.MAX_KEY_BYTES,
-        "Rounds of one peer": server.MAX_ROUNDS_PER_PEER,
-        "Keys, and so pins, in one peer's rounds": server.MAX_KEYS_PER_PEER,
+        "Rounds of one peer": messages.MAX_ROUNDS_PER_PEER,
+        "Keys, and so pins, in one peer's rounds": messages.MAX_KEYS_PER_PEER,
         "Messages waiting for a peer that does not read": MAX_QUEUED_FRAMES,
         "Loads running in one tier": loader.MAX_LOADS,
-        "Hand-offs waiting for room in one tier": loader.MAX_QUEUED_HANDOFFS,
+        "Hand-offs waiting for room in one tier": owner.MAX_QUEUED_HANDOFFS,
         "Open offers": offers.MAX_OFFERS,
+        "Leases, loads and offers of one attached engine": guest.MAX_HANDLES,
     }
