@@ -113,7 +113,7 @@ class Work:
             process.note(verb, name)
             action()
 
-        release = partial(engine.release, load)
+        release: Callable[[], None] = partial(engine.release, load)
         if self._dice.random() < 0.2:
             verb, action = self._dice.choice([("cancels", load.cancel), ("drops", release)])
             process.later(self._pause_s() / 3, partial(give_up, verb, action))
