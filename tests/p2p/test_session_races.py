@@ -97,6 +97,21 @@ def test_a_connection_breaks_under_a_request(world):
     )
 
 
+def test_a_replaced_session_whose_acknowledgement_is_lost_asks_again(world):
+    s, c = acquainted(world)
+    c.put(OTHER_KEYS)
+    lost = [Rule(Fault.DROP, message_type=kind) for kind in ("connect_ack", "lookup")]
+    c.process.inject(Rule(Fault.DROP_LINK, times=1), *lost)
+    c.load(KEYS, s.address)
+    world.timeline.run(0.5)
+    c.process.inject()
+    c.loads[0].cancel()
+    world.timeline.run(5)
+    load = s.load(OTHER_KEYS, c.address)
+    world.drain()
+    assert load.result().reason is Reason.COMPLETE
+
+
 def test_a_second_name_for_a_peer_does_not_disturb_its_session(world):
     s, c = acquainted(world)
     s.put(OTHER_KEYS)

@@ -5,7 +5,7 @@ message, never puts the two ends out of step: the next first packet starts afres
 """
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from p2p.interface import MAX_KEY_BYTES, MAX_KEYS
 
@@ -20,13 +20,15 @@ def new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def packets(message: bytes) -> Iterator[bytes]:
+def packets(message: bytes) -> Iterable[bytes]:
     if len(message) < PACKET_BYTES:
-        yield _WHOLE + message
-        return
-    for start in range(0, len(message), size := PACKET_BYTES - 1):
-        flags = _FIRST * (start == 0) | _LAST * (start + size >= len(message))
-        yield bytes([flags]) + message[start : start + size]
+        return (_WHOLE + message,)
+    size, last = PACKET_BYTES - 1, len(message) - 1
+    return (
+        bytes([_FIRST * (start == 0) | _LAST * (start + size > last)])
+        + message[start : start + size]
+        for start in range(0, len(message), size)
+    )
 
 
 class Channel:

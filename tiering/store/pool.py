@@ -17,7 +17,7 @@ import time
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from itertools import chain
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -34,6 +34,7 @@ KeysListener = Callable[[Sequence[bytes]], None]
 
 # Python's locks are not fair. Between turns, this is long enough for a waiter to wake and win.
 GIVE_WAY_S = 0.0002
+_ONE_TURN = (slice(0, TURN_KEYS),)
 
 
 class Lease:
@@ -69,7 +70,11 @@ def _atomic(change: Callable[Concatenate["Pool", P], T]) -> Callable[Concatenate
     return run
 
 
-def turns(count: int) -> Iterator[slice]:
+def turns(count: int) -> Iterable[slice]:
+    return _ONE_TURN if 0 < count <= TURN_KEYS else _many_turns(count)
+
+
+def _many_turns(count: int) -> Iterator[slice]:
     for start in range(0, count, TURN_KEYS):
         if start:
             time.sleep(GIVE_WAY_S)

@@ -177,6 +177,9 @@ class Sessions:
         if hello and session.hello and hello.incarnation == session.hello.incarnation:
             fresh = self._open(session.address, session.names, session.token)
             fresh.carry_on_from(session)
+            # It may never greet, and must still try again, give up, or end when idle.
+            fresh.greet_at = self._context.now + FIRST_RETRY_S
+            self._review_at(fresh, self._context.now)
         else:
             del self._by_token[session.token]
             fresh = self._open(session.address, session.names)

@@ -1,5 +1,6 @@
 """`kvpeer serve`: hold blocks for peers until a signal says to stop."""
 
+import gc
 import re
 import signal
 import time
@@ -116,11 +117,10 @@ def serve(
             if node:
                 node.start()
                 note(f"engines can attach at {socket}")
+            gc.freeze()  # Or each full collection would stop the node to walk all of torch.
             say(f"listening on {tier.address}")
-            while True:
-                time.sleep(
-                    0.5
-                )  # A signal that lands on another thread does not end a longer sleep.
+            while True:  # A signal that lands on another thread does not end a long sleep.
+                time.sleep(0.5)
 
 
 def _from_snapshot(

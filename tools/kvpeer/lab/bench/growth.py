@@ -1,5 +1,6 @@
 """Ten times the loads, claims, keys or gets should cost about ten times the CPU, in short steps."""
 
+import gc
 import statistics
 import time
 import tracemalloc
@@ -67,6 +68,7 @@ class Side:
         self.tier.lookup([], peer).result()
 
     def start_timing(self) -> None:
+        gc.freeze()  # As `serve` and vLLM do after start-up. What the work itself makes is walked.
         self._driver.longest_step_s, self._began_at = 0.0, time.process_time()
 
     def ask(self, peer: str) -> None:

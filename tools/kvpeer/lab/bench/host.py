@@ -80,13 +80,24 @@ def run(options: Options) -> Iterator[Row]:
         bare.connect(str(folder / "echo"))
 
         def hit() -> float:
+            """Until the block is in hand. The node may still be busy with the last release."""
+            seconds = 0.0
+            for _ in range(HITS):
+                started_at = time.perf_counter()
+                with engine.get(keys[:1]) as blocks:
+                    blocks[0]
+                    seconds += time.perf_counter() - started_at
+            return seconds / HITS
+
+        def hit_and_release() -> float:
             started_at = time.perf_counter()
             for _ in range(HITS):
                 with engine.get(keys[:1]) as blocks:
                     blocks[0]
             return (time.perf_counter() - started_at) / HITS
 
-        contestants = {"bare round trip": lambda: _round_trip_s(bare), "get and release": hit}
+        contestants = {"bare round trip": lambda: _round_trip_s(bare), "get": hit}
+        contestants["get and release"] = hit_and_release
         seconds = take_turns(contestants, options.repeats)
         yield from timings("host", "one block", seconds, "bare round trip")
 
