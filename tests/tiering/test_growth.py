@@ -131,7 +131,8 @@ def test_the_largest_burst_completes_with_default_settings_beside_a_bystander(wo
         thread = threading.Thread(target=stand_by)
         thread.start()
         try:
-            client.call("ask", addresses[0])
+            # A deadline would time this machine. The benchmark runs them under the default one.
+            client.call("ask", addresses[0], 120)
             client.call("finish")
         finally:
             is_over.set()

@@ -71,7 +71,7 @@ class Side:
         gc.freeze()  # As `serve` and vLLM do after start-up. What the work itself makes is walked.
         self._driver.longest_step_s, self._began_at = 0.0, time.process_time()
 
-    def ask(self, peer: str) -> None:
+    def ask(self, peer: str, timeout_s: float | None = None) -> None:
         for number, keys in enumerate(self._prompts):
             if self._work == "claims":
                 self._loads.append(self.tier.claim(Remote(peer, str(number)), keys))
@@ -79,7 +79,7 @@ class Side:
                 for key in keys:
                     self.tier.get([key]).release()
             else:
-                self._loads.append(self.tier.load(keys, peer))
+                self._loads.append(self.tier.load(keys, peer, timeout_s))
 
     def offer(self) -> None:
         """Once every claim is waiting."""
