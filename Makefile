@@ -8,7 +8,7 @@ export UCX_NET_DEVICES := lo
 # Importing torch without cached bytecode takes many seconds, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-chaos test-install test-vllm lint demo
+.PHONY: install test test-chaos test-install test-long test-vllm lint demo
 
 install: $(VENV)/installed
 
@@ -19,12 +19,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal -m "not slow and not long"
 
 # Every chaos scenario, proof that they can fail, and a network partition (which needs root),
 # with the other tests that are long by nature.
 test-chaos: install
-	$(BIN)/pytest --ignore tests/vllm -m slow
+	$(BIN)/pytest --ignore tests/vllm -m "slow and not long"
 
 # A wheel and a git URL, each installed into a clean environment.
 test-install:
@@ -38,7 +38,12 @@ $(VLLM_VENV)/installed: pyproject.toml constraints.txt tests/vllm/requirements.t
 	touch $@
 
 test-vllm: $(VLLM_VENV)/installed
-	$(VLLM_VENV)/bin/pytest tests/vllm
+	$(VLLM_VENV)/bin/pytest tests/vllm -m "not long"
+
+# What does not fit in CI's half hour on two cores. Run it before a release.
+test-long: install $(VLLM_VENV)/installed
+	$(BIN)/pytest --ignore tests/vllm -m long
+	$(VLLM_VENV)/bin/pytest tests/vllm -m long
 
 lint: install
 	$(BIN)/ruff check .

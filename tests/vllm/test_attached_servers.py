@@ -10,7 +10,7 @@ from tests.support.waiting import wait_until
 from tests.vllm.servers import BLOCK_TOKENS, START_LIMIT_S, AttachedServer
 from tests.vllm.test_default_servers import story
 
-pytestmark = pytest.mark.timeout(2 * START_LIMIT_S + 180)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(2 * START_LIMIT_S + 180)]
 
 
 def test_the_cache_outlives_a_server_and_is_shared_near_and_far(vllm_variables, tmp_path_factory):

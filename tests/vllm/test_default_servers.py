@@ -12,7 +12,7 @@ from p2p import inquire
 from tests.support.waiting import wait_until
 from tests.vllm.servers import START_LIMIT_S, Server
 
-pytestmark = pytest.mark.timeout(2 * START_LIMIT_S + 180)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(2 * START_LIMIT_S + 180)]
 
 RESET = "/reset_prefix_cache?reset_external=true"
 LINEAR_ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100000}}

@@ -26,6 +26,7 @@ def server(vllm_variables, tmp_path):
             unlink_pool(f"{server._engine_id}_dp*")
 
 
+@pytest.mark.long
 @pytest.mark.timeout(START_LIMIT_S + 240)
 def test_replicas_of_a_dense_model_load_from_each_other(server, monkeypatch):
     trips = count()
