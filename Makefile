@@ -8,7 +8,7 @@ export UCX_NET_DEVICES := lo
 # Importing torch without cached bytecode takes many seconds, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-chaos test-install test-long test-vllm lint demo
+.PHONY: install test test-chaos test-install test-long test-slow test-vllm lint demo
 
 install: $(VENV)/installed
 
@@ -21,10 +21,13 @@ $(VENV)/installed: pyproject.toml constraints.txt
 test: install
 	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal -m "not slow and not long"
 
+test-slow: install
+	$(BIN)/pytest --ignore tests/vllm --ignore tests/chaos --numprocesses 2 --dist worksteal -m "slow and not long"
+
 # Every chaos scenario, proof that they can fail, and a network partition (which needs root),
 # with the other tests that are long by nature.
 test-chaos: install
-	$(BIN)/pytest --ignore tests/vllm -m "slow and not long"
+	$(BIN)/pytest tests/chaos -m slow
 
 # A wheel and a git URL, each installed into a clean environment.
 test-install:

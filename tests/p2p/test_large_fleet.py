@@ -4,6 +4,8 @@ import random
 from functools import partial
 from statistics import mean
 
+import pytest
+
 from kvpeer.lab.simulation.process import Spec
 from kvpeer.lab.simulation.world import SMALL_BLOCKS, World
 from p2p.discovery.directory import BATCH_EVERY_S, Directory
@@ -101,6 +103,7 @@ def serve_conversations(nodes):
         return figures
 
 
+@pytest.mark.slow
 def test_messages_and_sessions_do_not_grow_with_the_fleet():
     small, large = serve_conversations(32), serve_conversations(256)
     # A small fleet meets the same peers again a little more often, which saves some handshakes.

@@ -40,6 +40,7 @@ def test_no_page_is_left_out(release):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_the_examples_run(release, page):
     for example in examples(release)[page]:
         exec(example, {})

@@ -31,6 +31,7 @@ def unstalled(attempt):
     return wait_until(ending)
 
 
+@pytest.mark.slow
 def test_names_and_signatures_and_settings_are_kept(programs):
     old, new = programs
     paths = old.paths()
@@ -134,7 +135,7 @@ def test_a_process_that_imports_other_code_than_its_tree_fails(tmp_path):
         process.metrics()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_kind_of_break_is_noticed(release, programs, tmp_path):
     edits = [
         ("tiering/tier.py", "def match(", "def matches(", "tiering:Tier.match"),

@@ -62,6 +62,7 @@ def a_chunked_handoff(world, count):
     ("work", "few"),
     [(pulls, 30), (waiting_claims, 30), (one_long_load, 2500), (a_chunked_handoff, 100)],
 )
+@pytest.mark.slow
 def test_ten_times_the_work_costs_about_ten_times_as_much_in_short_steps(work, few):
     def lines(count):
         with World(REAL_COST) as world:
@@ -110,7 +111,7 @@ def test_the_index_takes_at_most_200_bytes_a_key():
     assert growth.index_bytes_per_key(20_000) <= 200
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("work", ["loads", "keys"])
 def test_the_largest_burst_completes_with_default_settings_beside_a_bystander(work):
     count, reasons, is_over = growth.LARGEST[work], [], threading.Event()

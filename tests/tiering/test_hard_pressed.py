@@ -76,6 +76,7 @@ def test_idle_sessions_make_way_for_forty_peers_in_256_descriptors(new_client):
         assert server.call("log") == ""  # No peer was dropped and had to ask again.
 
 
+@pytest.mark.slow
 def test_when_no_session_is_idle_the_result_and_the_log_name_the_descriptors(new_client):
     with Child(Server, 256) as server:
         address, remote = server.call("address"), server.call("offer", "slow")

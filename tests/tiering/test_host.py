@@ -247,6 +247,7 @@ def test_blocks_that_are_open_stay_good_after_their_tier_is_closed(start_node, e
     wait_until(lambda: put(neighbour, prompt("c", SLOTS)) == SLOTS)
 
 
+@pytest.mark.slow
 def test_peers_are_served_while_an_engine_holds_its_gil(start_node, path):
     node = start_node()
     with Child(Engine, path) as busy, Tier(MODEL, 64) as peer:

@@ -83,7 +83,8 @@ def offer(tier, server):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("call", [get, put, load, pytest.param(offer, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("call", [get, put, load, pytest.param(offer, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_loses_no_slot_and_no_pin(tier, server, call):
     def is_whole():
         status = tier.status()

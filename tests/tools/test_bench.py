@@ -9,7 +9,7 @@ from tests.support.command import kvpeer, make_snapshot, serving
 QUICK = ("--repeats", 1, "--largest", "2MiB")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_compares_every_contestant_on_both_paths(tmp_path):
     plot = tmp_path / "speeds.svg"
     done = kvpeer("bench", "--only", "sweep", "--only", "sharing", *QUICK, "--json", "--plot", plot)
@@ -23,8 +23,8 @@ def test_a_sweep_compares_every_contestant_on_both_paths(tmp_path):
     assert "bare NIXL" in plot.read_text()
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(600)  # `scale` starts some twenty processes in turn, and each imports torch.
+@pytest.mark.long
+@pytest.mark.timeout(600)  # `scale` starts some twenty processes in turn.
 @pytest.mark.parametrize(
     ("section", "contestants"),
     [

@@ -21,7 +21,7 @@ def run_demo(tmp_path, *flags):
     return {name: (int(loaded), reason, same) for name, loaded, reason, same in rows}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_real_model_gives_the_same_tokens_three_ways(tmp_path):
     rows = run_demo(tmp_path, "--stall-timeout-s", 3)
     assert rows == {
@@ -31,12 +31,13 @@ def test_the_real_model_gives_the_same_tokens_three_ways(tmp_path):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_handoff_gives_the_same_tokens_as_one_process(tmp_path):
     rows = run_demo(tmp_path, "--handoff", "--model", "builtin", "--stall-timeout-s", 60)
     assert rows == {"recompute": (0, "-", "yes"), "hand-off": (240, "complete", "yes")}
 
 
+@pytest.mark.slow
 def test_a_killed_engines_successor_finds_its_blocks(tmp_path):
     rows = run_demo(tmp_path, "--restart", "--model", "builtin")
     assert rows == {"recompute": (0, "-", "yes"), "after a restart": (240, "complete", "yes")}

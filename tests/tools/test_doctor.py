@@ -40,6 +40,7 @@ def model(dtype):
     return Model("tiny", 1024, 16, {"dtype": dtype})
 
 
+@pytest.mark.slow
 def test_a_healthy_peer_passes_and_two_that_differ_fail():
     with Tier(model("float16"), "4KiB") as half, Tier(model("float32"), "4KiB") as full:
         flags = ("--peer-timeout-s", 60, "--load-timeout-s", 120)

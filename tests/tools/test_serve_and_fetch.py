@@ -147,6 +147,7 @@ def test_a_terminal_gets_a_progress_bar_and_dns_finds_the_peer(holder, tmp_path)
     assert b"8/8" in shown
 
 
+@pytest.mark.slow
 def test_a_directory_finds_the_peer_under_the_namespace_that_lookup_prints(tmp_path):
     with RedisServer(tmp_path) as redis, Tier(MODEL, "1MiB", peers=redis.url) as tier:
         tier.put(KEYS, BLOCKS)
@@ -193,6 +194,7 @@ def test_a_prompt_for_another_model_is_refused(tmp_path):
     assert r"serves '[red]other\x1b[0m', not 'builtin'" in done.stderr
 
 
+@pytest.mark.slow
 def test_serve_prefills_prompts_for_fetch_to_find(tmp_path):
     (tmp_path / "first").write_text("Another prompt, served too.")
     (tmp_path / "second").write_text(PROMPT)

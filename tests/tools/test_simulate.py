@@ -26,6 +26,7 @@ from transports.faults import Fault
 SEEDS = 200
 
 
+@pytest.mark.slow
 def test_seeds_break_no_invariant_and_meet_every_fault_and_ending():
     faults, reasons, verbs = Counter(), Counter(), Counter()
     for outcome in map(run_seed, range(SEEDS)):
@@ -125,6 +126,7 @@ def without_releasing(patch):
         (without_releasing, "not idle after"),
     ],
 )
+@pytest.mark.slow
 def test_a_seed_catches_a_missing_safeguard(monkeypatch, sabotage, complaint):
     sabotage(monkeypatch)
     assert any(complaint in (run_seed(seed).violation or "") for seed in range(SEEDS))
@@ -159,6 +161,7 @@ def test_bad_flags_are_named(flags):
     assert flags.split()[0] in str(error)
 
 
+@pytest.mark.slow
 def test_a_server_that_visits_every_round_on_each_event_is_caught(monkeypatch):
     update = Account.update
 

@@ -69,6 +69,7 @@ def zero(tmp_path):
 
 
 # One story, since starting the processes costs far more than anything that is done with them.
+@pytest.mark.slow
 def test_a_healthy_peer_outlives_a_killed_one_and_a_frozen_one(zero):
     for rank in zero.peers:
         zero.ask(rank, [0])

@@ -30,6 +30,7 @@ def run(story, path):
         "a_childs_agents_stay_out_of_the_parents_epoll_sets",
     ],
 )
+@pytest.mark.slow
 def test_a_node_that_forks(story, path):
     run(story, path)
 
@@ -42,5 +43,6 @@ def test_a_node_that_forks(story, path):
         "a_pool_is_private_in_a_child",
     ],
 )
+@pytest.mark.slow
 def test_whichever_the_path(story):
     run(story, "cma")

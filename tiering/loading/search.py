@@ -111,7 +111,8 @@ class Search:
             return False
         self._asked.add(node)
         objection = self._sources.policy.objection(peer, len(self._keys), self._block_s)
-        if objection and (peer in self._hints or objection.reason not in _ABSENT):
+        is_absent = objection and objection.reason in _ABSENT and node.trouble is not None
+        if objection and (peer in self._hints or not is_absent):  # A live one may hold the blocks.
             self._note(objection)
         return objection is None
 

@@ -176,6 +176,7 @@ def test_pages_that_collect_in_an_old_window_are_given_back(node, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_settling")
+@pytest.mark.slow
 def test_a_hundred_fences_leave_the_process_bounded(node, peer):
     receiver = node()
 
@@ -249,7 +250,7 @@ def test_where_pages_cannot_be_handed_on_they_go_in_steps(node, peer, monkeypatc
 
 
 @pytest.mark.usefixtures("no_settling")
-@pytest.mark.parametrize("all_of_them", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("all_of_them", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_pool_of_500_gib_has_a_hundred_windows_and_reuses_them(node, monkeypatch, all_of_them):
     pool = mmap.mmap(-1, 500 << 30, flags=mmap.MAP_SHARED | MAP_NORESERVE)
     receiver = node(block_len=1 << 20, buffer=pool, num_threads=1)
