@@ -24,10 +24,10 @@ test: install
 test-slow: install
 	$(BIN)/pytest --ignore tests/vllm --ignore tests/chaos --numprocesses 2 --dist worksteal -m "slow and not long"
 
-# Every chaos scenario, proof that they can fail, and a network partition (which needs root),
+# Every chaos scenario on loopback, proof that they can fail, and a network partition (which needs root),
 # with the other tests that are long by nature.
 test-chaos: install
-	$(BIN)/pytest tests/chaos -m slow
+	$(BIN)/pytest tests/chaos -m "slow and not long"
 
 # A wheel and a git URL, each installed into a clean environment.
 test-install:
@@ -46,6 +46,7 @@ test-vllm: $(VLLM_VENV)/installed
 # What does not fit in CI's half hour on two cores. Run it before a release.
 test-long: install $(VLLM_VENV)/installed
 	$(BIN)/pytest --ignore tests/vllm -m long
+	PYTHON=$(PYTHON) tests/install/check.sh --lowest
 	$(VLLM_VENV)/bin/pytest tests/vllm -m long
 
 lint: install

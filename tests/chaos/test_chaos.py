@@ -74,7 +74,11 @@ def test_what_needs_namespaces_is_refused_or_left_out_by_name_without_iproute2(m
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("needs_hosts", [False, True], ids=["loopback", "namespaces"])
+@pytest.mark.parametrize(
+    "needs_hosts",
+    [False, pytest.param(True, marks=pytest.mark.long)],
+    ids=["loopback", "namespaces"],
+)
 def test_every_scenario_passes(request, needs_hosts):
     if needs_hosts:
         request.getfixturevalue("namespaces")

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs a wheel, and then the last commit by its git URL, as a user would. Each must serve and
-# fetch from outside the checkout, and so must the lowest versions that pyproject.toml admits.
+# fetch from outside the checkout. With --lowest, so must the lowest versions in pyproject.toml.
 # PYTHON names the interpreter to make the environment with.
 set -euo pipefail
 
@@ -62,6 +62,8 @@ pip uninstall --quiet --yes kvpeer
 echo "== a git URL"
 install "git+file://$checkout"
 serve_and_fetch
+
+[ "${1:-}" = --lowest ] || exit 0
 
 echo "== the lowest versions"
 python "$checkout/tests/install/lowest.py" >lowest.txt
