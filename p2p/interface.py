@@ -21,7 +21,7 @@ from p2p.core.node import Node, PoolOwner
 from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
 from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe
-from p2p.core.status import LOAD_SECONDS_BOUNDS, Failure, PeerStatus, PoolStatus
+from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
 from p2p.discovery import Discovery, open_discovery
 from p2p.discovery.contract import Selective
 from p2p.discovery.replicas import finding_replicas
@@ -32,7 +32,8 @@ from p2p.threaded import ThreadedDriver
 __all__ = [
     "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ID_CHARS", "MAX_KEYS",
     "MAX_KEY_BYTES", "MAX_READERS", "MISS", "TABLE_SUFFIX", "TURN_KEYS", "Cause", "Claim",
-    "Context", "Discovery", "Driver", "Failure", "Fetch", "Find", "Node", "Peer", "PeerStatus",
+    "Context", "Discovery", "DiskStatus", "Driver", "Failure", "Fetch", "Find", "Gain",
+    "Node", "Peer", "PeerStatus",
     "PoolOwner", "PoolStatus", "Probe", "Promise", "Recent", "Selective", "ThreadedDriver", "Timer",
     "Trouble", "Unpin", "abridged", "digest", "finding_replicas", "logger", "open_discovery",
     "printable", "table",

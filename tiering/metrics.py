@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
 from p2p import Reason, Status
-from p2p.interface import LOAD_SECONDS_BOUNDS, PeerStatus, printable
+from p2p.interface import LOAD_SECONDS_BOUNDS, DiskStatus, Gain, PeerStatus, printable
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_LABELLED_PEERS = 32
 PEER_STATES = ("ready", "handshake", "resting", "refused", "closed", "silent", "failing", "down")
+SOURCES = ("pool", "disk", "peer")
 _UNHEALTHY = ("refused", "silent", "failing", "down")
 
 
@@ -62,6 +63,21 @@ def _peer_gauge(name: str, help: str, value: Callable[[PeerStatus], float | None
     return Metric(name, "gauge", help, ("peer",), read)
 
 
+def _gain(name: str, help: str, value: Callable[[Gain], float]) -> Metric:
+    return Metric(name, "counter", help, (), lambda status: {(): value(status.gain or Gain())})
+
+
+def _found(name: str, help: str, found: Callable[[Gain], Mapping[str, float]]) -> Metric:
+    def read(status: Status) -> Values:
+        return {(source,): found(status.gain or Gain()).get(source, 0) for source in SOURCES}
+
+    return Metric(name, "counter", help, ("source",), read)
+
+
+def _disk_gauge(name: str, help: str, value: Callable[[DiskStatus], float]) -> Metric:
+    return _gauge(name, help, lambda status: value(status.disk) if status.disk else None)
+
+
 def _labelled_peers(status: Status) -> list[PeerStatus]:
     """Those in trouble come first, then those that blocks are loaded from."""
 
@@ -100,6 +116,13 @@ def _queues(status: Status) -> Values:
 
 
 METRICS = (
+    _gain("kvpeer_blocks_asked_total", "Blocks that engines asked for.", lambda g: g.blocks_asked),
+    _gain("kvpeer_tokens_asked_total", "Tokens that engines asked for.", lambda g: g.tokens_asked),
+    _found("kvpeer_blocks_found_total", "Blocks found, by where.", lambda g: g.blocks_found),
+    _found("kvpeer_tokens_found_total", "Tokens found, by where.", lambda g: g.tokens_found),
+    _gain(
+        "kvpeer_prefill_seconds_saved_total", "Estimated prefill saved.", lambda g: g.seconds_saved
+    ),
     Metric("kvpeer_loads_total", "counter", "Loads, by why they ended.", ("reason",), _loads),
     Metric("kvpeer_load_seconds", "histogram", "How long loads took.", (), _load_seconds),
     Metric("kvpeer_blocks_total", "counter", "Blocks moved.", ("direction",), _moved),
@@ -112,6 +135,7 @@ METRICS = (
     ),
     Metric("kvpeer_fences_total", "counter", "Fences against late writes.", ("side",), _fences),
     _counter("kvpeer_checksum_failures_total", "Blocks that arrived damaged.", "checksum_failures"),
+    _counter("kvpeer_rotten_blocks_total", "Blocks damaged in storage.", "rotten_blocks"),
     _counter("kvpeer_requests_refused_total", "Peers' requests refused.", "requests_refused"),
     _counter("kvpeer_pushes_refused_total", "Pushed hand-offs refused.", "pushes_refused"),
     _counter("kvpeer_offers_expired_total", "Offers that expired unreleased.", "offers_expired"),
@@ -137,6 +161,14 @@ METRICS = (
         lambda status: status.prefill_tokens_per_s,
     ),
     _gauge("kvpeer_attached_engines", "Engines that use this node.", lambda status: status.engines),
+    _gauge(
+        "kvpeer_evacuating", "1 while it gives its blocks away.", lambda s: int(bool(s.evacuating))
+    ),
+    _disk_gauge("kvpeer_disk_slots", "Blocks that the disk may hold.", lambda disk: disk.slots),
+    _disk_gauge("kvpeer_disk_blocks", "Blocks on the disk.", lambda disk: disk.stored),
+    _disk_gauge(
+        "kvpeer_disk_healthy", "0 if it is out of use.", lambda disk: int(not disk.trouble)
+    ),
     Metric("kvpeer_peers", "gauge", "Known peers, by state.", ("state",), _peers),
     _peer_gauge(
         "kvpeer_peer_healthy",

@@ -93,6 +93,7 @@ class Service:
             load_seconds_total=loader.total_s,
             failures=loader.failures(),
             prefill_tokens_per_s=self.policy.prefill_tokens_per_s,
+            gain=loader.tally.gain(),
         )
 
     def _peers(self) -> list[PeerStatus]:

@@ -18,7 +18,7 @@ from tiering.blocks import Blocks, Buffer, Reservation, Slots, checked_keys
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
 from tiering.load import Load, refuse_to_wait
-from tiering.loading.request import LoadRequest
+from tiering.loading.request import LoadRequest, Purpose
 from tiering.parts import Parts, assemble
 from tiering.results import LookupResult
 from tiering.service import RESET_TIMEOUT_S
@@ -26,6 +26,7 @@ from tiering.shard import groups_per_block
 from tiering.sizes import parse_size
 from tiering.store.embedded import EmbeddedLoad, EmbeddedOffer
 from tiering.store.owner import OwnPoolOwner
+from tiering.store.survey import Survey
 from transports.address import Address
 
 T = TypeVar("T")
@@ -133,15 +134,19 @@ class Tier:
         timeout_s = _checked_timeout(timeout_s, self.settings.load_timeout_s)
         return self._start(checked_keys(keys), timeout_s, hints, skip_missing)
 
-    def lookup(self, keys: Iterable[bytes], peer: str) -> Future[LookupResult]:
-        """Which of `keys` a peer holds. Nothing stays pinned there."""
-        keys, peer = checked_keys(keys), str(Address.parse(peer))
+    def lookup(
+        self, keys: Iterable[bytes], peer: str | None = None, *, fleet: bool = False
+    ) -> Future[LookupResult]:
+        """Which of `keys` a peer holds. Nothing stays pinned there.
+
+        With no `peer`, or with `fleet`, it is which of them a load would find anywhere.
+        """
+        keys, peer = checked_keys(keys), None if peer is None else str(Address.parse(peer))
         if len(keys) > MAX_KEYS:
             raise ValueError(f"a lookup may have at most {MAX_KEYS} keys")
         answer: Future[LookupResult] = Future()
         answer.set_running_or_notify_cancel()
-
-        self._look_up(keys, peer, answer)
+        self._look_up(keys, peer, fleet, answer)
         return answer
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
@@ -218,28 +223,41 @@ class Tier:
         in_turn: bool = False,
     ) -> Load:
         now, claim = self._driver.now(), remote._claim() if remote else None
-        tokens_per_key = self._block_tokens and self._block_tokens / groups_per_block(keys)
         must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
         request = LoadRequest(
-            tuple(keys), now, timeout_s, tokens_per_key, hints, claim, skip_missing
+            tuple(keys), now, timeout_s, self._tokens_per_key(keys), hints, claim, skip_missing
         )
         job, lease = self._owner.new_job(request)
         load = Load(EmbeddedLoad(self._driver, job, self._pool, lease))  # So it is never ownerless.
         self._call(partial(self._owner.start, job, must_queue))
         return load
 
-    def _look_up(self, keys: list[bytes], peer: str, answer: Future[LookupResult]) -> None:
+    def _look_up(
+        self, keys: list[bytes], peer: str | None, fleet: bool, answer: Future[LookupResult]
+    ) -> None:
+        now, timeout_s = self._driver.now(), self.settings.load_timeout_s
+        if fleet or peer is None:
+            hints, tokens_per_key = [peer] if peer else [], self._tokens_per_key(keys)
+            request = LoadRequest(
+                tuple(keys), now, timeout_s, tokens_per_key, hints, purpose=Purpose.LOOKUP
+            )
+            survey = Survey(self._pool, self._service.loader, request)
+            self._call(partial(survey.start, answer.set_result))
+            return
+
         def on_news(probe: Probe, cause: Cause | None) -> None:
             if cause:
                 hits = probe.hits if cause.reason is Reason.COMPLETE else bytes(len(keys))
                 answer.set_result(LookupResult(list(map(bool, hits)), *cause))
 
-        probe = Probe(peer, keys, self._driver.now() + self.settings.load_timeout_s, on_news)
-        self._call(partial(self._driver.node.probe, probe))
+        self._call(partial(self._driver.node.probe, Probe(peer, keys, now + timeout_s, on_news)))
 
     def _open_offer(self, id: str) -> Offer:
         remote = Remote(self.address, id)
         return Offer(self._pool, remote, EmbeddedOffer(self._driver, self._pool, id))
+
+    def _tokens_per_key(self, keys: list[bytes]) -> float | None:
+        return self._block_tokens and self._block_tokens / groups_per_block(keys)
 
     def _require_block_tokens(self) -> None:
         if self._lacks_block_tokens:

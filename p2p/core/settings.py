@@ -1,5 +1,6 @@
 """Settings, under the same names for `Tier`, vLLM's `PeerTier` and the command."""
 
+import os
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Literal
@@ -26,6 +27,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     drain_timeout_s: Seconds = 5.0
     peer_timeout_s: Seconds = 10.0
     idle_timeout_s: Seconds = 300.0
+    evacuate_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 20.0
+
+    disk: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    disk_capacity: int | str | None = None
 
     verify: bool = True
     allow_cma: bool = True
@@ -47,6 +52,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 known = [*cls.__struct_fields__, *also_known]
                 nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
                 raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
+        values = {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in values.items()}
         try:
             return msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:

@@ -14,6 +14,24 @@ class PoolStatus(Struct):
     windows_left: int | None = None  # For fences. Unknown if the transport has no windows.
 
 
+class DiskStatus(Struct):
+    slots: int
+    stored: int
+    unwritten: int  # Blocks that are waiting their turn.
+    trouble: str = ""  # Why it is out of use, if it is.
+    bytes_per_s: float | None = None
+
+
+class Gain(Struct):
+    """What engines asked for, and what was found in the "pool", on the "disk" or at a "peer"."""
+
+    blocks_asked: int = 0
+    tokens_asked: float = 0.0
+    blocks_found: dict[str, int] = {}
+    tokens_found: dict[str, float] = {}
+    seconds_saved: float = 0.0  # The estimated time to recompute those, less the time to load them.
+
+
 class PeerStatus(Struct):
     address: str
     state: str  # Its session's state, or "silent", "failing" or "closed".
@@ -42,3 +60,6 @@ class Status(Struct):
     failures: list[Failure]
     prefill_tokens_per_s: float | None = None
     engines: int | None = None  # Those attached, on a node that has a socket for them.
+    gain: Gain | None = None
+    disk: DiskStatus | None = None
+    evacuating: bool | None = None  # None from a node that is too old to list, fill or evict.

@@ -162,3 +162,20 @@ def test_slots_that_were_reserved_outside_a_with_stay_the_callers(tier):
     tier.reserve([b"never looked at"])
     [_] = tier.reserve([b"spare"]).slots
     assert put(tier, prompt("a", 4)) == 3
+
+
+def test_a_lookup_of_the_fleet_finds_blocks_wherever_they_are_and_moves_none(open_tier):
+    keys, layout = prompt("a", 6), Layout(block_bytes=4)
+    with Tier(layout, 16) as member, Tier(layout, 16) as stranger:
+        tier = open_tier(layout, 16, peers=[member.address, "127.0.0.1:1"])
+        put(tier, keys[:1])
+        put(member, [keys[1], keys[4]])
+        put(stranger, keys[2:3])
+        found = tier.lookup(keys).result(WAIT_S)
+        assert (found.reason, found.hits) == (Reason.COMPLETE, [1, 1, 0, 0, 1, 0])
+        hinted = tier.lookup(keys, stranger.address, fleet=True).result(WAIT_S)
+        assert hinted.hits == [1, 1, 1, 0, 1, 0]
+        assert tier.lookup(keys[:1]).result(WAIT_S).hits == [True]
+        assert tier.lookup(keys[5:]).result(WAIT_S).hits == [False]
+        status = tier.status()
+        assert (status.pool.stored, status.pool.pinned, status.loads) == (1, 0, {})

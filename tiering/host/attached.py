@@ -249,7 +249,9 @@ class AttachedTier(Tier):
             self._request(handle, request, load.listener)
         return Load(load)
 
-    def _look_up(self, keys: list[bytes], peer: str, answer: Future[LookupResult]) -> None:
+    def _look_up(
+        self, keys: list[bytes], peer: str | None, fleet: bool, answer: Future[LookupResult]
+    ) -> None:
         def hear(news: m.Event | Cause) -> bool:
             if isinstance(news, m.LookedUp):
                 answer.set_result(news.result)
@@ -258,7 +260,7 @@ class AttachedTier(Tier):
             return True
 
         handle = self._new_handle()
-        self._request(handle, m.LookUp(0, handle.id, keys, peer), hear)
+        self._request(handle, m.LookUp(0, handle.id, keys, peer, fleet), hear)
 
     def _open_offer(self, id: str) -> Offer:
         remote, handle = Remote(self.address, id), self._new_handle()

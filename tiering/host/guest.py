@@ -57,8 +57,8 @@ class Guest:
                 return load.progress if (load := self._find(handle, Load)) else 0
             case m.Cancel(_, handle) if load := self._find(handle, Load):
                 load.cancel()
-            case m.LookUp(_, handle, keys, peer):
-                answer = tier.lookup(keys, peer)
+            case m.LookUp(_, handle, keys, peer, fleet):
+                answer = tier.lookup(keys, peer, fleet=fleet)
                 answer.add_done_callback(lambda _: self._tell(m.LookedUp(handle, answer.result())))
             case m.OpenOffer(_, handle, id):
                 self._keep(handle, partial(tier.offer, id))

@@ -107,7 +107,8 @@ class Cancel(Request):
 class LookUp(Request):
     handle: int
     keys: Keys
-    peer: Name
+    peer: Name | None
+    fleet: bool
 
 
 class OpenOffer(Request):

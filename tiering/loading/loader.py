@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from p2p import Reason
 from p2p.interface import CANCELLED, LOAD_SECONDS_BOUNDS, Cause, Claim, Failure
+from tiering.loading.gain import Tally
 from tiering.loading.job import Job, State
-from tiering.loading.request import LoadRequest, too_large
+from tiering.loading.request import LoadRequest, Purpose, too_large
 from tiering.loading.sources import Sources
 from tiering.loading.store import Store
 from tiering.results import LoadResult
@@ -25,6 +26,7 @@ class Loader:
         self.release = release  # However a claim ends, this tells its producer.
         self.on_result: Callable[[LoadResult], None] = lambda result: None
         self._jobs: dict[Job, None] = {}
+        self.tally = Tally(sources.policy)
         self.reasons: Counter[str] = Counter()
         self.buckets = [0] * (len(LOAD_SECONDS_BOUNDS) + 1)
         self.total_s = 0.0
@@ -57,8 +59,11 @@ class Loader:
 
     def _ended(self, job: Job, result: LoadResult) -> None:
         self._jobs.pop(job, None)
+        if job.request.purpose is not Purpose.ENGINE:
+            return
         if job.request.claim:
             self.release(job.request.claim)
+        self.tally.add(result, job.request.tokens_per_key)
         self.reasons[result.reason.value] += 1
         self.buckets[bisect_left(LOAD_SECONDS_BOUNDS, result.seconds)] += 1
         self.total_s += result.seconds

@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from p2p import Settings
 from p2p.interface import TURN_KEYS, Claim
+
+
+class Purpose(Enum):
+    """Only an engine's loads are counted, and only they and lookups search the fleet."""
+
+    ENGINE = auto()
+    LOOKUP = auto()
+    LENDING = auto()  # From the disk, for a peer that has asked.
+    COPY = auto()  # From one peer, in the background.
 
 
 @dataclass(eq=False)
@@ -18,6 +28,7 @@ class LoadRequest:
     hints: Sequence[str] = ()
     claim: Claim | None = None  # Set for a hand-off.
     skip_missing: bool = False  # Blocks are of use after a gap too, as with a sliding window.
+    purpose: Purpose = Purpose.ENGINE
     distinct: tuple[bytes, ...] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -160,7 +160,7 @@ class OwnPoolOwner:
         tables = {"loads": len(self._loader) - queued, "queued_handoffs": queued}
         tables |= {"incoming_blocks": len(self._incoming), "taken_slots": counts.taken}
         status = self._service.status(counts.pinned, counts.stored, tables)
-        status.engines = self.engines
+        status.engines, status.evacuating = self.engines, False
         return status
 
     # Admission
