@@ -14,15 +14,37 @@ KEEPS_GIL_BYTES = 64 << 10
 GIL_WAIT_S = 0.003
 
 
-def checksums(
+UNKNOWN = 0  # In a table of kept sums. A block whose sum is truly 0 is only summed again.
+
+
+def sums_of(
     pool: memoryview, block_bytes: int, keys: Sequence[bytes], slots: Sequence[int]
-) -> bytes:
-    """Eight little-endian bytes for each block."""
+) -> list[int]:
     blank = memoryview(bytes(block_bytes if BLANK in slots else 0))
-    blocks = (blank if s == BLANK else pool[s * block_bytes : (s + 1) * block_bytes] for s in slots)
-    seeds = map(xxh3_64_intdigest, keys)
+    blocks = [blank if s == BLANK else pool[s * block_bytes : (s + 1) * block_bytes] for s in slots]
     digest = xxh3_64_intdigest if block_bytes <= KEEPS_GIL_BYTES else _LargeBlocks().digest
-    return struct.pack(f"<{len(keys)}Q", *map(digest, blocks, seeds))
+    return list(map(digest, blocks, map(xxh3_64_intdigest, keys)))
+
+
+def completed(
+    known: list[int],
+    pool: memoryview,
+    block_bytes: int,
+    keys: Sequence[bytes],
+    slots: Sequence[int],
+) -> list[int]:
+    """`known` with its gaps filled. A kept sum is never replaced, or rot would pass for good."""
+    if UNKNOWN not in known:
+        return known
+    if not any(known):
+        return sums_of(pool, block_bytes, keys, slots)
+    gaps = [at for at, sum in enumerate(known) if sum == UNKNOWN]
+    fresh = iter(sums_of(pool, block_bytes, [keys[at] for at in gaps], [slots[at] for at in gaps]))
+    return [sum or next(fresh) for sum in known]
+
+
+def on_the_wire(sums: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(sums)}Q", *sums)
 
 
 class _LargeBlocks:

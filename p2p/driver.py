@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from p2p.checksums import checksums
+from p2p.checksums import UNKNOWN, completed, on_the_wire
 from p2p.core.clock import Action, Clock, Timer
 from p2p.core.effects import (
     Call,
@@ -155,7 +155,9 @@ class Driver(ABC):
             if isinstance(event, Lost):
                 self._arrivals.append(partial(node.lost, event))
             else:
-                self._arrivals.append(partial(node.receive, event.sender, event.frame))
+                self._arrivals.append(
+                    partial(node.receive, event.sender, event.frame, event.origin)
+                )
 
     def _apply_effects(self) -> None:
         effects = self.node.context.effects
@@ -217,16 +219,24 @@ class Driver(ABC):
         self.node.completed(news)
 
     def _sum(self, request: Checksum) -> None:
-        block_bytes = self.node.context.endpoint.block_len
+        """The slots are pinned or taken until the reply, so their sums are ours to set."""
+        block_bytes, slots = self.node.context.endpoint.block_len, request.slots
+        kept = None if BLANK in slots else self.node.owner.sums
+        known = [kept[s] for s in slots] if kept and request.is_stored else [UNKNOWN] * len(slots)
+        unknown = known.count(UNKNOWN)
 
         def compute() -> bytes | None:
             try:
-                return checksums(self._pool, block_bytes, request.keys, request.slots)
+                sums = completed(known, self._pool, block_bytes, request.keys, slots)
             except Exception as error:
                 self.call(partial(self.report_bug, error))
                 return None
+            if kept and unknown:
+                for slot, sum in zip(slots, sums, strict=True):
+                    kept[slot] = sum
+            return on_the_wire(sums)
 
-        if len(request.slots) * block_bytes <= INLINE_CHECKSUM_BYTES:
+        if unknown * block_bytes <= INLINE_CHECKSUM_BYTES:
             request.reply(compute())
         else:
             self.in_background(lambda: self.call(partial(request.reply, compute())), urgent=True)

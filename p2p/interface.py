@@ -5,17 +5,26 @@ driver's thread it then asks the `Node` to `probe` and `fetch`, and sets `Timer`
 clocks. `import-linter` keeps `tiering` out of everything else. These names are not public.
 """
 
+from p2p.checksums import UNKNOWN, completed, sums_of
+from p2p.core.admin import Caller
 from p2p.core.clock import Timer
-from p2p.core.effects import Context, Find, Unpin
-from p2p.core.health import Peer, Trouble
+from p2p.core.effects import NO_ROOM, Context, Find, Unpin
+from p2p.core.health import Meter, Peer, Trouble
 from p2p.core.layout import TABLE_SUFFIX, abridged, digest, table
 from p2p.core.log import logger, printable
 from p2p.core.messages import (
     LONGEST_S,
+    MAX_ENTRIES,
     MAX_ID_CHARS,
     MAX_KEY_BYTES,
     MAX_KEYS,
     MAX_READERS,
+    AdminReply,
+    AdminRequest,
+    Entry,
+    Evict,
+    Fill,
+    ListBlocks,
 )
 from p2p.core.node import Node, PoolOwner
 from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
@@ -26,15 +35,18 @@ from p2p.discovery import Discovery, open_discovery
 from p2p.discovery.contract import Selective
 from p2p.discovery.replicas import finding_replicas
 from p2p.driver import Driver
+from p2p.permission import objection_to
 from p2p.promise import Promise
 from p2p.threaded import ThreadedDriver
+from p2p.workers import Workers
 
 __all__ = [
-    "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ID_CHARS", "MAX_KEYS",
-    "MAX_KEY_BYTES", "MAX_READERS", "MISS", "TABLE_SUFFIX", "TURN_KEYS", "Cause", "Claim",
-    "Context", "Discovery", "DiskStatus", "Driver", "Failure", "Fetch", "Find", "Gain",
-    "Node", "Peer", "PeerStatus",
-    "PoolOwner", "PoolStatus", "Probe", "Promise", "Recent", "Selective", "ThreadedDriver", "Timer",
-    "Trouble", "Unpin", "abridged", "digest", "finding_replicas", "logger", "open_discovery",
-    "printable", "table",
+    "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ENTRIES", "MAX_ID_CHARS",
+    "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "NO_ROOM", "TABLE_SUFFIX", "TURN_KEYS",
+    "UNKNOWN", "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
+    "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
+    "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
+    "Promise", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble", "Unpin", "Workers",
+    "abridged", "completed", "digest", "finding_replicas", "logger", "objection_to",
+    "open_discovery", "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -57,6 +57,10 @@ def data_interface(settings: Settings) -> str | None:
     return None if interface == "lo" else interface  # A routed IP on `lo` may come in by any.
 
 
+def has_secret(settings: Settings) -> bool:
+    return settings.secret_file is not None or SECRET_VARIABLE in os.environ
+
+
 def _read_secret(settings: Settings) -> bytes | None:
     if settings.secret_file is not None:
         source = f"secret_file {settings.secret_file!r}"

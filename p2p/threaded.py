@@ -1,20 +1,22 @@
 """The driver on threads of its own, against the real clock."""
 
 import math
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
 
 from p2p.core.layout import Layout
 from p2p.core.node import PoolOwner
 from p2p.core.settings import Settings
 from p2p.driver import Driver
+from p2p.workers import Workers
 from transports import ControlLink, DataTransport
 from transports.descriptors import room_for_peers
 
-CHECKSUM_THREADS = 2  # One for each writer.
+# One core sums about 7 GB/s, so eight keep up with a link of 400 Gbit/s.
+CHECKSUM_THREADS = min(max(len(os.sched_getaffinity(0)), 2), 8)
 AFTER_A_BUG_S = 0.001  # So that a bug that repeats does not take a whole core.
 
 
@@ -30,9 +32,8 @@ class ThreadedDriver(Driver):
         super().__init__(link, transport, pool, layout, settings, secrets.randbits(62))
         self.node.context.has_descriptors = lambda: room_for_peers(settings.num_threads) > 0
         self._is_running = True
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._loop = _thread("driver", self._run)
-        self._workers = [_thread("checksums", self._work) for _ in range(CHECKSUM_THREADS)]
+        self._workers = Workers("checksums", CHECKSUM_THREADS)
         self._long_job: threading.Thread | None = None
 
     def now(self) -> float:
@@ -44,24 +45,21 @@ class ThreadedDriver(Driver):
 
     def in_background(self, job: Callable[[], None], urgent: bool) -> None:
         if urgent:
-            self._jobs.put(job)
+            self._workers.put(job)
         else:
             self._long_job = _thread("fence", job)
             self._long_job.start()
 
     def start(self, owner: PoolOwner) -> None:
         super().start(owner)
-        for thread in (self._loop, *self._workers):
-            thread.start()
+        self._loop.start()
 
     def close(self) -> None:
         self._is_running = False
         self.link.wake()
-        for _ in self._workers:
-            self._jobs.put(None)
-        for thread in (self._loop, *self._workers):
-            if thread.is_alive():
-                thread.join()
+        if self._loop.is_alive():
+            self._loop.join()
+        self._workers.close()
         if self._long_job:
             self._long_job.join()
         super().close()
@@ -75,10 +73,6 @@ class ThreadedDriver(Driver):
                 step_at = self.now() + AFTER_A_BUG_S
             if (wait_s := step_at - self.now()) > 0:
                 self.link.wait(None if wait_s == math.inf else wait_s)
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            job()
 
 
 def _thread(name: str, run: Callable[[], None]) -> threading.Thread:

@@ -6,6 +6,7 @@ from tiering.handoff import Offer, Remote
 from tiering.host.attached import attach
 from tiering.keys import Model
 from tiering.load import Load
+from tiering.moving.mover import Moved
 from tiering.params import Params, parse_params
 from tiering.parts import Parts
 from tiering.ranks import RankLoad, Ranks
@@ -20,6 +21,7 @@ __all__ = [
     "LoadResult",
     "LookupResult",
     "Model",
+    "Moved",
     "Offer",
     "Params",
     "Parts",

@@ -10,7 +10,7 @@ from typing import TypeVar
 from p2p import Status
 from p2p.interface import Discovery, Driver, PeerStatus, PoolStatus, Promise, Selective, Trouble
 from tiering.loading.loader import Loader
-from tiering.loading.sources import Sources
+from tiering.loading.sources import DISK, Sources
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Service:
         self.loader = Loader(self.sources, self.node.release)
         self._closing = threading.Lock()  # Taken once, and never given back.
         self._roll_call_at = -math.inf
+        self.is_evacuating = False
 
     # From any thread
 
@@ -94,6 +95,7 @@ class Service:
             failures=loader.failures(),
             prefill_tokens_per_s=self.policy.prefill_tokens_per_s,
             gain=loader.tally.gain(),
+            evacuating=self.is_evacuating,
         )
 
     def _peers(self) -> list[PeerStatus]:
@@ -102,6 +104,7 @@ class Service:
         members = set(map(health.of, names))
         rows = {p.address: PeerStatus(p.address, "closed") for p in health.all()}
         rows = {name: row for name, row in rows.items() if not self.node.is_self(name)}
+        rows.pop(DISK, None)
         if isinstance(self.discovery, Selective):
             for name, detail in self.discovery.refusals().items():
                 rows[name] = PeerStatus(name, "refused", detail=detail)

@@ -19,6 +19,10 @@ from tiering.handoff import Offer, Remote
 from tiering.keys import Model
 from tiering.load import Load, refuse_to_wait
 from tiering.loading.request import LoadRequest, Purpose
+from tiering.moving.desk import Desk
+from tiering.moving.evacuation import evacuate
+from tiering.moving.mover import Moved
+from tiering.moving.own import OwnBlocks
 from tiering.parts import Parts, assemble
 from tiering.results import LookupResult
 from tiering.service import RESET_TIMEOUT_S
@@ -26,6 +30,7 @@ from tiering.shard import groups_per_block
 from tiering.sizes import parse_size
 from tiering.store.embedded import EmbeddedLoad, EmbeddedOffer
 from tiering.store.owner import OwnPoolOwner
+from tiering.store.storage import Storage
 from tiering.store.survey import Survey
 from transports.address import Address
 
@@ -35,7 +40,7 @@ DEFAULT_CAPACITY = "1GiB"
 
 
 class Tier:
-    """Thread-safe. Only `clear`, `close` and a result's own methods wait on the network."""
+    """Thread-safe. Only `clear`, `evacuate`, `close` and a result's methods wait on peers."""
 
     def __init__(
         self,
@@ -58,12 +63,19 @@ class Tier:
         self._lacks_block_tokens = self._block_tokens is None  # Until that has been said.
         if self.settings.prefill_tokens_per_s:
             self._require_block_tokens()
-        self._service = service = assemble(
-            parts, self.settings, pool.memory.data, block_bytes, lambda: layout, pool.keys
-        )
-        pool.on_stored, pool.on_evicted = service.discovery.stored, service.discovery.evicted
+        self._storage = storage = Storage(pool, layout, self.settings)
+        try:
+            self._service = service = assemble(
+                parts, self.settings, pool.memory.data, block_bytes, lambda: layout, storage.keys
+            )
+        except BaseException:
+            storage.close()
+            raise
+        storage.on_stored, storage.on_evicted = service.discovery.stored, service.discovery.evicted
         self._driver = service.driver
-        self._owner = OwnPoolOwner(service, pool)
+        self._owner = OwnPoolOwner(service, storage)
+        self._blocks = OwnBlocks(service, self._owner, storage, layout)
+        self._desk = Desk(service, self._blocks)
         self._closing = threading.Lock()
         self._is_closed = False
         self._driver.start(self._owner)
@@ -196,19 +208,32 @@ class Tier:
     def clear(self) -> None:
         """Cancel every load and offer and forget every block. No peer writes here afterwards."""
         refuse_to_wait(self._driver.is_current_thread, "clear it")
-        done = self._while_open(partial(self._service.reset, self._pool.clear))
+        done = self._while_open(partial(self._service.reset, self._storage.clear))
         try:
             done.wait(RESET_TIMEOUT_S)
         except TimeoutError:
-            self._pool.clear()  # What is still pinned or in quarantine stays so.
+            self._storage.clear()  # What is still pinned or in quarantine stays so.
+        self._storage.flush(RESET_TIMEOUT_S)
+
+    def evacuate(self, timeout_s: float | None = None) -> Moved:
+        """Before closing, give the blocks that only this tier holds to its `peers`."""
+        timeout_s = _checked_timeout(timeout_s, self.settings.evacuate_timeout_s)
+        refuse_to_wait(self._driver.is_current_thread, "evacuate it")
+        self._while_open(lambda: None)
+        return evacuate(self._service, self.layout, self._storage.ranked, timeout_s)
 
     def close(self) -> None:
         """In a forked child this does nothing, since the node is the parent's."""
         if self._pool.home.is_here:
             refuse_to_wait(self._driver.is_current_thread, "close it")
             with self._closing:
-                self._is_closed = True
-            self._service.close()
+                was_closed, self._is_closed = self._is_closed, True
+            try:
+                self._service.close()
+            finally:
+                if not was_closed:
+                    self._desk.close()
+                    self._owner.close()
             atexit.unregister(self.close)
 
     # What an attached tier does otherwise

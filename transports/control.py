@@ -4,7 +4,7 @@ Frames to one peer arrive in order, but some may be lost when a connection break
 a peer under the name that the peer advertises, which need not be the name it was dialled by.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
@@ -18,6 +18,7 @@ OUT_OF_DESCRIPTORS = (
 class Received:
     sender: str
     frame: bytes
+    origin: str = field(default="", compare=False)  # The IP that it came from, if that is known.
 
 
 class Loss(Enum):

@@ -23,6 +23,7 @@ _LONGEST_WAIT_S = 5.0
 inherited: list[object] = []  # The owners that were open when an ancestor forked.
 _owners: WeakKeyDictionary[object, Mapping[int, str]] = WeakKeyDictionary()
 _ranges: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
+_locked_files: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 _channels_at_fork: set[str] = set()
 _gate = threading.RLock()  # Held during a fork.
 _holders: list[threading.Event] = []
@@ -70,10 +71,16 @@ def keep_from_children(owner: object, descriptors: Mapping[int, str]) -> None:
     _owners[owner] = descriptors
 
 
+def keep_lock_from_children(owner: object, fd: int) -> None:
+    """A child's copy would hold the file's `flock` after this process has died."""
+    _locked_files[owner] = fd
+
+
 def forget(owner: object) -> None:
     """It has closed its descriptors, or unmapped its range."""
     _owners.pop(owner, None)
     _ranges.pop(owner, None)
+    _locked_files.pop(owner, None)
 
 
 @contextlib.contextmanager
@@ -122,6 +129,8 @@ def _in_child() -> None:
         if not getattr(owner, "closed", False):
             blank(start, size)
     _ranges.clear()
+    while _locked_files:
+        os.close(_locked_files.popitem()[1])
     if _owners:
         epolls, channels = _survey()
         _owners.clear()

@@ -18,6 +18,7 @@ from transports.ordered import Receive
 P = ParamSpec("P")
 
 Unpin = Callable[[], None]
+NO_ROOM = -3  # In place of a slot: the block is on the disk, and the pool has no room for it now.
 
 
 @dataclass(slots=True)
@@ -35,12 +36,14 @@ class HangUp:
 class Find:
     """Ask the pool's owner for blocks. It replies once, on the driver's thread, now or later.
 
-    The reply has a slot or None for each key and, if anything was pinned, the way to unpin it.
+    The reply has a slot, None or `NO_ROOM` for each key and, if anything was pinned, the way to
+    unpin it.
     """
 
     keys: Sequence[bytes]
     pin: bool
     reply: Callable[[Sequence[int | None], Unpin | None], None]
+    is_use: bool = True  # A background copy does not make a block any more valuable.
 
 
 @dataclass(slots=True)
@@ -50,6 +53,7 @@ class Checksum:
     keys: Sequence[bytes]
     slots: Sequence[int]
     reply: Callable[[bytes | None], None]
+    is_stored: bool = False  # The sums that were kept when the blocks were stored will do.
 
 
 @dataclass(slots=True)
@@ -110,6 +114,7 @@ class Context:
     awake: Clock = field(default_factory=Clock)
     is_behind: bool = False  # Messages have arrived that are yet to be read.
     fence_by: float = math.inf  # During a reset, when to stop waiting for writes to end.
+    foreground_at: float = -math.inf  # When blocks last moved for anything but a background copy.
     # Two questions that only the driver can answer.
     has_descriptors: Callable[[], bool] = lambda: True  # Enough for one more peer.
     needs_new_window: Callable[[], bool] = lambda: False  # No new peer can reach this one.

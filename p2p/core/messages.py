@@ -23,6 +23,7 @@ MAX_READERS = 1024
 MAX_NUMBER = (1 << 63) - 1
 LONGEST_S = 86_400.0
 CHECKSUM_BYTES = 8
+MAX_ENTRIES = 1 << 16  # In one message, which they fill to at most a half.
 
 # What a server takes from one client at once. The keys bound that client's pins too.
 MAX_ROUNDS_PER_PEER = 2048
@@ -36,7 +37,8 @@ Size = Annotated[int, Meta(ge=1, le=MAX_NUMBER)]
 Seconds = Annotated[float, Meta(ge=0, le=LONGEST_S)]
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
 Text = Annotated[str, Meta(max_length=MAX_FIELD_CHARS)]
-Keys = Annotated[list[Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]], Meta(max_length=MAX_KEYS)]
+Key = Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]
+Keys = Annotated[list[Key], Meta(max_length=MAX_KEYS)]
 Metadata = Annotated[bytes, Meta(max_length=1 << 20)]
 
 
@@ -103,6 +105,7 @@ class Lookup(RoundMessage, tag="lookup"):
     keys: Keys
     round_seq: Number
     pin: bool = True
+    damaged: bool = False  # These failed their checksums, so the server should check its own.
 
 
 class LookupResp(RoundMessage, tag="lookup_resp"):
@@ -123,6 +126,7 @@ class FetchBlocks(RoundMessage, tag="fetch"):
     verify: bool = False
     offer: Id | None = None  # Wait for this hand-off's blocks, if they are not there yet.
     window: Window | None = None  # Replaces the one in `connect`, after a fence.
+    background: bool = False  # A copy, which does not count as a use of the blocks.
 
 
 class SliceDone(RoundMessage, tag="slice_done"):
@@ -194,6 +198,64 @@ class Announce(RoundMessage, tag="announce"):
     count: Annotated[int, Meta(ge=1, le=MAX_KEYS)]
 
 
+class Entry(Struct, array_like=True, gc=False):
+    """A block that a node holds, and how valuable it is."""
+
+    key: Key
+    parent: Key | None  # The block before it in its prompt.
+    used_at: Number  # The last use of it or of one that extends it, in microseconds since 1970.
+
+
+Entries = Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
+
+
+class AdminRequest(Message):
+    """It needs no session, since the two nodes may not share a layout. It gets one reply."""
+
+    id: Id
+
+
+class ListBlocks(AdminRequest, tag="list"):
+    """A page of what a node holds: the most valuable first, and heads before tails."""
+
+    listing: Id  # The asker's name for the list, which is made for the page that starts at 0.
+    start: Number
+    count: Annotated[int, Meta(ge=1, le=MAX_ENTRIES)]
+
+
+class Fill(AdminRequest, tag="fill"):
+    """Load these from `source` in the background. With none, only say whether that would do."""
+
+    source: Id
+    layout: Layout
+    entries: Entries
+    timeout_s: Seconds
+    evacuation: bool = False
+
+
+class Evict(AdminRequest, tag="evict"):
+    keys: Keys = []  # These, and all that extends them.
+    unused_for_s: Annotated[float, Meta(ge=0)] | None = None
+    everything: bool = False
+
+
+class AdminReply(Message, tag="admin_reply"):
+    id: Id
+    reason: Id = ""  # Why it was refused, or fell short.
+    detail: Text = ""
+    entries: Entries = []  # Those listed, or the first of those evicted.
+    total: Number = 0  # Blocks in the whole list, or evicted.
+    held: Number = 0  # How many of a fill's entries, from the first, are now there.
+    fetched: Number = 0
+    room: Number = 0  # Unused slots.
+    busy: bool = False  # It has loads to run or to serve, which come first.
+    again: bool = False  # It is starting afresh with the fill's layout, so ask again.
+
+    def cause(self, node: str) -> Cause:
+        reason = _FAILURES.get(self.reason, Reason.TRANSFER_FAILED)
+        return Cause(reason, f"{node}: {printable(self.detail) or reason}")
+
+
 class BadRequest(RoundMessage, tag=""):
     """Never sent: a lookup or fetch that broke a bound, with enough left of it to refuse it."""
 
@@ -226,6 +288,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Connect | ConnectAck | Disconnect | Described
     | Lookup | LookupResp | FetchBlocks | SliceDone | Failing | TransferDone
     | AbortFetch | AbortAck | Working | Keep | Release | Push | Announce
+    | ListBlocks | Fill | Evict | AdminReply
 )  # fmt: skip
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
 

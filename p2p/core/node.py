@@ -1,12 +1,14 @@
 """One node: both roles over one table of sessions, as the driver and the pool's owner see it."""
 
 import math
+from array import array
 from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
 
 from p2p.core import stock
+from p2p.core.admin import Admin, Caller
 from p2p.core.client.fetcher import Fetcher
 from p2p.core.client.liveness import Liveness
 from p2p.core.client.notices import Notices
@@ -17,6 +19,8 @@ from p2p.core.effects import Context, Find, HangUp, Send, Unpin
 from p2p.core.layout import Layout
 from p2p.core.messages import (
     AbortFetch,
+    AdminReply,
+    AdminRequest,
     Announce,
     BadRequest,
     Connect,
@@ -36,7 +40,7 @@ from p2p.core.messages import (
 )
 from p2p.core.ordering import ReceiveOrder
 from p2p.core.reasons import CANCELLED, Cause, Reason
-from p2p.core.requests import Claim, Fetch, Probe
+from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe
 from p2p.core.server.server import Server
 from p2p.core.session.session import Session, State
 from p2p.core.session.table import Sessions
@@ -51,7 +55,13 @@ RESET_POLL_S = 0.005
 class PoolOwner(Protocol):
     """It is called on the driver's thread, and must not wait."""
 
+    # The checksum kept for each slot, if any are. The owner clears it when the slot is refilled.
+    sums: "array[int] | None"
+
     def find(self, request: Find) -> None: ...
+
+    def recheck(self, keys: list[bytes]) -> None:
+        """A peer found these damaged. Stop serving those that no longer match their kept sums."""
 
     def accept_push(self, claim: Claim, keys: list[bytes]) -> Fetch | None:
         """Slots for a pushed hand-off, or None to refuse it."""
@@ -74,6 +84,7 @@ class Node:
         self._server = Server(context)
         self.offers = self._server.offers
         self._receives = ReceiveOrder(context, self._fetcher.receive)
+        self.admin = Admin(context, self.sessions)
         self._resets: list[Callable[[], None]] = []
 
     # As a client
@@ -151,6 +162,7 @@ class Node:
         self._resets.append(on_done)
         self.context.fence_by = min(self.context.fence_by, self.context.now + RESET_GRACE_S)
         self._prober.end_all(CANCELLED)
+        self.admin.end_all(CANCELLED)
         self._fetcher.stop_all(CANCELLED)
         self._server.drain_all()
         self._finish_resets()
@@ -187,11 +199,12 @@ class Node:
             "server_rounds": self._server.rounds,
             "offers": len(self.offers),
             "receives": len(self._receives),
+            "admin_requests": len(self.admin),
         }
 
     # What the driver brings
 
-    def receive(self, sender: str, frame: bytes) -> None:
+    def receive(self, sender: str, frame: bytes, origin: str = "") -> None:
         try:
             message = decode(frame)
         except WireError as error:
@@ -199,6 +212,8 @@ class Node:
             return
         if isinstance(message, Connect) and message.kvpeer and message.kvpeer.inquiry:
             self._answer_inquiry(sender)
+        elif isinstance(message, AdminRequest | AdminReply):
+            self.admin.receive(Caller(sender, origin), message)
         elif session := self.sessions.receive(sender, message):
             self._route(session, message)
         elif isinstance(message, Announce):
@@ -206,6 +221,7 @@ class Node:
 
     def lost(self, event: Lost) -> None:
         self.sessions.lost(event, self._server.is_working_for)
+        self.admin.lost(event)
 
     def completed(self, completion: Completion) -> None:
         self._server.completed(completion)
@@ -213,6 +229,8 @@ class Node:
 
     def _route(self, session: Session, message: Message) -> None:
         match message:
+            case Lookup(damaged=True):
+                self.context.call(self.owner.recheck, message.keys[:TURN_KEYS])
             case Lookup():
                 self._server.look_up(session, message)
             case FetchBlocks():

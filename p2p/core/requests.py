@@ -49,6 +49,7 @@ class Fetch:
     deadline_at: float
     listener: FetchListener
     offer: str | None = None  # For a hand-off: wait for the producer's blocks under this id.
+    is_background: bool = False  # A copy, which no engine is waiting for.
 
 
 @dataclass(frozen=True)

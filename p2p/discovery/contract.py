@@ -34,3 +34,11 @@ class Selective(Protocol):
 
     def refusals(self) -> dict[str, str]:
         """Those left out lately, each with the reason. Never blocks."""
+
+
+@runtime_checkable
+class Vouching(Protocol):
+    """A discovery whose `members` are not all who belong to the fleet."""
+
+    def vouched_for(self, name: str) -> list[str]:
+        """Other members that a node called `name` may be. This may wait."""

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ Resolver = Callable[[str], list[str]]
 
 RESOLVE_EVERY_S = 2.0  # Under the 5 s for which a cluster's DNS usually caches an answer.
 STARTUP_WAIT_S = 2.0  # The first load should have members, but a dead resolver must not stop us.
+# Kubernetes takes a pod out of DNS as it begins to stop, which is when it evacuates.
+REMEMBER_S = 300.0
 
 
 class DnsDiscovery(StaticDiscovery):
@@ -27,10 +30,14 @@ class DnsDiscovery(StaticDiscovery):
         self._own = own
         self._own_ips = [] if own.ip is None else [str(own.ip)]
         self._resolve = resolve
+        self._seen_at: dict[str, float] = {}
         self._tried = threading.Event()
         self._closed = threading.Event()
         threading.Thread(target=self._follow, name="kvpeer-dns", daemon=True).start()
         self._tried.wait(STARTUP_WAIT_S)
+
+    def vouched_for(self, name: str) -> list[str]:
+        return list(self._seen_at)
 
     def close(self) -> None:
         """Does not wait for the thread, since a resolver cannot be interrupted."""
@@ -41,7 +48,9 @@ class DnsDiscovery(StaticDiscovery):
         while not self._closed.is_set():
             try:
                 self._members = self._resolve_members()
-                failing = False
+                now, failing = time.monotonic(), False
+                lately = {m: at for m, at in self._seen_at.items() if now < at + REMEMBER_S}
+                self._seen_at = lately | dict.fromkeys(self._members, now)
             except (OSError, ValueError) as error:
                 if not failing:
                     log.warning(

@@ -91,6 +91,11 @@ class RedisDiscovery:
     def members(self) -> list[str]:
         return self._directory.known()
 
+    def vouched_for(self, name: str) -> list[str]:
+        with suppress(StoreError):
+            return list(self._store.leased([name]))
+        return []
+
     def refusals(self) -> dict[str, str]:
         return self._directory.statement.refusals()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from p2p.checksums import checksums
+from p2p.checksums import on_the_wire, sums_of
 from p2p.core import messages
 from p2p.core.settings import Settings
 
@@ -41,7 +41,7 @@ def test_every_kind_of_message_is_recorded_and_documented():
 )
 def test_checksums_stay_the_same(block_bytes, expected):
     pool = memoryview(bytes(range(256)) * 8192)
-    assert checksums(pool, block_bytes, [b"a", b"b"], [1, 0]).hex() == expected
+    assert on_the_wire(sums_of(pool, block_bytes, [b"a", b"b"], [1, 0])).hex() == expected
 
 
 def test_the_reference_has_every_setting_with_its_default():

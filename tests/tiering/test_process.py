@@ -148,13 +148,13 @@ def test_a_load_can_be_awaited(tier, server):
 @pytest.mark.parametrize("block_bytes", [64, 1 << 20], ids=["inline", "on_a_worker"])
 @pytest.mark.parametrize("failing_call", [1, 2], ids=["server", "client"])
 def test_a_bug_in_summing_ends_the_load_and_spares_the_next(monkeypatch, block_bytes, failing_call):
-    calls, checksums = [], driver.checksums
+    calls, checksums = [], driver.completed
 
     def fail_once(*arguments):
         calls.append(None)
         return 1 / 0 if len(calls) == failing_call else checksums(*arguments)
 
-    monkeypatch.setattr(driver, "checksums", fail_once)
+    monkeypatch.setattr(driver, "completed", fail_once)
     with Tier(Layout(block_bytes), "4MiB") as there, Tier(Layout(block_bytes), "4MiB") as here:
         there.put([b"k"], [bytes(block_bytes)])
         reasons = [here.load([b"k"], there.address).result().reason for _ in range(2)]

@@ -68,7 +68,7 @@ def without_the_fence(patch):
 
 
 def without_checksums(patch):
-    patch.setattr(driver, "checksums", lambda pool, size, keys, slots: bytes(8 * len(keys)))
+    patch.setattr(driver, "on_the_wire", lambda sums: bytes(8 * len(sums)))
 
 
 def without_finalize_once(patch):

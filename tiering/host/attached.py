@@ -18,9 +18,10 @@ from tiering.host.connection import NO_NODE, Connection, Handle
 from tiering.keys import Model
 from tiering.load import Load, refuse_to_wait
 from tiering.loading.request import too_large
+from tiering.moving.mover import Moved
 from tiering.results import LoadResult, LookupResult
 from tiering.store.index import Parents
-from tiering.store.pool import turns
+from tiering.store.shelf import turns
 from tiering.tier import Tier
 
 NOWHERE = "127.0.0.1:0"  # The address before any node has answered. Dialling it fails at once.
@@ -217,6 +218,11 @@ class AttachedTier(Tier):
         refuse_to_wait(self.attachment.is_current_thread, "clear it")
         if connection := self._open_connection():
             connection.call(m.Clear(0))
+
+    def evacuate(self, timeout_s: float | None = None) -> Moved:
+        """The node outlives this engine, so no block needs to move."""
+        self._open_connection()
+        return Moved()
 
     def close(self) -> None:
         """Detach. The node keeps the blocks."""

@@ -12,7 +12,8 @@ from p2p.interface import MAX_KEYS
 from tiering.handoff import Offer
 from tiering.host import messages as m
 from tiering.load import Load
-from tiering.store.pool import Lease, Pool
+from tiering.store.pool import Pool
+from tiering.store.shelf import Lease
 from tiering.tier import Tier
 
 T = TypeVar("T", Lease, Load, Offer)

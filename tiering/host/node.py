@@ -21,51 +21,11 @@ from p2p.interface import TURN_KEYS, logger, printable
 from tiering.host import messages as m
 from tiering.host.channel import Channel, new_socket, packets
 from tiering.host.guest import Guest
-from tiering.parts import Parts
-from tiering.store.pool import KeysListener, Pool
-from tiering.tier import Tier
+from tiering.host.keeper import Keeper, SharedTier
 
 MAX_CONNECTIONS = 1024  # Each has two threads. A host has a few engines, with a few workers each.
 HELLO_TIMEOUT_S = 10.0
 MAX_EVENTS = 1 << 17  # Two for each handle. An engine that reads none of them is not served.
-
-# Until its first engine attaches, a node answers under this layout, which matches no other.
-NO_MODEL = Layout(64, "none yet", "", {"model": "(no engine has attached)", "tokens_per_key": "1"})
-
-
-class SharedTier(Tier):
-    """A tier whose pool is a file in memory, which other processes can be given."""
-
-    def __init__(self, layout: Layout, capacity: int, **settings: Any) -> None:
-        self.fd = os.memfd_create("kvpeer-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            super().__init__(layout, capacity, parts=Parts(pool=self._open_pool), **settings)
-        except BaseException:
-            os.close(self.fd)
-            raise
-        self.pool = self._pool
-        self._owner.engines = 0
-        self.on_evicted: KeysListener = lambda keys: None
-        self.pool.on_evicted = self._evicted
-
-    def _evicted(self, keys: Sequence[bytes]) -> None:
-        self._service.discovery.evicted(keys)
-        self.on_evicted(keys)
-
-    def _open_pool(self, num_slots: int, block_bytes: int) -> Pool:
-        os.ftruncate(self.fd, num_slots * block_bytes)
-        # An engine that shrank it would crash the node and its neighbours.
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
-        return Pool(num_slots, block_bytes, self.fd)
-
-    def count_engines(self, count: int) -> None:
-        self._owner.engines = count
-
-    def close(self) -> None:
-        super().close()
-        if self.fd >= 0:
-            os.close(self.fd)
-            self.fd = -1
 
 
 @dataclass(eq=False)
@@ -105,14 +65,13 @@ class HostNode:
         **settings: Any,
     ) -> None:
         """With no `layout` it takes the first engine's. Engines can attach after `start`."""
-        self._capacity, self._settings = capacity, settings
         self._lock = threading.Condition()  # It is notified when an engine attaches.
         self._attachments: set[_Attachment] = set()
         self._connections: set[socket.socket] = set()
         self._is_closed = False
         with ExitStack() as stack:
             self._listener = _listen(Path(path), mode, stack)
-            self.tier = SharedTier(layout or NO_MODEL, capacity if layout else 64, **settings)
+            self._keeper = Keeper(capacity, layout, **settings)
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -121,11 +80,15 @@ class HostNode:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def tier(self) -> SharedTier:
+        return self._keeper.tier
+
     def start(self) -> None:
         _spawn("listener", self._accept)
 
     def status(self) -> Status:
-        return self.tier.status()
+        return self._keeper.status()
 
     def close(self) -> None:
         with self._lock:
@@ -133,7 +96,7 @@ class HostNode:
             for connection in (self._listener, *self._connections):
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
-        self.tier.close()
+        self._keeper.close()
         self._cleanup.close()
 
     def _accept(self) -> None:
@@ -184,13 +147,13 @@ class HostNode:
             raise ValueError(f"it speaks version {hello.version}, and the node {m.VERSION}")
         with self._lock:
             engine = self._await_engine(hello.group, connection) if hello.is_worker else None
-            if self.tier.layout is NO_MODEL and not self._is_closed:
-                self._take_on(hello.layout)
+            self._keeper.settle(hello.layout)
             if not hello.is_worker and (differences := hello.layout.differences(self.tier.layout)):
                 said = (f"{n} is {a!r} here and {b!r} there" for n, (a, b) in differences.items())
                 raise ValueError(
                     f"the node holds another model: {'; '.join(said)}. Restart the node to change "
-                    "its model, or give this one a node of its own, with another --socket"
+                    f"its model{', with another --disk' * bool(self.tier.settings.disk)}, or give "
+                    "this one a node of its own, with another --socket"
                 )
             new, tier = _Attachment(hello), self.tier
             new.guest = Guest(tier, tier.pool, new.events.put, lambda: self._engines() == 1)
@@ -203,23 +166,6 @@ class HostNode:
             tier.on_evicted = self._tell_of_evicted
             self._lock.notify_all()
         return new
-
-    def _take_on(self, layout: Layout) -> None:
-        if layout.block_bytes not in range(1, self._capacity + 1):
-            raise ValueError(
-                f"the node's --capacity of {self._capacity} bytes cannot hold a block of "
-                f"{layout.block_bytes}"
-            )
-        listen = self.tier.settings.listen
-        if listen.endswith(":0"):  # Keep the port that it has told everyone.
-            listen = listen[:-1] + self.tier.address.rpartition(":")[2]
-        settings = {**self._settings, "listen": listen}
-        self.tier.close()
-        try:
-            self.tier = SharedTier(layout, self._capacity, **settings)
-        except BaseException:
-            self.tier = SharedTier(NO_MODEL, 64, **settings)
-            raise
 
     def _engines(self) -> int:
         return sum(attachment.is_live_engine for attachment in list(self._attachments))

@@ -20,9 +20,9 @@ from p2p import Reason
 from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, Cause, Promise, Timer
 from tiering.loading import plan
 from tiering.loading.policy import StopLoss
-from tiering.loading.request import LoadRequest
+from tiering.loading.request import LoadRequest, Purpose
 from tiering.loading.search import Search
-from tiering.loading.sources import Sources
+from tiering.loading.sources import DISK, Sources
 from tiering.loading.store import Store
 from tiering.loading.transfer import Transfer
 from tiering.results import LoadResult
@@ -64,7 +64,7 @@ class Job:
         self._sources, self._context = sources, sources.context
         self.request, self._store, self._on_end = request, store, on_end
         self.state = State.QUEUED
-        self.fetched = 0
+        self.fetched = self._from_disk = 0
         self.result: Promise[LoadResult] = Promise()
         self.retired: Promise[None] = Promise()  # None of its slots is in quarantine any more.
         self.deadline_at = request.started_at + request.timeout_s
@@ -166,17 +166,25 @@ class Job:
             self._search = Search(
                 self._sources, self._keys, block_s, lambda: self.deadline_at, self._replan
             )
-            tokens = request.tokens_per_key and request.tokens_per_key * self._blocks_left
-            if request.claim:
-                self._search.start_with(request.claim.peer)
-            elif request.hints or not self._context.settings.peers or policy.repays_search(tokens):
-                self._search.start(request.hints, self._store.has_spare(self._blocks_left))
-            else:
-                self._search.failure = _TOO_SHORT
+            self._start_search(self._search)
         if block_s:
             self._stop_loss = StopLoss(self._context, block_s)
             self._check_patience()
         self._plan(self._search)
+
+    def _start_search(self, search: Search) -> None:
+        request = self.request
+        if request.claim:
+            search.start_with(request.claim.peer)
+            return
+        fleet = request.purpose in (Purpose.ENGINE, Purpose.LOOKUP)
+        tokens = request.tokens_per_key and request.tokens_per_key * self._blocks_left
+        has_choice = fleet and not request.hints and self._context.settings.peers
+        if has_choice and not self._sources.policy.repays_search(tokens):
+            fleet, search.failure = False, _TOO_SHORT
+        is_copy = request.purpose is Purpose.COPY
+        trust_hint = is_copy or self._store.has_spare(self._blocks_left)
+        search.start(request.hints, trust_hint, disk=not is_copy, fleet=fleet)
 
     def _pin(self, positions: Sequence[int]) -> list[int]:
         """Take in those that are here now, and return the others."""
@@ -202,7 +210,7 @@ class Job:
                 self._have(wait.positions[:count])
                 del wait.positions[:count]
                 wait.collected += count
-                self.fetched += count
+                self._count(transfer, count)
             if cause or not wait.positions:
                 self._leave(transfer, CANCELLED)
                 self._must_plan = True
@@ -213,10 +221,14 @@ class Job:
         if self._stop_loss and self.fetched > before:
             self._stop_loss.arrived(self.fetched - before, busy_at)
 
+    def _count(self, transfer: Transfer, arrived: int) -> None:
+        self.fetched += arrived
+        self._from_disk += arrived * (transfer.fetch.peer == DISK)
+
     def _leave(self, transfer: Transfer, cause: Cause) -> None:
         positions = self._waits.pop(transfer).positions
         lacking = self._pin(positions)
-        self.fetched += len(positions) - len(lacking)
+        self._count(transfer, len(positions) - len(lacking))
         for at in lacking:
             self._unasked[at] = True
         transfer.leave(self, cause)
@@ -259,8 +271,8 @@ class Job:
         if (filling := self._store.reserve(keys, parents)) is None:
             return False
         del keys[len(filling.slots) :]
-        where, offer = self._store.incoming, claim.offer if claim else None
-        transfer = Transfer(self._sources, filling, where, peer, keys, self.deadline_at, offer)
+        terms = self.deadline_at, claim.offer if claim else None, self.request.is_background
+        transfer = Transfer(self._sources, filling, self._store.incoming, peer, keys, *terms)
         self._wait_for(transfer, positions[: len(keys)], is_own=True)
         self._sources.fetch(transfer.fetch)
         return True
@@ -381,7 +393,8 @@ class Job:
                 return
         usable = 0 if failed else request.usable(self._skipped + leading)
         seconds = max(0.0, self._context.now - request.started_at)
-        result = LoadResult(len(request.keys), usable, self.fetched, seconds, *cause, failed)
+        counts = len(request.keys), usable, self.fetched
+        result = LoadResult(*counts, seconds, *cause, failed, self._from_disk)
         if failed:
             self._store.release()
         self._on_end(self, result)

@@ -14,7 +14,7 @@ class Purpose(Enum):
     ENGINE = auto()
     LOOKUP = auto()
     LENDING = auto()  # From the disk, for a peer that has asked.
-    COPY = auto()  # From one peer, in the background.
+    COPY = auto()  # From one peer.
 
 
 @dataclass(eq=False)
@@ -29,6 +29,7 @@ class LoadRequest:
     claim: Claim | None = None  # Set for a hand-off.
     skip_missing: bool = False  # Blocks are of use after a gap too, as with a sliding window.
     purpose: Purpose = Purpose.ENGINE
+    is_background: bool = False  # It is for a copy, here or elsewhere, which no engine waits for.
     distinct: tuple[bytes, ...] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -1,11 +1,11 @@
-"""Finding who holds a load's blocks: the caller's hints first, then the fleet."""
+"""Finding who holds a load's blocks: the disk first, then the caller's hints, then the fleet."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from p2p import Reason
 from p2p.interface import CANCELLED, MISS, TURN_KEYS, Cause, Fetch, Probe, Timer
-from tiering.loading.sources import Sources
+from tiering.loading.sources import DISK, Sources
 
 # Shares of a stall timeout. Once one peer can serve the load's first block, the others get only
 # a moment more to answer. A hint gets as long on its own before the fleet is asked too.
@@ -43,7 +43,8 @@ class Search:
         self._probes: dict[Probe, None] = {}
         self._awaited: dict[Probe, float] = {}  # Those worth waiting for, and until when.
         self._patience, self._widening = Timer(self._clock), Timer(self._clock)
-        self._may_widen, self._is_discovering = True, False
+        self._unasked_hints: Sequence[str] = ()
+        self._may_widen = self._is_discovering = self._trusts_hint = False
         self._producer: str | None = None
 
     @property
@@ -55,22 +56,19 @@ class Search:
     def busy_at(self) -> float:
         return max(map(self._sources.busy_at, self._awaited), default=-math.inf)
 
-    def start(self, hints: Sequence[str], trust_hint: bool) -> None:
+    def start(self, hints: Sequence[str], trust_hint: bool, disk: bool, fleet: bool) -> None:
         """Trusting a lone hint saves a round trip, at the price of slots for blocks it may lack."""
-        self._hints = hints
-        for peer in filter(self._is_worth_asking, hints):
-            if trust_hint and len(hints) == 1:
-                self._assume(peer)
-            else:
-                self._probe(peer, math.inf)
-        if self._awaited:
-            self._widening.set_in(self._stalls(STRAGGLER_STALLS), self._widen)
-        elif not self.holders:
+        self._hints = self._unasked_hints = hints
+        self._may_widen, self._trusts_hint = fleet, trust_hint and len(hints) == 1
+        has_disk = disk and self._sources.disk and self._sources.disk.is_usable
+        if has_disk and self._is_worth_asking(DISK):
+            self._probe(DISK, math.inf)
+        else:
             self._widen()
 
     def start_with(self, producer: str) -> None:
         """A hand-off has one source, whose blocks may not exist yet. It is never skipped."""
-        self._producer, self._may_widen = producer, False
+        self._producer = producer
         if len(self._keys) <= TURN_KEYS or self._sources.is_stock(producer) is not None:
             self._assume(producer)
         else:  # Whether it may be cut into turns depends on the kind of peer, so shake hands first.
@@ -78,7 +76,10 @@ class Search:
 
     def drop(self, fetch: Fetch, cause: Cause, blocks_left: int, skip_missing: bool) -> None:
         """A peer let this fetch down. Others may still serve the load."""
-        if self.holders.pop(peer := fetch.peer, None) is None:
+        peer = fetch.peer
+        if cause.reason is Reason.NO_SPACE and self._has_gained(peer, blocks_left):
+            return  # It serves from its disk, and its pool holds only so much at once.
+        if self.holders.pop(peer, None) is None:
             return
         if self._sources.is_spent(fetch):
             self._redialled.add(peer)  # Waiting for it could bring nothing.
@@ -92,6 +93,7 @@ class Search:
 
     def stop(self) -> None:
         self._may_widen = self._is_discovering = False
+        self._unasked_hints = ()
         self._on_change = lambda: None
         self._patience.cancel()
         self._widening.cancel()
@@ -118,9 +120,13 @@ class Search:
 
     def _look_past_gap(self, peer: str, blocks_left: int) -> None:
         """A fetch ends at its first gap, so ask what else the peer has, while that brings any."""
-        if blocks_left < self._left_at_gap.get(peer, math.inf):
-            self._left_at_gap[peer] = blocks_left
+        if self._has_gained(peer, blocks_left):
             self._probe(peer, self._stalls(MEMBER_STALLS))
+
+    def _has_gained(self, peer: str, blocks_left: int) -> bool:
+        """Whether blocks have come since this peer last fell short, if it has."""
+        before, self._left_at_gap[peer] = self._left_at_gap.get(peer, math.inf), blocks_left
+        return blocks_left < before
 
     def _probe(self, peer: str, patience_s: float) -> None:
         self._ask(Probe(peer, self._keys, self._deadline_at(), self._answered), patience_s)
@@ -207,8 +213,21 @@ class Search:
     def _is_served(self) -> bool:
         return any(hits[0] for hits in self.holders.values())
 
+    def _ask_hints(self) -> None:
+        hints, self._unasked_hints = list(filter(self._is_worth_asking, self._unasked_hints)), ()
+        if not hints:
+            self._widen()
+        elif self._trusts_hint and not self.holders:
+            self._assume(hints[0])
+        else:
+            for peer in hints:
+                self._probe(peer, math.inf)
+            self._widening.set_in(self._stalls(STRAGGLER_STALLS), self._widen)
+
     def _widen(self) -> None:
-        if self._may_widen:
+        if self._unasked_hints:
+            self._ask_hints()
+        elif self._may_widen:
             self._may_widen, self._is_discovering = False, True
             self._widening.cancel()
             self._sources.discover(self._keys, self._discovered)

@@ -5,7 +5,8 @@ from functools import partial
 
 from p2p.interface import CANCELLED, Driver
 from tiering.loading.job import Job
-from tiering.store.pool import Lease, Pool, turns
+from tiering.store.pool import Pool
+from tiering.store.shelf import Lease, turns
 from transports.forks import Home
 
 

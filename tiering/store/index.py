@@ -5,12 +5,16 @@ with children is never touched when they are used. It becomes a leaf when the la
 and is then the oldest unless it has been used for its own sake. Tails therefore go before heads.
 """
 
+import time
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
 from sortedcontainers import SortedList
+
+from p2p.interface import Entry
 
 # A dict grows by copying itself whole, which would stall a large pool. One of this many keys does
 # it in a tenth of a millisecond, and just fits a power of two.
@@ -27,7 +31,7 @@ class Index:
         self._dicts: list[dict[bytes, int]] = [{} for _ in range(-(-num_slots // KEYS_PER_DICT))]
         self._parent_of = np.empty(num_slots, object)  # The garbage collector does not walk these.
         self._last_used = array("q", [0]) * num_slots
-        self._uses = 0
+        self._now = 0  # In microseconds. It rises with every use, whatever the clock does.
         self.rebuild([])
 
     def rebuild(self, pinned: Iterable[int]) -> None:
@@ -44,12 +48,14 @@ class Index:
         entries = [entry for slots in self._dicts for entry in slots.items()]
         for key, slot in entries:
             self._key_at[slot], self._is_idle[slot] = key, not self._pins[slot]
+        for _, slot in entries:
             if (parent := self._parent_of[slot]) is None:
                 continue
             if (above := self._find(parent)) is None:
                 self._orphans[parent] += 1
             else:
                 self._children[above] += 1
+                self._parent_of[slot] = self._key_at[above]  # One copy of each key.
         self.stored, self.idle = len(entries), self._is_idle.count(1)
         leaves = (slot for _, slot in entries if self._is_idle[slot] and not self._children[slot])
         self._leaves: SortedList[int] = SortedList(map(self._rank, leaves))
@@ -57,6 +63,26 @@ class Index:
     def forget_all(self) -> None:
         """`rebuild` must follow."""
         self._dicts = [{} for _ in self._dicts]
+
+    def restore(self, entries: Iterable[Entry], slots: Iterable[int]) -> None:
+        """`rebuild` must follow. Of two entries for one key, the later wins."""
+        dicts, parent_of, last_used = self._dicts, self._parent_of, self._last_used
+        for entry, slot in zip(entries, slots, strict=True):
+            dicts[hash(entry.key) % len(dicts)][entry.key] = slot
+            parent_of[slot], last_used[slot] = entry.parent, entry.used_at
+
+    def entries(self) -> Iterator[Entry]:
+        """Safe beside a change, though a block that comes or goes meanwhile may be wrong in it."""
+        for slots in self._dicts:
+            copied = slots.copy()
+            yield from map(self.entry, copied, copied.values())
+
+    def entry(self, key: bytes, slot: int) -> Entry:
+        return Entry(key, self._parent_of[slot], self._last_used[slot])
+
+    def key_at(self, slot: int) -> bytes | None:
+        key: bytes | None = self._key_at[slot]
+        return key
 
     def keys(self) -> list[bytes]:
         """Safe beside a change, since copying one dict does not let go of the GIL."""
@@ -83,27 +109,37 @@ class Index:
                     self._leaves.remove(self._rank(slot))
         self.pinned, self.idle = self.pinned + woken, self.idle - woken
 
-    def unpin(self, slots: Iterable[int]) -> list[int]:
+    def unpin(self, slots: Iterable[int], is_use: bool = True) -> list[int]:
         """Returns the slots that this frees, whose blocks were forgotten while they were pinned."""
         pins, is_idle, children, key_at = self._pins, self._is_idle, self._children, self._key_at
-        self._uses += 1
-        last_used, now, rested, freed = self._last_used, self._uses, 0, []
+        last_used, now, rested, freed = self._last_used, self._tick(), 0, []
         for slot in slots:
             pins[slot] = count = pins[slot] - 1
+            if is_use:
+                last_used[slot] = now
             if count:
                 continue
             if key_at[slot] is None:
                 freed.append(slot)
                 continue
-            is_idle[slot], last_used[slot] = True, now
+            is_idle[slot] = True
             rested += 1
             if not children[slot]:
                 self._leaves.add(self._rank(slot))
         self.pinned, self.idle = self.pinned - rested - len(freed), self.idle + rested
         return freed
 
-    def add(self, keys: Sequence[bytes], parents: Parents, slots: Sequence[int]) -> list[int]:
+    def add(
+        self,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        used_at: Sequence[int] | None = None,
+    ) -> list[int]:
         """Pin each key in its slot, or in the one that it already has. Returns where."""
+        last_used, now = self._last_used, self._tick()
+        for slot, at in zip(slots, used_at or repeat(now), strict=False):
+            last_used[slot] = at if at < now else now
         dicts, count, homes, added = self._dicts, len(self._dicts), [], 0
         key_at, parent_of, children, pins = (
             self._key_at,
@@ -131,14 +167,21 @@ class Index:
         self.stored, self.pinned = self.stored + added, self.pinned + added
         return homes
 
-    def evict(self, count: int) -> tuple[list[bytes], list[int]]:
-        """Forget up to `count` idle blocks. Returns their keys and their slots."""
+    def evict(
+        self, count: int, used_before: Sequence[int] | None = None
+    ) -> tuple[list[bytes], list[int]]:
+        """Forget up to `count` idle blocks. Returns their keys and their slots.
+
+        With `used_before`, each must be a leaf that was last used before its own time there.
+        """
         keys, slots, leaves, children = [], [], self._leaves, self._children
         slot, scanned = None, 0
-        for _ in range(min(count, self.idle)):
+        for number in range(min(count, self.idle)):
             if slot is None and leaves:
                 slot = leaves.pop(0) % self._num_slots
-            elif slot is None:  # All that is left is above a pinned block.
+            if used_before and (slot is None or self._last_used[slot] >= used_before[number]):
+                break
+            if slot is None:  # All that is left is above a pinned block.
                 slot = scanned = self._is_idle.index(True, scanned)
                 self._orphans[self._key_at[slot]] = children[slot]
             key, parent, rank = self._key_at[slot], self._parent_of[slot], self._last_used[slot]
@@ -155,6 +198,30 @@ class Index:
             leaves.add(self._rank(slot))
         self.stored, self.idle = self.stored - len(keys), self.idle - len(keys)
         return keys, slots
+
+    def forget(self, keys: Iterable[bytes]) -> tuple[list[bytes], list[int]]:
+        """Returns those that were here, and the slots that are free now and not when unpinned."""
+        gone, freed, children = [], [], self._children
+        for key in keys:
+            if (slot := self._dicts[hash(key) % len(self._dicts)].pop(key, None)) is None:
+                continue
+            gone.append(key)
+            if children[slot]:
+                self._orphans[key], children[slot] = children[slot], 0
+            elif self._is_idle[slot]:
+                self._leaves.remove(self._rank(slot))
+            if self._is_idle[slot]:
+                freed.append(slot)
+            parent = self._parent_of[slot]
+            self._key_at[slot], self._parent_of[slot], self._is_idle[slot] = None, None, False
+            if (above := self._disown(parent)) is not None:
+                self._leaves.add(self._rank(above))
+        self.stored, self.idle = self.stored - len(gone), self.idle - len(freed)
+        return gone, freed
+
+    def _tick(self) -> int:
+        self._now = now = max(self._now + 1, time.time_ns() // 1000)
+        return now
 
     def _find(self, key: bytes) -> int | None:
         return self._dicts[hash(key) % len(self._dicts)].get(key)

@@ -1,17 +1,34 @@
 """Our own pool on the driver's thread: it finds blocks for peers, and admits loads and pushes."""
 
+from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from p2p import Reason, Status
-from p2p.interface import CANCELLED, TURN_KEYS, Cause, Claim, Fetch, Find, Recent, Timer
+from p2p.interface import (
+    CANCELLED,
+    NO_ROOM,
+    TURN_KEYS,
+    Cause,
+    Claim,
+    Entry,
+    Fetch,
+    Find,
+    Recent,
+    Timer,
+)
 from tiering.loading.job import Job, State
-from tiering.loading.request import LoadRequest, too_large
+from tiering.loading.request import LoadRequest, Purpose, too_large
+from tiering.loading.sources import DISK
 from tiering.loading.transfer import Transfer
+from tiering.results import LoadResult
 from tiering.service import Service
+from tiering.store.disk_source import DiskSource
 from tiering.store.own_claim import OwnClaim
-from tiering.store.pool import Lease, Pool
+from tiering.store.pool_store import PoolFilling, PoolStore, ValuedStore
+from tiering.store.shelf import Lease
+from tiering.store.storage import Storage
 
 MAX_QUEUED_HANDOFFS = 1024  # The largest batch that engines run by default.
 
@@ -22,59 +39,13 @@ RECOUNT_S = 0.25
 OfferName = tuple[str, str]  # Its producer and its id, since all of a producer's ranks use one id.
 
 
-class PoolFilling:
-    def __init__(self, pool: Pool, keys: list[bytes], parents: list[bytes | None]) -> None:
-        self._pool, self._lease = pool, pool.lease()
-        self._keys, self._parents = keys, parents
-        self.slots = pool.take(self._lease, len(keys))
-
-    def commit(self, indexes: Sequence[int]) -> None:
-        keys, parents = [self._keys[i] for i in indexes], [self._parents[i] for i in indexes]
-        self._pool.commit(self._lease, keys, parents, [self.slots[i] for i in indexes])
-
-    def unpin(self) -> None:
-        self._pool.unpin(self._lease)
-
-    def give_back(self) -> None:
-        self._pool.give_back(self._lease)
-
-
-class PoolStore:
-    """One load's view of the pool."""
-
-    is_late = False
-
-    def __init__(self, pool: Pool, incoming: dict[bytes, Transfer]) -> None:
-        self._pool, self.incoming = pool, incoming
-        self.lease: Lease = pool.lease()
-
-    def has_spare(self, count: int) -> bool:
-        return self._pool.count().unused >= count
-
-    def pin(self, keys: Sequence[bytes]) -> list[bool]:
-        return [slot is not None for slot in self._pool.pin(self.lease, keys)]
-
-    def pin_leading(self, keys: Sequence[bytes]) -> int:
-        return len(self._pool.pin_leading(self.lease, keys))
-
-    def reserve(self, keys: list[bytes], parents: list[bytes | None]) -> PoolFilling | None:
-        filling = PoolFilling(self._pool, keys, parents)
-        return filling if filling.slots else None
-
-    def ask_for_slots(self, keys: list[bytes], on_answer: Callable[[], None]) -> None:
-        raise AssertionError("the pool has no slots but those that `reserve` gives")
-
-    def load_ended(self) -> None:
-        """Its pins are the caller's to release."""
-
-    def release(self) -> bool:
-        self._pool.unpin(self.lease, most=TURN_KEYS)
-        return not self.lease.pinned
-
-
 class OwnPoolOwner:
-    def __init__(self, service: Service, pool: Pool) -> None:
-        self._service, self._pool = service, pool
+    def __init__(self, service: Service, storage: Storage) -> None:
+        self._service, self._storage, self._disk = service, storage, storage.disk
+        self._pool = pool = storage.pool
+        self.sums: array[int] | None = pool.sums
+        self._reads = DiskSource(service.driver, storage.disk) if storage.disk else None
+        service.sources.disk = self._reads
         self._node, self._context, self._loader = service.node, service.context, service.loader
         self._incoming: dict[bytes, Transfer] = {}
         self._pushes: dict[OfferName, list[Transfer]] = {}
@@ -96,6 +67,23 @@ class OwnPoolOwner:
         """Any thread may call it."""
         store = PoolStore(self._pool, self._incoming)
         return self._loader.new_job(request, store), store.lease
+
+    def copy_in(
+        self, entries: Sequence[Entry], peer: str, timeout_s: float, spares_newer: bool
+    ) -> Job:
+        """Any thread may call it."""
+        keys, now = tuple(entry.key for entry in entries), self._service.driver.now()
+        request = LoadRequest(keys, now, timeout_s, hints=[peer], purpose=Purpose.COPY)
+        request.is_background = True
+        by_key = dict(zip(keys, entries, strict=True))
+        store = ValuedStore(self._pool, self._incoming, by_key, spares_newer)
+        return self._loader.new_job(request, store)
+
+    def close(self) -> None:
+        """Once the driver has stopped."""
+        if self._reads:
+            self._reads.close()
+        self._storage.close()
 
     def start(self, job: Job, must_queue: bool) -> None:
         claim = job.request.claim
@@ -125,11 +113,20 @@ class OwnPoolOwner:
     # What the node asks
 
     def find(self, request: Find) -> None:
-        if request.pin:
-            lease = self._pool.lease()
-            request.reply(self._pool.pin(lease, request.keys), partial(self._pool.unpin, lease))
+        keys, lease = request.keys, self._pool.lease(request.is_use) if request.pin else None
+        slots = self._pool.pin(lease, keys) if lease else self._pool.find(keys)
+        if self._disk and None in slots:
+            on_disk = zip(slots, self._disk.holds(keys), strict=True)
+            slots = [NO_ROOM if slot is None and is_held else slot for slot, is_held in on_disk]
+        if lease is None:  # Only presence counts.
+            request.reply([0 if slot == NO_ROOM else slot for slot in slots], None)
+        elif self._disk and NO_ROOM in slots:
+            self._lend_from_disk(request, lease, slots)
         else:
-            request.reply(self._pool.find(request.keys), None)
+            request.reply(slots, partial(self._pool.unpin, lease))
+
+    def recheck(self, keys: list[bytes]) -> None:
+        self._storage.recheck(keys)
 
     def accept_push(self, claim: Claim, keys: list[bytes]) -> Fetch | None:
         """A push fills the cache ahead of its claim. If it is refused, the claim fetches."""
@@ -160,8 +157,37 @@ class OwnPoolOwner:
         tables = {"loads": len(self._loader) - queued, "queued_handoffs": queued}
         tables |= {"incoming_blocks": len(self._incoming), "taken_slots": counts.taken}
         status = self._service.status(counts.pinned, counts.stored, tables)
-        status.engines, status.evacuating = self.engines, False
+        status.engines = self.engines
+        if rotten := self._storage.rotten:
+            status.counts["rotten_blocks"] = rotten
+        if self._disk and self._reads:
+            status.disk, speed = self._disk.status(), self._context.health.get(DISK)
+            status.disk.bytes_per_s = speed.bytes_per_s if speed else None
+            status.tables["disk_fetches"] = self._reads.fetches
         return status
+
+    def _lend_from_disk(self, request: Find, lease: Lease, slots: list[int | None]) -> None:
+        """Peers are written to from the pool, so the blocks are first loaded like any others."""
+        assert self._disk is not None
+        keys, context = request.keys, self._context
+        places = [at for at, slot in enumerate(slots) if slot == NO_ROOM]
+        with self._disk.shelf.glimpse([keys[at] for at in places]) as seen:
+            entries = {entry.key: entry for entry in seen.entries}
+        load = LoadRequest(tuple(entries), context.now, context.settings.load_timeout_s)
+        load.purpose, load.is_background = Purpose.LENDING, not request.is_use
+        job = self._loader.new_job(load, ValuedStore(self._pool, self._incoming, entries, False))
+
+        def lend(result: LoadResult) -> None:
+            absent = NO_ROOM if result.reason is Reason.NO_SPACE else None
+            found = self._pool.pin(lease, [keys[at] for at in places])
+            for at, slot in zip(places, found, strict=True):
+                slots[at] = absent if slot is None else slot
+            job.let_go()
+            request.reply(slots, partial(self._pool.unpin, lease))
+
+        job.result.then(lend)
+        if self._loader.accept(job, None):
+            job.run()
 
     # Admission
 

@@ -18,6 +18,8 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 
 _DONTWAIT = int(zmq.DONTWAIT)
 _POLLIN = int(zmq.POLLIN)
+# libzmq sets the second before it reads what the peer says of itself, and never replaces it.
+_SENDER = (b"Identity", b"Peer-Address")
 _Message = ctypes.c_uint64 * 8  # zmq_msg_t: 64 opaque bytes, aligned like a pointer.
 _SIGNATURES = {
     "zmq_send": (c_int, [c_void_p, c_char_p, c_size_t, c_int]),
@@ -67,10 +69,10 @@ def try_send(socket: Socket, frame: bytes) -> bool:
 
 
 def try_receive(socket: Socket, with_identity: bool = False) -> list[bytes]:
-    """The parts of the next message, if there is one. Its sender's identity may go before them."""
+    """The parts of the next message, if there is one. Its sender's identity and IP may go first."""
     if _libzmq is None:
         frames = socket.recv_multipart(_DONTWAIT, copy=False) if has_message(socket) else []
-        identity = [_identity(frames[0])] if frames and with_identity else []
+        identity = [_get(frames[0], name) for name in _SENDER] if frames and with_identity else []
         return identity + [frame.bytes for frame in frames]
     parts: list[bytes] = []
     message = _Message()
@@ -80,7 +82,7 @@ def try_receive(socket: Socket, with_identity: bool = False) -> list[bytes]:
             size = _libzmq.zmq_msg_recv(message, socket.underlying, _DONTWAIT)
             if size >= 0:
                 if with_identity and not parts:
-                    parts.append(_libzmq.zmq_msg_gets(message, b"Identity") or b"")
+                    parts += [_libzmq.zmq_msg_gets(message, name) or b"" for name in _SENDER]
                 parts.append(ctypes.string_at(_libzmq.zmq_msg_data(message), size))
                 if not _libzmq.zmq_msg_more(message):
                     return parts
@@ -90,8 +92,8 @@ def try_receive(socket: Socket, with_identity: bool = False) -> list[bytes]:
         _libzmq.zmq_msg_close(message)
 
 
-def _identity(frame: zmq.Frame) -> bytes:
+def _get(frame: zmq.Frame, name: bytes) -> bytes:
     try:
-        return str(frame.get("Identity")).encode()
+        return str(frame.get(name.decode())).encode()
     except (zmq.ZMQError, UnicodeError):
         return b""

@@ -60,10 +60,10 @@ class Inbox:
         size = 0
         for _ in range(_BATCH_FRAMES):
             parts = try_receive(self.socket, with_identity=True)
-            if len(parts) == 2 and len(parts[1]) <= MAX_FRAME_BYTES:
+            if len(parts) == 3 and len(parts[2]) <= MAX_FRAME_BYTES:
                 sender = _sender(parts[0])
                 if sender is not None:
-                    batch.append(Received(sender, parts[1]))
+                    batch.append(Received(sender, parts[2], parts[1].decode(errors="replace")))
             size += sum(map(len, parts))
             if not parts or size >= _BATCH_BYTES:
                 break

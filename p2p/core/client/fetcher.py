@@ -160,6 +160,7 @@ class Fetcher:
         if not session.is_stock:
             message.timeout_s = min(max(fetch.deadline_at - self._context.now, 0.0), LONGEST_S)
             message.verify, message.offer = round.verify, fetch.offer
+            message.background = fetch.is_background
             if session.window != window:
                 message.window = Window(window.metadata, window.base_addr)
         session.send(message)
@@ -243,6 +244,8 @@ class Fetcher:
         if bad := len(indexes) - len(good):
             detail = f"{bad} blocks from {round.session.address} failed their checksums"
             self._context.counts["checksum_failures"] += bad
+            suspects = [round.fetch.keys[i] for i in sorted(set(indexes).difference(good))]
+            round.session.send(Lookup(self._context.new_id(), suspects, 0, False, damaged=True))
             self._context.warn("corrupt blocks", detail)
             self._fall_short(round.fetch, Cause(Reason.CORRUPT, detail))
             self._happen(round, Event.BAD_BLOCK)
@@ -251,6 +254,8 @@ class Fetcher:
 
     def _arrived(self, fetch: Fetch, indexes: list[int]) -> None:
         self._context.counts["blocks_received"] += len(indexes)
+        if not fetch.is_background:
+            self._context.foreground_at = self._context.now
         if meter := self._fetches[fetch].meter:
             meter.arrived(len(indexes) * self._context.endpoint.block_len)
         self._context.call(fetch.listener.arrived, indexes)

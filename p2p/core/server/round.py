@@ -42,6 +42,7 @@ class Order:
     timeout_s: float
     verify: bool
     offer: str | None
+    is_background: bool = False
 
 
 @dataclass(eq=False)
@@ -111,7 +112,7 @@ class ServerRound:
     def send(self, order: Order) -> None:
         self.order, self.state = order, State.SENDING
         self.size = max(self.size, len(order.keys))
-        self._stop = len(order.keys)
+        self._stop, self._supply.is_use = len(order.keys), not order.is_background
         self._time_out_in(order.timeout_s)
         if order.offer is not None:
             self._offers.claim(order.offer, self)
@@ -142,9 +143,11 @@ class ServerRound:
         queue_bytes = ahead_bytes + count * order.target.block_len
         slice = Slice(self, write_id, start, count, context.now, context.awake.now, queue_bytes)
         self.slices.append(slice)
+        if not order.is_background:
+            context.foreground_at = context.now
         context.emit(Write(write_id, order.target, sources, order.destinations[start : self._sent]))
         if order.verify:
-            context.emit(Checksum(keys, sources, partial(self._summed, slice)))
+            context.emit(Checksum(keys, sources, partial(self._summed, slice), is_stored=True))
         else:
             slice.checksums = b""
         self._look_ahead(order)
@@ -211,6 +214,8 @@ class ServerRound:
         if self._found >= min(self._asked, self._stop) or self._supply.unanswered:
             return
         ending = Reason.MISS if order.offer is None else self._offers.ending(order.offer)
+        if ending and order.keys[self._found] in self._supply.lacks_room_for:
+            ending = Reason.NO_SPACE
         if ending:
             self._stop, self._reason, self._detail = self._found, ending, ""
 

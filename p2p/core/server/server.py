@@ -108,7 +108,8 @@ class Server:
             timeout_s = self._context.settings.handoff_timeout_s
         else:
             timeout_s += self._context.settings.stall_timeout_s  # The client's deadline goes first.
-        return Order(fetch.keys, fetch.block_indexes, target, timeout_s, fetch.verify, offer)
+        slots = fetch.block_indexes
+        return Order(fetch.keys, slots, target, timeout_s, fetch.verify, offer, fetch.background)
 
     def _close_id(self, client: Account, id: str) -> None:
         """A stock client has finished with an id: with its lookups, or with a hand-off."""

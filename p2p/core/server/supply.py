@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from p2p.core.effects import Context, Find, Unpin
+from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 
 # The pool's owner is asked in batches, so that it never holds an engine's lock for long, and a
 # few batches ahead of the writes, so that they do not wait for its next step.
@@ -22,7 +22,9 @@ class Supply:
         self._closed = False
         self.slots: dict[bytes, int] = {}
         self.absent: dict[bytes, None] = {}  # Asked for, and not found so far.
+        self.lacks_room_for: set[bytes] = set()
         self.unanswered = 0
+        self.is_use = True
 
     def find(self, keys: Sequence[bytes]) -> None:
         missing = [key for key in keys if key not in self.slots] if self.slots else keys
@@ -31,7 +33,7 @@ class Supply:
             batch = missing[start : start + BATCH_KEYS]
             self.unanswered += 1
             self._context.counts["finds_waiting"] += 1
-            self._context.emit(Find(batch, self._pin, partial(self._found, batch)))
+            self._context.emit(Find(batch, self._pin, partial(self._found, batch), self.is_use))
 
     def leading(self, keys: Sequence[bytes], start: int) -> int:
         """The end of the run of found keys that begins at `start`."""
@@ -57,7 +59,9 @@ class Supply:
             self.close()
             return
         for key, slot in zip(keys, slots, strict=True):
-            if slot is not None:
+            if slot == NO_ROOM:
+                self.lacks_room_for.add(key)
+            elif slot is not None:
                 self.slots[key] = slot
                 self.absent.pop(key, None)
         self._on_found()

@@ -34,7 +34,7 @@ def cover():
 def checksum():
     import p2p.driver
 
-    p2p.driver.checksums = lambda pool, block_bytes, keys, slots: bytes(8 * len(keys))
+    p2p.driver.on_the_wire = lambda sums: bytes(8 * len(sums))
 
 
 def finalize_once():

@@ -10,7 +10,7 @@ from tiering import Load, LoadResult, Reason, Remote
 from tiering.loading.request import LoadRequest
 from tiering.store.embedded import EmbeddedLoad
 from tiering.store.granted import Grant, GrantedStore
-from tiering.store.pool import Lease
+from tiering.store.shelf import Lease
 
 STEP_S = 0.01
 MOST_GRANTS = 4

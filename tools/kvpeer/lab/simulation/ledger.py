@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from kvpeer.contents import block_for
 from tiering.store.index import Parents
-from tiering.store.pool import Lease, Pool
+from tiering.store.pool import Pool
+from tiering.store.shelf import Lease
 
 
 @lru_cache(maxsize=128)
@@ -34,8 +35,8 @@ class LedgerPool(Pool):
     def holds(self, slot: int, key: bytes) -> bool:
         return _bytes_for(key, self.block_bytes).startswith(self.memory[slot].data)  # No copy.
 
-    def take(self, lease: Lease, count: int) -> list[int]:
-        slots = super().take(lease, count)
+    def take(self, lease: Lease, count: int, used_at: Sequence[int] | None = None) -> list[int]:
+        slots = super().take(lease, count, used_at)
         for slot in slots:
             if slot in self.spells or slot in self.pin_counts:
                 self.fail(f"slot {slot} was taken while it was in use")
@@ -49,14 +50,19 @@ class LedgerPool(Pool):
         super().give_back(lease)
 
     def commit(
-        self, lease: Lease, keys: Sequence[bytes], parents: Parents, slots: Sequence[int]
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        used_at: Sequence[int] | None = None,
     ) -> None:
         self._end_spells(slots)
         for key, slot in zip(keys, slots, strict=True):
             if not self.holds(slot, key):
                 self.fail(f"slot {slot} was stored as {key.decode()} with the wrong bytes")
             self.key_in[slot] = key
-        super().commit(lease, keys, parents, slots)
+        super().commit(lease, keys, parents, slots, used_at)
         self.pin_counts.update(slot for slot in self.find(keys) if slot is not None)
 
     def pin(self, lease: Lease, keys: Sequence[bytes]) -> list[int | None]:

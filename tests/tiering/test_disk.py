@@ -1,0 +1,301 @@
+"""A disk under the pool, in real files."""
+
+import errno
+import os
+import random
+import shutil
+import subprocess
+import threading
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from kvpeer.child import Child
+from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
+from tests.support.handoff import prompt
+from tests.support.waiting import wait_until
+from tiering import Layout, Reason, Tier
+from tiering.metrics import METRICS
+from tiering.store import disk
+from tiering.store.disk_files import BLOCKS, HEADERS, RECORD_BYTES, RECORDS
+
+SAMPLE = Path(__file__).parent / "data" / "disk-format-1"
+A, B, C = (prompt(name) for name in "abc")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "disk"
+
+
+def on(folder, blocks=64):
+    return {"disk": folder, "disk_capacity": blocks * BLOCK_BYTES}
+
+
+def store(tier, *prompts):
+    for keys in prompts:
+        assert put(tier, keys) == len(keys)
+        wait_until(lambda: not tier.status().disk.unwritten)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def healthy(tier):
+    [metric] = [metric for metric in METRICS if metric.name == "kvpeer_disk_healthy"]
+    return metric.read(tier.status())[()]
+
+
+def test_what_the_pool_evicts_loads_from_the_disk_and_counts_as_such(open_tier, folder):
+    tier = open_tier(LAYOUT, 8 * BLOCK_BYTES, **on(folder))
+    store(tier, A, B)
+    assert tier.match(A) == 0
+    assert tier.lookup([*A, b"new"]).result().hits == [True] * 8 + [False]
+    result = load(tier, A)
+    assert (result.reason, result.fetched, result.from_disk) == (Reason.COMPLETE, 8, 8)
+    status = tier.status()
+    assert status.gain.tokens_found == {"pool": 0, "disk": 128, "peer": 0}
+    assert (status.disk.stored, status.peers) == (16, [])
+
+
+def test_a_peer_gets_a_prompt_from_the_disk_that_is_longer_than_the_pool(node, folder):
+    keys = prompt("long", 600)
+    first = node(600, **on(folder, 600))
+    put(first, keys)
+    first.close()
+    holder, client = node(50, **on(folder, 600)), node(600)
+    assert all(client.lookup(keys, holder.address).result().hits)
+    assert load(client, keys, holder.address).reason is Reason.COMPLETE
+    assert holder.status().loads == {}
+    wait_until(lambda: not any(holder.status().tables.values()) and not holder.status().pool.pinned)
+
+
+def test_one_load_takes_its_head_from_the_disk_and_its_tail_from_a_peer(node, folder):
+    peer = node(8)
+    tier = node(8, peers=[peer.address], **on(folder))
+    store(tier, A[:3], B)
+    put(peer, A[3:])
+    result = load(tier, A)
+    assert (result.usable, result.from_disk) == (8, 3)
+
+
+def test_the_disk_evicts_tails_first_and_keeps_what_the_pool_is_using(node, folder):
+    tier = node(32, **on(folder, 20))
+    store(tier, A, B)
+    assert intact(tier, A) == 8
+    store(tier, C)
+    tier.close()
+    tier = node(32, **on(folder, 20))
+    assert [load(tier, keys).usable for keys in (A, B, C)] == [8, 4, 8]
+
+
+def test_a_key_stored_again_replaces_its_block_on_the_disk(node, folder):
+    tier = node(1, **on(folder))
+    for key, fill in [(b"key", b"1"), (b"other", b"0"), (b"key", b"2"), (b"other", b"0")]:
+        tier.put([key], [fill * BLOCK_BYTES])
+        wait_until(lambda: not tier.status().disk.unwritten)
+    with tier.load([b"key"]) as loading:
+        assert loading.result().from_disk == 1
+        assert tier.get([b"key"])[0].tobytes() == b"2" * BLOCK_BYTES
+
+
+def test_clearing_a_tier_clears_its_disk_for_good(node, folder):
+    tier = node(8, **on(folder))
+    store(tier, A)
+    tier.clear()
+    assert (folder / BLOCKS).stat().st_size == (folder / RECORDS).stat().st_size == 0
+    store(tier, B)
+    tier.close()
+    tier = node(8, **on(folder))
+    assert (load(tier, A).usable, load(tier, B).usable) == (0, 8)
+
+
+def test_the_first_format_still_opens(node, folder):
+    shutil.copytree(SAMPLE, folder)
+    tier = node(3, Layout(64, "sample"), **on(folder))
+    assert [(e.key, e.parent) for e in tier._storage.ranked()] == [
+        (b"one", None),
+        (b"two", b"one"),
+        (b"three", b"two"),
+    ]
+    assert load(tier, [b"one", b"two", b"three"]).from_disk == 3
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "lost"),
+    [
+        (lambda folder: flip(folder / BLOCKS, 2 * BLOCK_BYTES + 9), [2]),
+        (lambda folder: flip(folder / RECORDS, 2 * RECORD_BYTES + 9), [2]),
+        (lambda folder: flip(folder / RECORDS, 2 * RECORD_BYTES + 25), [2]),
+        (lambda folder: os.truncate(folder / BLOCKS, 6 * BLOCK_BYTES + 1), [6, 7]),
+        (lambda folder: os.truncate(folder / RECORDS, 7 * RECORD_BYTES + 20), [7]),
+        (lambda folder: flip(folder / HEADERS[0], 20), []),
+        (lambda folder: (folder / BLOCKS).unlink(), list(range(8))),
+    ],
+    ids=["block", "sum", "length", "torn blocks", "torn records", "header", "no blocks"],
+)
+def test_damage_costs_only_the_blocks_that_it_touches(node, folder, damage, lost):
+    with node(8, **on(folder)) as tier:
+        put(tier, A)
+    damage(folder)
+    tier = node(8, **on(folder))
+    assert [at for at, key in enumerate(A) if not load(tier, [key]).usable] == lost
+    assert (healthy(tier), tier.status().disk.stored) == (1, 8 - len(lost))
+
+
+def test_another_models_folder_or_one_in_use_is_refused_and_left_untouched(node, folder):
+    tier = node(8, **on(folder))
+    store(tier, A)
+    with pytest.raises(ValueError, match="another node is using"):
+        node(8, **on(folder))
+    tier.close()
+    before = contents(folder)
+    other = Layout(BLOCK_BYTES, "a model", fields={"model": "b"})
+    with pytest.raises(ValueError, match="another model's blocks: model is 'b' here and 'a' there"):
+        node(8, other, **on(folder, 1))
+    with pytest.raises(ValueError, match="fingerprint is '' here"):
+        node(8, Layout(BLOCK_BYTES), **on(folder, 1))
+    assert contents(folder) == before
+    assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
+
+    for name in HEADERS:
+        flip(folder / name, 20)
+    with pytest.raises(ValueError, match="no readable header"):
+        node(8, **on(folder))
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"disk": "somewhere"}, "both disk and disk_capacity"),
+        ({"disk": "somewhere", "disk_capacity": "lots"}, "'disk_capacity': 'lots' is not a size"),
+        ({"disk": "somewhere", "disk_capacity": 1}, "cannot hold a block"),
+        ({"disk": __file__, "disk_capacity": "1MiB"}, "it is a file"),
+    ],
+)
+def test_bad_settings_are_refused_by_their_cause(node, settings, problem):
+    with pytest.raises(ValueError, match=problem):
+        node(8, **settings)
+
+
+def test_a_forked_child_does_not_keep_the_folder_locked(node, folder):
+    tier = node(8, **on(folder))
+    readable, writable = os.pipe()
+    if (pid := os.fork()) == 0:
+        os.write(writable, b"!")
+        threading.Event().wait()
+    try:
+        os.read(readable, 1)
+        tier.close()
+        node(8, **on(folder))
+    finally:
+        os.kill(pid, 9)
+        os.waitpid(pid, 0)
+
+
+@pytest.fixture
+def small_file_system(folder, namespaces):
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", folder], check=True)
+    yield
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_full_disk_leaves_memory_working_and_comes_back(
+    small_file_system, node, folder, caplog, monkeypatch
+):
+    monkeypatch.setattr(disk, "REST_S", 0)
+    tier, client = node(32, **on(folder)), node(32)
+    store(tier, A, B, C)
+    assert (healthy(tier), tier.status().disk.trouble) == (0, "No space left on device")
+    assert load(client, C, tier.address).usable == 8
+    assert caplog.messages == [f"going on without the disk at {folder}: No space left on device"]
+
+    subprocess.run(["mount", "-o", "remount,size=1m", folder], check=True)
+    store(tier, prompt("d"))
+    assert healthy(tier) == 1
+
+
+def test_a_read_that_fails_falls_back_on_a_peer(node, folder, monkeypatch, caplog):
+    def fail(*arguments):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    peer = node(8)
+    tier = node(8, peers=[peer.address], **on(folder))
+    store(tier, A, B)
+    put(peer, A)
+    monkeypatch.setattr(os, "preadv", fail)
+    result = load(tier, A)
+    assert (result.usable, result.from_disk, healthy(tier)) == (8, 0, 0)
+    assert caplog.messages == [f"going on without the disk at {folder}: Input/output error"]
+
+
+def test_a_read_that_hangs_ends_the_load_and_keeps_its_slots(node, folder, monkeypatch):
+    moves, preadv = threading.Event(), os.preadv
+    tier = node(8, stall_timeout_s=0.05, **on(folder))
+    store(tier, A, B)
+    monkeypatch.setattr(os, "preadv", lambda *arguments: moves.wait() and preadv(*arguments))
+    assert (load(tier, A[:4]).reason, healthy(tier)) == (Reason.STALLED, 0)
+    assert put(tier, C) == 4
+    moves.set()
+    wait_until(lambda: put(tier, C) == 8)
+    assert intact(tier, C) == 8
+
+
+def test_a_write_that_hangs_holds_up_no_store(node, folder, monkeypatch, caplog):
+    moves, pwritev = threading.Event(), os.pwritev
+    tier = node(8, **on(folder))
+    monkeypatch.setattr(disk, "SLOW_WRITE_S", 0.05)
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: moves.wait() and pwritev(*arguments))
+    put(tier, A)
+    wait_until(lambda: not healthy(tier))
+    assert (put(tier, B), intact(tier, B), len(caplog.messages)) == (8, 8, 1)
+    moves.set()
+    tier.close()
+    assert load(node(8, **on(folder)), A).usable == 0  # Its slots were refilled before the write.
+
+
+class Victim:
+    """Stores prompts as fast as it can, and notes in a file those that the disk has written."""
+
+    def __init__(self, folder, blocks):
+        self._tier = Tier(LAYOUT, 64 * BLOCK_BYTES, **on(folder, blocks))
+
+    def check(self, written, others):
+        """`load` compares every byte."""
+        for number in others:
+            load(self._tier, prompt(number))
+        return [number for number in written if load(self._tier, prompt(number)).usable < 8]
+
+    def store(self, first, log):
+        with Path(log).open("a", buffering=1) as file:
+            for number in count(first, 4):
+                for each in range(number, number + 4):
+                    put(self._tier, prompt(each))
+                assert self._tier._storage.flush(60, is_durable=False)
+                print(*range(number, number + 4), file=file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", [1 << 16, 128], ids=["roomy", "turning over"])
+def test_a_node_killed_at_random_keeps_all_that_was_written_and_no_wrong_block(folder, blocks):
+    log, chance, written = folder.with_name("log"), random.Random(blocks), []
+    log.touch()
+    for _ in range(6):
+        with Child(Victim, folder, blocks) as victim:
+            first = max(written, default=-1) + 1
+            # A small disk has room for the last four, beside the four that were being written.
+            kept = written if blocks > 128 else written[-4:]
+            assert victim.call("check", kept, range(max(first - 16, 0), first + 8)) == []
+            victim.begin("store", first, log)
+            goal = log.stat().st_size + chance.randrange(1, 300)
+            wait_until(lambda: log.stat().st_size >= goal)  # noqa: B023
+        written = list(map(int, log.read_text().split()))

@@ -1,0 +1,97 @@
+"""Where a node answers requests to list, fill and evict. Each has a thread, and may wait."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from p2p import Reason
+from p2p.interface import (
+    AdminReply,
+    AdminRequest,
+    Caller,
+    Entry,
+    Evict,
+    Fill,
+    ListBlocks,
+    Timer,
+    Workers,
+    objection_to,
+)
+from tiering.service import Service
+
+THREADS = 4  # So that a long list or a slow source holds up no other request.
+MAX_LISTINGS = 4  # Each takes about 70 bytes a block.
+LISTING_S = 60.0  # How long one is kept after its last page. Reading a page takes far less.
+BUSY_S = 1.0  # A node that moved blocks for an engine this lately probably will again.
+
+
+class Holder(Protocol):
+    """A node's blocks. These are called on the desk's threads."""
+
+    def ranked(self) -> list[Entry]: ...
+
+    def fill(self, request: Fill) -> AdminReply: ...
+
+    def evict(self, request: Evict) -> AdminReply: ...
+
+
+def refusal(reason: Reason, why: str) -> AdminReply:
+    return AdminReply("", reason, why)
+
+
+class Desk:
+    def __init__(self, service: Service, holder: Holder) -> None:
+        self._service, self._holder = service, holder
+        self._workers = Workers("desk", THREADS)
+        self._listings: OrderedDict[str, list[Entry]] = OrderedDict()
+        self._expiry = Timer(service.context.clock)
+        service.node.admin.serve = self._accept
+
+    def close(self) -> None:
+        self._workers.close(wait_s=0)
+
+    def _accept(
+        self, request: AdminRequest, caller: Caller, reply: Callable[[AdminReply], None]
+    ) -> None:
+        def serve() -> None:
+            answer = refusal(Reason.TRANSFER_FAILED, "internal error")
+            try:
+                answer = self._serve(request, caller)
+                answer.busy = is_busy(self._service)
+            finally:
+                self._service.driver.call(partial(reply, answer))
+
+        if isinstance(request, ListBlocks):
+            self._expiry.set_in(LISTING_S, self._listings.clear)
+        self._workers.put(serve)
+
+    def _serve(self, request: AdminRequest, caller: Caller) -> AdminReply:
+        service = self._service
+        if objection := objection_to(request, caller, service.context.settings, service.discovery):
+            return refusal(Reason.DENIED, objection)
+        match request:
+            case ListBlocks():
+                return self._list(request)
+            case Fill() if service.is_evacuating:
+                return refusal(Reason.ABORTED, "it is stopping")
+            case Fill():
+                return self._holder.fill(request)
+        assert isinstance(request, Evict)
+        return self._holder.evict(request)
+
+    def _list(self, request: ListBlocks) -> AdminReply:
+        listed = self._listings.pop(request.listing, None)
+        if listed is None and request.start:
+            return refusal(Reason.OVERLOADED, "it has dropped this list for newer ones")
+        listed = self._holder.ranked() if listed is None else listed
+        if (stop := request.start + request.count) < len(listed):
+            self._listings[request.listing] = listed
+            if len(self._listings) > MAX_LISTINGS:
+                self._listings.popitem(last=False)
+        return AdminReply("", entries=listed[request.start : stop], total=len(listed))
+
+
+def is_busy(service: Service) -> bool:
+    return time.monotonic() < service.context.foreground_at + BUSY_S

@@ -1,0 +1,93 @@
+"""Our own pool and disk, as the desk lists, fills and evicts them."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+
+from p2p import Layout, Reason
+from p2p.interface import MAX_ENTRIES, AdminReply, Entry, Evict, Fill
+from tiering.moving.desk import refusal
+from tiering.results import LoadResult
+from tiering.service import RESET_TIMEOUT_S, Service
+from tiering.store.owner import OwnPoolOwner
+from tiering.store.ranking import with_all_that_extends
+from tiering.store.storage import Storage
+
+# A copy to the disk passes through this share of the pool, whose own blocks are on the disk too.
+PASSAGE_SHARE = 1 / 16
+FLUSH_S = 20.0
+
+
+class OwnBlocks:
+    def __init__(
+        self, service: Service, owner: OwnPoolOwner, storage: Storage, layout: Layout
+    ) -> None:
+        self._service, self._owner, self._storage, self._layout = service, owner, storage, layout
+        self._pool, self._disk = storage.pool, storage.disk
+        # A node that has no model yet answers fills itself, until it returns None.
+        self.take_on: Callable[[Layout], AdminReply | None] = lambda layout: None
+
+    def ranked(self) -> list[Entry]:
+        return self._storage.ranked()
+
+    def fill(self, request: Fill) -> AdminReply:
+        if reply := self.take_on(request.layout):
+            return reply
+        if differences := self._layout.differences(request.layout):
+            said = (f"{n} is {a!r} there and {b!r} here" for n, (a, b) in differences.items())
+            return refusal(Reason.INCOMPATIBLE, "; ".join(said))
+        reply, entries = AdminReply(""), request.entries
+        give_up_at = time.monotonic() + request.timeout_s
+        while reply.held < len(entries) and not reply.reason:
+            self._bring(entries[reply.held :], request.source, give_up_at - time.monotonic(), reply)
+        reply.room = self._pool.count().unused + self._room_on_disk()
+        return reply
+
+    def evict(self, request: Evict) -> AdminReply:
+        storage = self._storage
+        storage.flush(FLUSH_S, is_durable=False)  # So that the disk knows of every use.
+        listed = storage.ranked(even_if_unreadable=True)
+        if not request.everything:
+            keys = request.keys
+            if request.unused_for_s is not None:
+                before = (time.time() - request.unused_for_s) * 1e6
+                keys = keys + [entry.key for entry in listed if entry.used_at < before]
+            chosen = set(with_all_that_extends(keys, listed))
+            listed = [entry for entry in listed if entry.key in chosen]
+        storage.forget([entry.key for entry in reversed(listed)])
+        reply = AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
+        if not storage.flush(FLUSH_S):
+            reply.reason = Reason.TRANSFER_FAILED
+            reply.detail = "its disk is failing, so the blocks may be back after a restart"
+        return reply
+
+    def _room_on_disk(self) -> int:
+        return self._disk.shelf.count().unused if self._disk and not self._disk.trouble else 0
+
+    def _bring(self, entries: Sequence[Entry], peer: str, left_s: float, reply: AdminReply) -> None:
+        """Load some from the front of `entries`, and add to `reply` how that went."""
+        pool, limit = self._pool, self._service.context.settings.max_load_blocks
+        entries, passes = entries[: min(pool.num_slots, limit)], False
+        if pool.count().unused < len(entries) and self._room_on_disk():
+            passes = self._storage.flush(left_s, is_durable=False)
+            room = max(pool.count().unused, int(pool.num_slots * PASSAGE_SHARE), 1)
+            entries = entries[: min(room, self._room_on_disk())] if passes else entries
+        keys = [entry.key for entry in entries]
+        on_disk = self._disk.holds(keys) if self._disk else [False] * len(keys)
+        wanted = list(compress(range(len(keys)), (not is_held for is_held in on_disk)))
+        result = self._load([entries[at] for at in wanted], peer, max(left_s, 0), not passes)
+        reply.held += [*wanted, len(keys)][result.usable]
+        reply.fetched += result.fetched
+        if result.reason is not Reason.COMPLETE:
+            reply.reason, reply.detail = result.reason, result.detail
+
+    def _load(
+        self, entries: list[Entry], peer: str, timeout_s: float, spares_newer: bool
+    ) -> LoadResult:
+        job = self._owner.copy_in(entries, peer, timeout_s, spares_newer)
+        self._service.driver.call(job.let_go, partial(self._owner.start, job, False))
+        try:
+            return job.result.wait(timeout_s + RESET_TIMEOUT_S)
+        except TimeoutError:  # Its driver has stopped.
+            return LoadResult(len(entries), 0, 0, 0.0, Reason.CANCELLED)

@@ -1,0 +1,84 @@
+"""Our own pool, as one load sees it."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from p2p.interface import TURN_KEYS, Entry
+from tiering.loading.transfer import Transfer
+from tiering.store.pool import Pool
+from tiering.store.shelf import Lease
+
+
+class PoolFilling:
+    def __init__(
+        self,
+        pool: Pool,
+        keys: list[bytes],
+        parents: list[bytes | None],
+        used_at: list[int] | None = None,
+        spares_newer: bool = False,
+    ) -> None:
+        self._pool, self._lease = pool, pool.lease(is_use=used_at is None)
+        self._keys, self._parents, self._used_at = keys, parents, used_at
+        self.slots = pool.take(self._lease, len(keys), used_at if spares_newer else None)
+
+    def commit(self, indexes: Sequence[int]) -> None:
+        keys, parents = [self._keys[i] for i in indexes], [self._parents[i] for i in indexes]
+        used_at = self._used_at and [self._used_at[i] for i in indexes]
+        self._pool.commit(self._lease, keys, parents, [self.slots[i] for i in indexes], used_at)
+
+    def unpin(self) -> None:
+        self._pool.unpin(self._lease)
+
+    def give_back(self) -> None:
+        self._pool.give_back(self._lease)
+
+
+class PoolStore:
+    is_late = False
+
+    def __init__(self, pool: Pool, incoming: dict[bytes, Transfer], is_use: bool = True) -> None:
+        self._pool, self.incoming = pool, incoming
+        self.lease: Lease = pool.lease(is_use)
+
+    def has_spare(self, count: int) -> bool:
+        return self._pool.count().unused >= count
+
+    def pin(self, keys: Sequence[bytes]) -> list[bool]:
+        return [slot is not None for slot in self._pool.pin(self.lease, keys)]
+
+    def pin_leading(self, keys: Sequence[bytes]) -> int:
+        return len(self._pool.pin_leading(self.lease, keys))
+
+    def reserve(self, keys: list[bytes], parents: list[bytes | None]) -> PoolFilling | None:
+        filling = PoolFilling(self._pool, keys, parents)
+        return filling if filling.slots else None
+
+    def ask_for_slots(self, keys: list[bytes], on_answer: Callable[[], None]) -> None:
+        raise AssertionError("the pool has no slots but those that `reserve` gives")
+
+    def load_ended(self) -> None:
+        """Its pins are the caller's to release."""
+
+    def release(self) -> bool:
+        self._pool.unpin(self.lease, most=TURN_KEYS)
+        return not self.lease.pinned
+
+
+class ValuedStore(PoolStore):
+    """For blocks that were stored before, and keep their own parents and last use."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        incoming: dict[bytes, Transfer],
+        entries: Mapping[bytes, Entry],
+        spares_newer: bool,
+    ) -> None:
+        super().__init__(pool, incoming, is_use=False)
+        self._entries, self._spares_newer = entries, spares_newer
+
+    def reserve(self, keys: list[bytes], parents: list[bytes | None]) -> PoolFilling | None:
+        entries = [self._entries[key] for key in keys]
+        parents, used_at = [e.parent for e in entries], [e.used_at for e in entries]
+        filling = PoolFilling(self._pool, keys, parents, used_at, self._spares_newer)
+        return filling if filling.slots else None

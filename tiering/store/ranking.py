@@ -1,0 +1,41 @@
+"""The order in which blocks are worth keeping: the reverse of that in which they are evicted."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from p2p.interface import Entry
+
+
+def ranked(entries: Iterable[Entry]) -> list[Entry]:
+    """The most lately used first, and heads before tails. A head is as recent as its best tail.
+
+    Of two entries for one key, the later gives its parent if it knows one.
+    """
+    unlisted: dict[bytes, Entry] = {}
+    for entry in entries:
+        if twin := unlisted.get(entry.key):
+            parent = twin.parent if entry.parent is None else entry.parent
+            entry = Entry(entry.key, parent, max(entry.used_at, twin.used_at))
+        unlisted[entry.key] = entry
+    distinct = list(unlisted.values())
+    ages = np.fromiter((-entry.used_at for entry in distinct), np.int64, len(distinct))
+    listed: list[Entry] = []
+    for index in ages.argsort(kind="stable"):  # Unlike `sorted`, it lets the node's threads run.
+        tail, chain = distinct[index], []
+        key: bytes | None = tail.key
+        while key is not None and (head := unlisted.pop(key, None)):
+            chain.append(Entry(key, head.parent, tail.used_at))
+            key = head.parent
+        listed += reversed(chain)
+    return listed
+
+
+def with_all_that_extends(keys: Iterable[bytes], listed: Iterable[Entry]) -> list[bytes]:
+    """Those of a ranked list that are among `keys`, or come after one of them in a prompt."""
+    chosen, found = set(keys), []
+    for entry in listed:
+        if entry.key in chosen or entry.parent in chosen:
+            chosen.add(entry.key)
+            found.append(entry.key)
+    return found

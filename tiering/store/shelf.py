@@ -1,0 +1,330 @@
+"""Bounded slots, and the leases that hold them. The pool and the disk are each a shelf.
+
+A slot is in exactly one place:
+
+    free       nobody's
+    taken      one lease's, being filled or in quarantine; not in the index
+    pinned     in use by some leases, so it cannot be evicted
+    idle       in the index, waiting its turn
+
+Ctrl-C can stop a change at any line. The leases and the index's keys are written in an order that
+keeps them true, so the next change derives the rest again.
+"""
+
+import threading
+import time
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from itertools import chain
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from p2p.interface import TURN_KEYS, UNKNOWN, Entry
+from tiering.store.index import Index, Parents
+from transports.forks import Home
+
+P = ParamSpec("P")
+T = TypeVar("T")
+KeysListener = Callable[[Sequence[bytes]], None]
+
+# Python's locks are not fair. Between turns, this is long enough for a waiter to wake and win.
+GIVE_WAY_S = 0.0002
+_ONE_TURN = (slice(0, TURN_KEYS),)
+
+
+class Lease:
+    """One owner's pins and taken slots. If its owner drops it, they come back by themselves."""
+
+    __slots__ = ("__weakref__", "is_use", "pinned", "taken")
+
+    def __init__(self, is_use: bool) -> None:
+        self.is_use = is_use  # Whether having pinned a block makes it recent.
+        self.pinned = array("i")
+        self.taken: set[int] = set()
+
+
+class Glimpse:
+    """Blocks that are read without being pinned, so that background work keeps out no store."""
+
+    def __init__(self, entries: list[Entry], slots: list[int], sums: list[int]) -> None:
+        self.entries, self.slots, self.sums = entries, slots, sums
+        self.intact = set(slots)  # Those that still hold the same block. Check after reading.
+
+
+class Counts(NamedTuple):
+    stored: int
+    pinned: int
+    taken: int
+    unused: int  # Slots that can be taken without evicting anything.
+    available: int  # Slots that can be taken at all.
+
+
+def _atomic(change: Callable[Concatenate["Shelf", P], T]) -> Callable[Concatenate["Shelf", P], T]:
+    @wraps(change)
+    def run(shelf: "Shelf", /, *arguments: P.args, **options: P.kwargs) -> T:
+        shelf.home.require()  # Before the lock, which a fork may have copied while it was held.
+        with shelf._lock:
+            was_interrupted, shelf._is_changing = shelf._is_changing, True
+            if was_interrupted or shelf._dropped:
+                shelf._recover(was_interrupted)
+            result = change(shelf, *arguments, **options)
+            shelf._is_changing = False
+            return result
+
+    return run
+
+
+def turns(count: int) -> Iterable[slice]:
+    return _ONE_TURN if 0 < count <= TURN_KEYS else _many_turns(count)
+
+
+def _many_turns(count: int) -> Iterator[slice]:
+    for start in range(0, count, TURN_KEYS):
+        if start:
+            time.sleep(GIVE_WAY_S)
+        yield slice(start, start + TURN_KEYS)
+
+
+class Shelf:
+    """Thread-safe. The lock is held for one turn of keys at a time, and never during a copy."""
+
+    def __init__(self, num_slots: int) -> None:
+        self.num_slots = num_slots
+        # A sum belongs to one store of a block, so it is cleared when its slot is taken.
+        self.sums = array("Q", [UNKNOWN]) * num_slots
+        self.home = Home()
+        self.on_stored: KeysListener = lambda keys: None
+        self.on_evicted: KeysListener = lambda keys: None
+        self.on_used: Callable[[bytes], None] | None = None  # Told the last key of a prompt.
+        self.on_room: Callable[[], None] = lambda: None
+        self.changes = 0  # Rises whenever there may be more room for some load.
+        self._lock = threading.Lock()
+        self._is_changing = False
+        self._index = Index(num_slots)
+        self._free = array("i")
+        self._never_used = 0  # This slot and all after it are free too.
+        self._holdings: dict[weakref.ref[Lease], tuple[array[int], set[int]]] = {}
+        self._dropped: deque[weakref.ref[Lease]] = deque()
+        self._glimpses: list[Glimpse] = []
+
+    @_atomic
+    def count(self) -> Counts:
+        index, unused = self._index, len(self._free) + self.num_slots - self._never_used
+        taken = self.num_slots - unused - index.idle - index.pinned
+        return Counts(index.stored, index.pinned, taken, unused, unused + index.idle)
+
+    def keys(self) -> list[bytes]:
+        return self._index.keys()
+
+    def entries(self) -> Iterator[Entry]:
+        return self._index.entries()
+
+    def find(self, keys: Sequence[bytes]) -> list[int | None]:
+        self.home.require()
+        return self._index.find(keys)  # It needs no lock, since the answer is only good for now.
+
+    def count_unpinned(self, keys: Sequence[bytes]) -> int:
+        """How much room it would take to hold all of these pinned."""
+        return sum(slot is None or not self._index.is_pinned(slot) for slot in self.find(keys))
+
+    @_atomic
+    def lease(self, is_use: bool = True) -> Lease:
+        lease = Lease(is_use)
+        # The callback runs no Python, so it can neither be interrupted nor meet the lock.
+        self._holdings[weakref.ref(lease, self._dropped.append)] = (lease.pinned, lease.taken)
+        return lease
+
+    def pin(self, lease: Lease, keys: Sequence[bytes]) -> list[int | None]:
+        return [s for turn in turns(len(keys)) for s in self._pin(lease, keys[turn], False)]
+
+    def pin_leading(self, lease: Lease, keys: Sequence[bytes]) -> list[int]:
+        slots: list[int] = []
+        for turn in turns(len(keys)):
+            slots += [slot for slot in self._pin(lease, keys[turn], True) if slot is not None]
+            if len(slots) < turn.stop:
+                break
+        return slots
+
+    def take(self, lease: Lease, count: int, used_at: Sequence[int] | None = None) -> list[int]:
+        """Up to `count` slots to fill, evicting if need be.
+
+        Given when each of their blocks was last used, it evicts only blocks that are older.
+        """
+        slots: list[int] = []
+        for turn in turns(count):
+            slots += self._take(lease, len(range(count)[turn]), used_at and used_at[turn])
+            if len(slots) < turn.stop:
+                break
+        return slots
+
+    def commit(
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        used_at: Sequence[int] | None = None,
+    ) -> None:
+        """Index filled slots, and pin them. A key that got here first keeps its own slot."""
+        for turn in turns(len(keys)):
+            self._commit(lease, keys[turn], parents[turn], slots[turn], used_at and used_at[turn])
+
+    def unpin(self, lease: Lease, most: int | None = None) -> None:
+        for _ in turns(min(len(lease.pinned), most or len(lease.pinned))):
+            self._unpin(lease)
+            self.on_room()
+
+    def give_back(self, lease: Lease) -> None:
+        if lease.taken:
+            self._give_back(lease.taken)
+            self.on_room()
+
+    def release(self, lease: Lease) -> None:
+        """Does nothing in a forked child, where a `with` may end as the child exits."""
+        if self.home.is_here:
+            self.give_back(lease)
+            self.unpin(lease)
+
+    @contextmanager
+    def glimpse(self, keys: Sequence[bytes]) -> Iterator[Glimpse]:
+        """Those of a turn of keys that are here."""
+        glimpse = self._glimpse(keys)
+        try:
+            yield glimpse
+        finally:
+            with self._lock:
+                self._glimpses.remove(glimpse)
+
+    @_atomic
+    def keep_sums(self, glimpse: Glimpse) -> None:
+        for slot, sum in zip(glimpse.slots, glimpse.sums, strict=True):
+            if slot in glimpse.intact and self.sums[slot] == UNKNOWN:
+                self.sums[slot] = sum
+
+    def forget(self, keys: Sequence[bytes], unless_changed: Glimpse | None = None) -> list[bytes]:
+        """Returns those that were here. One that is pinned keeps its bytes until it is unpinned."""
+        gone = [key for t in turns(len(keys)) for key in self._forget(keys[t], unless_changed)]
+        self.on_room()
+        return gone
+
+    @_atomic
+    def restore(self, entries: Iterable[Entry], slots: Sequence[int], sums: Iterable[int]) -> None:
+        """Begin with blocks that are in their slots already."""
+        self._index.restore(entries, slots)
+        for slot, sum in zip(slots, sums, strict=True):
+            self.sums[slot] = sum
+        self._never_used = max(slots, default=-1) + 1
+        self._recover(was_interrupted=True)
+
+    @_atomic
+    def clear(self) -> None:
+        """Forget every block. One that is pinned keeps its bytes until it is unpinned."""
+        keys = self._index.keys()
+        self._index.forget_all()
+        self.on_evicted(keys)
+        for glimpse in self._glimpses:
+            glimpse.intact.clear()
+        self._recover(was_interrupted=True)
+
+    @_atomic
+    def _pin(self, lease: Lease, keys: Sequence[bytes], leading: bool) -> list[int | None]:
+        slots = self._index.find(keys)
+        if leading and None in slots:
+            del slots[slots.index(None) :]
+        found = [slot for slot in slots if slot is not None]
+        lease.pinned.extend(found)
+        self._index.pin(found)
+        return slots
+
+    @_atomic
+    def _glimpse(self, keys: Sequence[bytes]) -> Glimpse:
+        found = {
+            s: key for key, s in zip(keys, self._index.find(keys), strict=True) if s is not None
+        }
+        entries = list(map(self._index.entry, found.values(), found))
+        self._glimpses.append(glimpse := Glimpse(entries, [*found], [self.sums[s] for s in found]))
+        return glimpse
+
+    @_atomic
+    def _forget(self, keys: Sequence[bytes], unless_changed: Glimpse | None) -> list[bytes]:
+        slots = self._index.find(keys)
+        if unless_changed:
+            keys = [key for key, s in zip(keys, slots, strict=True) if s in unless_changed.intact]
+        for glimpse in self._glimpses:
+            glimpse.intact.difference_update(self._index.find(keys))
+        gone, freed = self._index.forget(keys)
+        self._free.extend(freed)
+        self.changes += 1
+        self.on_evicted(gone)
+        return gone
+
+    @_atomic
+    def _take(self, lease: Lease, count: int, used_at: Sequence[int] | None) -> list[int]:
+        kept = max(len(self._free) - count, 0)
+        slots = self._free[kept:].tolist()
+        del self._free[kept:]
+        fresh = min(count - len(slots), self.num_slots - self._never_used)
+        slots += range(self._never_used, self._never_used + fresh)
+        self._never_used += fresh
+        if len(slots) < count:
+            keys, evicted = self._index.evict(count - len(slots), used_at and used_at[len(slots) :])
+            slots += evicted
+            if keys:
+                self.on_evicted(keys)
+        for glimpse in self._glimpses:
+            glimpse.intact.difference_update(slots)
+        sums = self.sums
+        for slot in slots:
+            sums[slot] = UNKNOWN
+        lease.taken.update(slots)
+        return sorted(slots)  # NIXL merges runs of slots that ascend on both sides.
+
+    @_atomic
+    def _commit(
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        used_at: Sequence[int] | None,
+    ) -> None:
+        lease.taken.difference_update(slots)
+        homes = self._index.add(keys, parents, slots, used_at)
+        lease.pinned.extend(homes)
+        if homes != slots:
+            self._free.extend(slot for slot, home in zip(slots, homes, strict=True) if slot != home)
+        self.changes += 1
+        self.on_stored(keys)
+
+    @_atomic
+    def _unpin(self, lease: Lease) -> None:
+        slots = lease.pinned[-TURN_KEYS:]
+        del lease.pinned[-TURN_KEYS:]
+        if self.on_used and lease.is_use and slots and (key := self._index.key_at(slots[-1])):
+            self.on_used(key)
+        self._free.extend(self._index.unpin(slots, lease.is_use))
+        self.changes += 1
+
+    @_atomic
+    def _give_back(self, taken: set[int]) -> None:
+        self._free.extend(sorted(taken))
+        taken.clear()
+        self.changes += 1
+
+    def _recover(self, was_interrupted: bool) -> None:
+        while self._dropped:
+            pinned, taken = self._holdings.pop(self._dropped[0], ((), ()))
+            self._dropped.popleft()
+            if not was_interrupted and (pinned or taken):
+                self._free.extend([*self._index.unpin(pinned), *taken])
+                self.changes += 1
+        if was_interrupted:
+            holdings = list(self._holdings.values())
+            self._index.rebuild(chain.from_iterable(pinned for pinned, _ in holdings))
+            held = {slot for _, taken in holdings for slot in taken}
+            unheld = (slot for slot in range(self._never_used) if slot not in held)
+            self._free = array("i", (slot for slot in unheld if not self._index.is_in_use(slot)))
+            self.changes += 1
