@@ -87,6 +87,8 @@ def _split(text: str, default_port: int | None) -> tuple[str, int]:
         port = rest if colon else None
 
     if port is None:
+        if _PORT.fullmatch(host):
+            raise ValueError(f"the host is missing; give HOST:PORT, as in 127.0.0.1:{host}")
         if default_port is None:
             raise ValueError("the port is missing; give HOST:PORT")
         return host, default_port

@@ -81,7 +81,7 @@ def _open_redis(
     fields: GetFields,
 ) -> Discovery:
     if find_spec("redis") is None:
-        raise ValueError("a Redis URL needs the redis package: pip install 'kvpeer[redis]'")
+        raise ValueError("a Redis URL needs the redis package: pip install redis")
     from p2p.discovery.redis_discovery import RedisDiscovery
     from p2p.discovery.redis_store import RedisStore
 

@@ -101,7 +101,7 @@ def test_an_error_never_quotes_a_password(peers):
 
 def test_redis_without_its_package_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    with pytest.raises(ValueError, match=r"pip install 'kvpeer\[redis\]'"):
+    with pytest.raises(ValueError, match="pip install redis"):
         discover("redis://127.0.0.1:1")
 
 

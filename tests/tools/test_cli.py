@@ -1,9 +1,13 @@
 import os
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from kvpeer.console import plain, show_table
+from kvpeer.commands.chaos import _show_list, _show_reports
+from kvpeer.console import how_to_install, plain, show_table
+from kvpeer.lab.chaos.scenarios import SCENARIOS
 from p2p.core.settings import Settings
 from tests.support.command import kvpeer, make_snapshot
 
@@ -25,6 +29,35 @@ def test_text_stays_text(capsys):
     assert r"[/red] :smile: \x07" in printed
 
 
+@pytest.mark.parametrize("columns", [60, 80, 120])
+def test_no_word_is_broken_on_a_narrow_terminal(capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    longest = max((scenario.name for scenario in SCENARIOS), key=len)
+    figures = {"fallback_s": 1.2, "slots_back_s": 5, "blocks_kept": 100, "blocks_requested": 256}
+    figures |= {"wrong_bytes": 0, "leaks": {"descriptors": 2}, "figures": {}}
+    detail = "[2001:db8::17]:5710: config.rope_parameters is 'linear' here and 'default' there"
+
+    _show_reports([SimpleNamespace(name=longest, passed=True, **figures)])
+    show_table(["failed load", "reason", "detail"], [["3 s ago", "transfer_failed", detail]])
+    _show_list(SCENARIOS[:1], as_json=False)
+
+    printed = capsys.readouterr().out
+    words = f"{longest} Verdict passed 1,200 descriptors transfer_failed {detail}"
+    assert set(printed.split()) >= {*words.split(), *SCENARIOS[0].summary.split()}
+    assert max(map(len, printed.splitlines())) <= columns
+
+
+def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages():
+    assert how_to_install("plot").startswith("pip install 'matplotlib>=")
+    packages = how_to_install("transformers").split()[2:]
+    assert [package.split(">")[0].split("<")[0] for package in packages] == [
+        "'torch",
+        "'transformers",
+    ]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -43,6 +76,7 @@ def test_text_stays_text(capsys):
         ("serve --load bad", "bad: not a complete safetensors file"),
         ("serve --capacity lots", "--capacity: 'lots' is not a size"),
         ("serve --listen nowhere", "nowhere"),
+        ("status 25711", "the host is missing; give HOST:PORT, as in 127.0.0.1:25711"),
         ("serve --allow ,", "--allow is empty"),
     ],
 )

@@ -191,3 +191,10 @@ def test_equal_fingerprints_cover_the_fields_that_a_stock_peer_leaves_out():
     findings = compare_layouts(Layout(64, "abc", "0", {"model": "tiny"}), Layout(64, "abc", "0"))
 
     assert [finding.verdict for finding in findings] == [OK] * 3
+
+
+def test_no_setting_is_advised_between_vllm_and_a_node_of_another_kind():
+    [finding] = compare_layouts(Model("tiny", 64, 16).layout, Layout(128, "abc", "0"))
+
+    assert (finding.verdict, finding.check) == (FAILED, "kind")
+    assert "only the second has vLLM's keys" in finding.text

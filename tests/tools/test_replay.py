@@ -1,9 +1,13 @@
+import gzip
 import json
+import tracemalloc
 from collections import Counter
 
 import pytest
 
+from kvpeer.commands.replay import replay
 from kvpeer.console import BadInput
+from kvpeer.files import textfile
 from kvpeer.replay import fleet, routing
 from kvpeer.replay.trace import MAX_REQUEST_BLOCKS, read_trace
 from tests.support.command import kvpeer
@@ -26,11 +30,18 @@ def write_trace(folder, requests):
     return path
 
 
-def serve(requests, route, blocks_per_node):
-    requests = [list(map(str, request)) for request in requests]
+def serve(requests, route, blocks_per_node, with_peers=True, **options):
+    requests = [[b"%d" % block for block in request] for request in requests]
     return fleet.serve_trace(
-        requests, route, blocks_per_node, with_peers=True, progress=lambda count: None
+        requests, route, blocks_per_node, with_peers=with_peers, progress=int, **options
     )
+
+
+def shape(path):
+    """A trace's requests, with each key numbered in the order of its first use."""
+    numbers = {}
+    requests = read_trace(path).requests
+    return [[numbers.setdefault(key, len(numbers)) for key in request] for request in requests]
 
 
 def test_peers_recover_what_round_robin_loses(tmp_path):
@@ -73,6 +84,26 @@ def test_pools_evict_and_take_only_the_start_of_a_request_that_is_too_long():
     assert tally == fleet.Tally(hits=[0, 0, 0, 0, 4], fetched_blocks=4)
 
 
+def test_a_disk_brings_back_what_the_pool_evicted_for_its_own_node_and_for_peers(tmp_path, capsys):
+    first, second, third = [1, 2], [3, 4], [5, 6]
+    # Node 0 has lost `first` from its pool when node 1 wants it, and then wants `second` again.
+    trace = write_trace(tmp_path, [first, [7], second, [8], third, first, second])
+
+    replay(trace, nodes=2, blocks_per_node=2, disk_blocks_per_node=6, as_json=True)
+
+    report = json.loads(capsys.readouterr().out)
+    assert (report["local_hit_ratio"], report["hit_ratio"]) == (0, 0)
+    assert (report["local_disk_hit_ratio"], report["disk_hit_ratio"]) == (2 / 12, 4 / 12)
+    assert (report["disk_blocks"], report["wrong_blocks"], report["failed_loads"]) == (2, 0, 0)
+
+
+@pytest.mark.parametrize(("disk", "hits"), [(3, 0), (5, 2)])
+def test_a_disk_also_holds_what_the_pool_holds_and_evicts_tails_first(disk, hits):
+    requests = [[1, 2, 3], [4, 5, 6], [1, 2, 3]]
+    tally = serve(requests, [0] * 3, 3, with_peers=False, disk_blocks_per_node=disk)
+    assert tally == fleet.Tally(hits=[0, 0, hits], disk_blocks=hits)
+
+
 def test_a_wrong_block_is_counted(monkeypatch):
     put = fleet.Tier.put
 
@@ -104,23 +135,76 @@ def test_affinity_does_not_send_one_hot_prompt_to_one_node():
         CLEAN.replace("5", '"caf\xe9"').encode("cp1252"),
         ("# Exported on Monday\n" + CLEAN.replace("5", "NaN")).encode(),
         json.dumps([json.loads(line) for line in CLEAN.splitlines()], indent=2).encode(),
+        gzip.compress(CLEAN[:9].encode()) + gzip.compress(CLEAN[9:].encode()),
+        gzip.compress(CLEAN.encode("utf-16")),
+        CLEAN.replace("\n", '\n{"timestamp": 9}\n{"hash_ids": null, "event": "x"}\n').encode(),
     ],
 )
-def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
+@pytest.mark.parametrize("piece_chars", [7, 1 << 20])
+def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, saved, piece_chars):
+    monkeypatch.setattr(textfile, "_PIECE_CHARS", piece_chars)
     (tmp_path / "trace").write_bytes(saved)
-    assert read_trace(tmp_path / "trace") == [["0", "1"], ["0", "2", "3"]]
+    assert shape(tmp_path / "trace") == [[0, 1], [0, 2, 3]]
+
+
+def test_an_id_that_names_only_a_blocks_text_is_reused_only_after_the_same_prefix(tmp_path):
+    trace = write_trace(tmp_path, [[0, 1, 2], [3, 4, 5], [0, 4, 5], [0, 1, 1, 2]])
+    assert shape(trace) == [[0, 1, 2], [3, 4, 5], [0, 6, 7], [0, 1, 8, 9]]
+
+
+def test_dynamos_records_are_read_and_its_other_events_are_counted(tmp_path):
+    def ended(*hashes):
+        replay = {"trace_block_size": 64, "input_sequence_hashes": hashes}
+        return {"event_type": "request_end", "request": {"request_id": "r", "replay": replay}}
+
+    records = [
+        {"timestamp": 1, "event": ended(2**64 - 1, 5)},
+        {"timestamp": 2, "event": {"event_type": "tool_start", "tool": {}}},
+        {"timestamp": 3, "event": {"event_type": "request_end", "request": {"request_id": "r"}}},
+        ended(2**64 - 1, 6),
+    ]
+    path = tmp_path / "trace.jsonl.gz"
+    path.write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    assert (shape(path), read_trace(path).skipped) == ([[0, 1], [0, 2]], 2)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (gzip.compress(CLEAN.encode())[:-9], "not a complete gzip file"),
+        (b'[{"hash_ids": [0]}, {"hash_ids": [1', "request 2: not JSON"),
+        (b'[{"hash_ids": [0]}]\n[{"hash_ids": [1]}]', "more follows the end of its array"),
+        (b'{"hash_id": [0]}', "holds no request with any hash_ids"),
+    ],
+    ids=range(4),
+)
+def test_a_trace_that_cannot_be_read_whole_is_refused(tmp_path, data, cause):
+    (tmp_path / "trace").write_bytes(data)
+    with pytest.raises(BadInput, match=cause):
+        read_trace(tmp_path / "trace")
+
+
+def test_an_endless_line_is_refused_before_it_is_all_in_memory(tmp_path):
+    path = tmp_path / "trace.gz"
+    path.write_bytes(gzip.compress(b'{"hash_ids": [') + 200 * gzip.compress(b"0," * (1 << 19)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="line 1: longer than the limit of 16 MiB"):
+            read_trace(path)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ('{"hash_ids": [0, 1', "not JSON"),
-        ('{"timestamp": 9}', "missing required field `hash_ids`"),
-        ('{"hash_ids": 7}', "Expected `array`"),
+        ('{"hash_ids": 7}', "Expected `array"),
         ('{"hash_ids": [0, null]}', r"hash_ids\[1\]"),
         ('{"hash_ids": [0.5]}', r"hash_ids\[0\]"),
         ('{"hash_ids": [true]}', r"hash_ids\[0\]"),
-        ('{"hash_ids": [4, 4]}', "appears twice"),
+        ('{"request": {"replay": {"input_sequence_hashes": 7}}}', "Expected `array"),
         ("[0, 1]", "Expected `object`"),
         pytest.param('{"x": ' + "[" * 100_000, "recursion", id="deep"),
         pytest.param(

@@ -48,9 +48,12 @@ def fetch(peer, keys, out, *flags):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_snapshot_goes_from_serve_to_fetch_and_a_signal_stops_serve(tmp_path, number):
-    keys, blocks = make_snapshot(tmp_path / "in")
-    with serving("--load", tmp_path / "in", "--capacity", "8KiB") as server:
+def test_snapshots_go_from_serve_to_fetch_and_a_signal_stops_serve(tmp_path, number):
+    first, second = make_snapshot(tmp_path / "a", 5), make_snapshot(tmp_path / "b", 3, seed=1)
+    keys, blocks = first[0] + second[0], [*first[1], *second[1]]
+    with serving(
+        "--load", tmp_path / "a", "--load", tmp_path / "b", "--capacity", "8KiB"
+    ) as server:
         done, report = fetch(server.address, keys, tmp_path / "out", "--max-load-blocks", 3)
         server.send_signal(number)
         assert server.wait() == 0

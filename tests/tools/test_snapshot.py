@@ -1,3 +1,5 @@
+import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from kvpeer.console import BadInput
 from kvpeer.files import snapshot as snapshot_module
-from kvpeer.files.snapshot import Snapshot, SnapshotWriter
+from kvpeer.files.snapshot import Snapshot, SnapshotWriter, common_layout, fit
 from p2p.core.layout import Layout
 from tests.support.command import make_snapshot
 
@@ -73,3 +75,42 @@ def test_a_cut_off_snapshot_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(BadInput, match="not a complete safetensors file"):
         Snapshot(path)
+
+
+def test_a_key_that_snapshots_share_takes_one_slot(tmp_path):
+    for name, seed in [("a", 0), ("same", 0), ("b", 1)]:
+        make_snapshot(tmp_path / name, seed=seed)
+    snapshots = [Snapshot(tmp_path / name) for name in ("a", "same", "b")]
+    assert (fit(snapshots, 16), fit(snapshots, 15)) == (True, False)
+
+
+def test_25_million_blocks_are_known_not_to_fit_from_their_first_keys(tmp_path):
+    count, header = 25_000_000, {}
+    for name, start in [("keys", 0), ("blocks", 8 * count)]:
+        offsets = [start, start + 8 * count]
+        header[name] = {"dtype": "U8", "shape": [count, 8], "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (tmp_path / "s").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text + np.arange(5000, dtype="<u8").tobytes())
+        file.truncate(8 + len(text) + 16 * count)
+
+    tracemalloc.start()
+    try:
+        assert not fit([Snapshot(tmp_path / "s")], 4096)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"fingerprint": "b"}, "fingerprint is 'a' in the first and 'b' in the second"),
+        (None, "one states more of its model than the other"),
+    ],
+)
+def test_snapshots_of_two_models_cannot_share_a_node(tmp_path, metadata, cause):
+    save_file(GOOD, tmp_path / "a", {"fingerprint": "a"})
+    save_file(GOOD, tmp_path / "b", metadata)
+    with pytest.raises(BadInput, match=cause):
+        common_layout([Snapshot(tmp_path / "a"), Snapshot(tmp_path / "b")])

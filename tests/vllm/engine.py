@@ -94,6 +94,7 @@ class Engine(Ledger):
         is_async=False,
         beside=(),
         log_level="WARNING",
+        lookahead=0,
         **extra,
     ):
         """A `window` or `is_recurrent` adds a key group. `flags` are vLLM's, and `beside` tiers."""
@@ -103,6 +104,7 @@ class Engine(Ledger):
         pool_bytes = pool_blocks * ranks * layout.kv_cache_tensors[0].block_stride
         config = self._configure(tier, flags, pool_bytes, beside, extra)
         config.scheduler_config.async_scheduling = is_async  # On a CPU, vLLM ignores the flag.
+        config.num_hash_lookahead_tokens = lookahead  # As an EAGLE or MTP draft model sets it.
         config.cache_config.num_gpu_blocks = device_blocks
         config.cache_config.kv_cache_layout = kv_cache_layout
         self._core = core = _Core(config)  # The tier finds it among its callers' variables.
@@ -121,7 +123,9 @@ class Engine(Ledger):
             unlink_pool(config.kv_transfer_config.engine_id)
         # As in vLLM, the hash seed is set only after the tier has been built.
         kv_cache_utils.init_none_hash(hash_function := get_hash_fn_by_name(hashing))
-        self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK_TOKENS, hash_function)
+        self._hasher = kv_cache_utils.get_request_block_hasher(
+            BLOCK_TOKENS, hash_function, lookahead
+        )
         self.manager = self._scheduler.connector.connector_scheduler.manager
         self.open_ledger()
         self._runs, self._crash = {}, None

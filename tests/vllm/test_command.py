@@ -52,8 +52,19 @@ def test_blocks_fetched_from_a_stock_server_can_be_served_to_an_engine(engine, t
         (PATIENT, {"hashing": "xxhash_cbor"}, VllmFlags(hash="xxhash_cbor"), 12),
         (STOCK, {"block_size": 48}, VllmFlags(BLOCK_TOKENS, 48), 4),
         (STOCK, {"environment": {"PYTHONHASHSEED": "7"}}, VllmFlags(BLOCK_TOKENS), 12),
+        (PATIENT, {"lookahead": 1}, VllmFlags(), 12),
+        (STOCK, {"lookahead": 1}, VllmFlags(BLOCK_TOKENS, lookahead=1), 12),
     ],
-    ids=["plain", "groups", "chunks", "random_seed", "stock_chunks", "stock_seed"],
+    ids=[
+        "plain",
+        "groups",
+        "chunks",
+        "random_seed",
+        "stock_chunks",
+        "stock_seed",
+        "draft",
+        "stock_draft",
+    ],
 )
 def test_derived_keys_are_those_that_the_scheduler_stored(engine, tier, options, flags, count):
     server = engine(tier, **options)

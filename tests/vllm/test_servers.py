@@ -8,8 +8,10 @@ from contextlib import ExitStack
 import pytest
 from transformers import AutoTokenizer
 
+from kvpeer.files.promptfile import read_prompt
 from kvpeer.files.snapshot import Snapshot
 from kvpeer.lab.vllm_host import PEER_TIER, free_port
+from kvpeer.models import tokenize
 from p2p import inquire
 from tests.support.command import kvpeer
 from tests.support.waiting import wait_until
@@ -166,3 +168,16 @@ def test_lookup_and_fetch_derive_the_servers_keys(servers, story, tmp_path):
     assert Snapshot(tmp_path / "kv").layout.fields["model"] == MODEL
     assert kvpeer("lookup", second.address, "--keys", tmp_path / "kv").returncode == 0
     assert kvpeer("lookup", first.address, "--keys", tmp_path / "kv").returncode == 3
+
+
+def test_a_requests_json_gives_the_tokens_that_the_server_makes_of_it(servers, tmp_path):
+    parts = [{"type": "text", "text": "Which animal"}, {"type": "text", "text": "did we see?"}]
+    chat = [{"role": "user", "content": parts}, {"role": "assistant", "content": "An otter"}]
+    for request in [
+        {"messages": chat[:1]},
+        {"messages": chat, "add_generation_prompt": False, "continue_final_message": True},
+        {"prompt": "<|im_start|>assistant\n"},
+    ]:
+        (tmp_path / "request.json").write_text(json.dumps(request))
+        served = servers[0].post("/tokenize", model=MODEL, **request)["tokens"]
+        assert tokenize(MODEL, read_prompt(tmp_path / "request.json")) == served

@@ -45,6 +45,7 @@ def describe_engine(config: VllmConfig, revision: str | None = None) -> dict[str
         "compute.*": table(_compute(model)),
         "cache.*": table(_cache(config)),
         "draft.*": table(_draft(config, is_named=revision is not None)),
+        "hash_lookahead_tokens": str(config.num_hash_lookahead_tokens),  # For `kvpeer lookup`.
     }
     # Keys name their adapter and their images. So a node without these, which states nothing and
     # matches anything, never asks for a block that they shape.

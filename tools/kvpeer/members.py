@@ -1,15 +1,16 @@
-"""Peers to meet first, from the `peers` setting, before there is a `Tier` to discover them."""
+"""From the name of a fleet to its addresses, before there is a `Tier` to discover them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from importlib.util import find_spec
 
-from kvpeer.console import BadInput, starting_node
+from kvpeer.console import BadInput, how_to_install, starting_node
 from p2p import PeerError, Reason
 from p2p.discovery import is_directory, open_discovery
-from p2p.discovery.store import StoreError, is_address
+from p2p.discovery.store import Store, StoreError, is_address
 
 _ROSTER_SAMPLE = 8  # Any one of them can state the layout, and the rest are spares.
+_WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply.
 
 
 class Visitor:
@@ -28,33 +29,47 @@ class Visitor:
         pass
 
 
-def find_members(peers: str | tuple[str, ...], namespace: str | None) -> list[str]:
-    """At least one address, or a `PeerError`."""
-    if isinstance(peers, str) and not peers.lower().startswith("dns://"):
-        return _sample_directory(peers, namespace)
+def list_members(fleet: str | Sequence[str], namespace: str | None = None) -> list[str]:
+    """Every address in anything that the `peers` setting takes, whether it is up or not.
+
+    A directory needs the model's `namespace`. Gives at least one address, or a `PeerError`.
+    """
+    if is_directory(fleet):
+        return _read_directory(fleet, namespace, lambda store: store.sample(_WHOLE_ROSTER))
     with starting_node():
-        discovery = open_discovery(peers, address="127.0.0.1:0", namespace=str, held_keys=None)
+        discovery = open_discovery(fleet, address="127.0.0.1:0", namespace=str, held_keys=None)
     with closing(discovery):
         if members := discovery.members():
             return members
-    raise PeerError(Reason.UNREACHABLE, f"found no peers at {peers}")
+    raise PeerError(Reason.UNREACHABLE, f"found no peers at {fleet}")
 
 
-def _sample_directory(url: str, namespace: str | None) -> list[str]:
+def find_members(fleet: str | Sequence[str], namespace: str | None) -> list[str]:
+    """Enough members to meet one. Of a directory's, that is a few of those that are alive."""
+    if not is_directory(fleet):
+        return list_members(fleet)
+    return _read_directory(
+        fleet, namespace, lambda store: store.leased(store.sample(_ROSTER_SAMPLE))
+    )
+
+
+def _read_directory(
+    fleet: str | Sequence[str], namespace: str | None, read: Callable[[Store], Iterable[str]]
+) -> list[str]:
     """Reads the roster without joining it. No message quotes the URL, which may hold a password."""
-    if not is_directory(url):
-        raise BadInput("peers must be HOST:PORT,... or dns://NAME:PORT or a redis:// URL")
     if find_spec("redis") is None:
-        raise BadInput("a Redis URL needs an extra: pip install 'kvpeer[redis]'")
+        raise BadInput(f"a Redis URL needs the redis package: {how_to_install('redis')}")
     if namespace is None:
         raise BadInput("a directory keeps each model apart, so give --namespace; serve prints it")
     from p2p.discovery.redis_store import RedisStore
 
     with starting_node():
-        store = RedisStore(url, lambda: namespace)
+        store = RedisStore(
+            (fleet if isinstance(fleet, str) else fleet[0]).strip(), lambda: namespace
+        )
     with closing(store):
         try:
-            members = store.leased(list(filter(is_address, store.sample(_ROSTER_SAMPLE))))
+            members = list(filter(is_address, read(store)))
         except StoreError as error:
             raise PeerError(Reason.UNREACHABLE, f"cannot read {store.name}: {error}") from None
     if not members:

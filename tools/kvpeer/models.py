@@ -5,19 +5,44 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from kvpeer.console import BadInput, Failure, cause
+from kvpeer.console import BadInput, Failure, cause, how_to_install
+from kvpeer.files.promptfile import Request
 
 BUILTIN = "builtin"
 
 
-def tokenize(model_name: str, text: str) -> list[int]:
+def tokenize(model_name: str, request: Request) -> list[int]:
+    """The tokens that a server would make of the request."""
+    if isinstance(request.prompt, list):
+        return request.prompt
     if model_name == BUILTIN:
-        return list(text.encode())
+        if request.prompt is None:
+            raise BadInput(f"the {BUILTIN} model has no chat template, so give it text")
+        return list(request.prompt.encode())
     with _loading(model_name):
         from transformers import AutoTokenizer
 
         tokenizer: Any = AutoTokenizer.from_pretrained(model_name, trust_remote_code=False)
-        return list(tokenizer.encode(text))
+    is_text = request.prompt is not None
+    text = request.prompt if is_text else _apply_template(model_name, tokenizer, request)
+    special = is_text if request.add_special_tokens is None else request.add_special_tokens
+    return list(tokenizer.encode(text, add_special_tokens=special))
+
+
+def _apply_template(model_name: str, tokenizer: Any, request: Request) -> Any:
+    options = {
+        "tools": request.tools,
+        "documents": request.documents,
+        "chat_template": request.chat_template,
+        "add_generation_prompt": request.add_generation_prompt,
+        "continue_final_message": request.continue_final_message,
+        **(request.chat_template_kwargs or {}),
+        "tokenize": False,
+    }
+    try:
+        return tokenizer.apply_chat_template(request.messages, **options)
+    except Exception as error:  # A template is a program, and raises what it likes.
+        raise BadInput(f"cannot apply the chat template of {model_name}: {cause(error)}") from None
 
 
 def load_model(name: str, dtype: str) -> Any:
@@ -70,7 +95,7 @@ def _build_small_model(dtype: str) -> Any:
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     if not (find_spec("transformers") and find_spec("torch")):
-        raise Failure("running a model needs an extra: pip install 'kvpeer[transformers]'")
+        raise Failure(f"running a model needs more packages: {how_to_install('transformers')}")
     from transformers.utils import logging
 
     quiet: Any = logging

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Thread
 from typing import TypeVar
@@ -17,11 +17,16 @@ from kvpeer.members import Visitor, find_members
 from p2p import PeerError, PeerInfo, Settings, inquire
 from tiering import Parts, Reason, Tier
 from transports.address import Address
+from transports.allow import AllowList
 from transports.zmq import local_address_towards
+from transports.zmq.knock import Door, Forbidden, knock
 
 T = TypeVar("T")
 
+GIVE_PORT = "give the port of its `listen` setting, not an HTTP or metrics port"
+
 _MAX_INQUIRIES = 32
+_KNOCK_S = 0.25  # A live service greets within a round trip, and a frozen one never does.
 _INQUIRY_GRACE_S = 0.25  # So that the deadline, which names every peer, is reported first.
 
 
@@ -72,26 +77,34 @@ def meet(
         if not peers:
             members = _in_background(partial(find_members, settings["peers"], namespace))
             asked = members.result(deadline.left_s())
-        # Each inquiry listens for its answer, so with a fixed port they take turns.
-        step = _MAX_INQUIRIES if settings.get("listen", ":0").endswith(":0") else 1
-        for start in range(0, len(asked), step):
-            group = asked[start : start + step]
-            answers = {
-                _in_background(partial(_inquire, peer, settings, deadline)): peer for peer in group
-            }
-            for answer in as_completed(answers, deadline.left_s()):
-                try:
-                    first = answer.result()
-                except PeerError as error:
-                    errors.append(error)
-                    continue
+        for peer, answer in ask_each(asked, settings, deadline):
+            if isinstance(answer, PeerInfo):
                 # A stock peer only knows the name that it calls itself.
-                name = first.address if first.is_stock else answers[answer]
-                return first, [name, *(peer for peer in peers if peer != answers[answer])]
+                name = answer.address if answer.is_stock else peer
+                return answer, [name, *(other for other in peers if other != peer)]
+            errors.append(answer)
     except TimeoutError:
         who = ", ".join(asked) or "the fleet"
         raise PeerError(Reason.TIMEOUT, f"no answer in time from {who}") from None
     raise PeerError(errors[0].reason, "; ".join(map(str, errors)))
+
+
+def ask_each(
+    peers: Sequence[str], settings: GivenSettings, deadline: Deadline
+) -> Iterator[tuple[str, PeerInfo | PeerError]]:
+    """What each says of itself, as the answers come. Raises `TimeoutError` at the deadline."""
+    # Each inquiry listens for its answer, so with a fixed port they take turns.
+    step = _MAX_INQUIRIES if settings.get("listen", ":0").endswith(":0") else 1
+    for start in range(0, len(peers), step):
+        group = peers[start : start + step]
+        asked = {
+            _in_background(partial(_inquire, peer, settings, deadline)): peer for peer in group
+        }
+        for answer in as_completed(asked, deadline.left_s()):
+            try:
+                yield asked[answer], answer.result()
+            except PeerError as error:
+                yield asked[answer], error
 
 
 def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSettings) -> Tier:
@@ -117,8 +130,18 @@ def _inquire(peer: str, settings: GivenSettings, deadline: Deadline) -> PeerInfo
     """Ends soon after `deadline`, since the next inquiry may need the same port."""
     with starting_node():
         parsed = Settings.parse(_facing(peer, settings))
+        _refuse_other_services(peer, parsed)
         timeout_s = min(parsed.peer_timeout_s, deadline.left_s() + _INQUIRY_GRACE_S)
         return inquire(peer, replace(parsed, peer_timeout_s=timeout_s))
+
+
+def _refuse_other_services(peer: str, settings: Settings) -> None:
+    """ZMQ would wait on one until its timeout. Any other trouble is the inquiry's to report."""
+    with suppress(OSError, Forbidden):
+        if knock(peer, AllowList(settings.allow), _KNOCK_S) is Door.FOREIGN:
+            raise PeerError(
+                Reason.UNREACHABLE, f"what listens at {peer} is not a KV peer; {GIVE_PORT}"
+            )
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvpeer.console import BadInput, Failure, cause
+from kvpeer.console import BadInput, Failure, cause, how_to_install
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,7 +19,7 @@ def check_plot(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise BadInput(f"--plot {path}: not a file in a folder that exists")
     if find_spec("matplotlib") is None:
-        raise Failure("--plot needs matplotlib: pip install 'kvpeer[plot]'")
+        raise Failure(f"--plot needs matplotlib: {how_to_install('plot')}")
 
 
 def save_figure(figure: "Figure", path: Path) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvpeer.child import Child
 from kvpeer.console import BadInput, note, starting_node
-from kvpeer.files.textfile import read_prompt
+from kvpeer.files.promptfile import Request, read_prompt
 from kvpeer.flags import GivenSettings
 from kvpeer.models import BUILTIN, check_length, load_model, tokenize
 from tiering import Remote
@@ -79,11 +79,10 @@ def compare_restart(
 
 
 def _load(model_name: str, prompt_file: Path | None) -> tuple[Any, list[int]]:
-    text = (
-        read_prompt(prompt_file) if prompt_file else _logbook(30 if model_name == BUILTIN else 90)
-    )
+    logbook = Request(_logbook(30 if model_name == BUILTIN else 90))
+    request = read_prompt(prompt_file) if prompt_file else logbook
     note(f"loading {model_name}")
-    prompt = tokenize(model_name, text)
+    prompt = tokenize(model_name, request)
     if len(prompt) < BLOCK_TOKENS:
         raise BadInput(f"{prompt_file}: its {len(prompt)} tokens do not fill one block")
     model = load_model(model_name, DTYPE)

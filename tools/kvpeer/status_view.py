@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from kvpeer.console import say, show_table
+from kvpeer.console import say, say_beside, show_table
 from p2p import PeerInfo, Status
 from p2p.core.layout import TABLE_SUFFIX, digest
 from tiering.sizes import format_size
@@ -81,7 +81,7 @@ def _show_failures(status: Status) -> None:
 
 
 def _line(label: str, text: str) -> None:
-    say(f"{label:<9} {text or 'none'}")
+    say_beside(f"{label:<9} ", text or "none")
 
 
 def _nonzero(counts: Mapping[str, int]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -20,6 +20,12 @@ BlockSize = Annotated[
 ChunkSize = Annotated[
     int | None,
     typer.Option(metavar="TOKENS", min=1, help="The block_size of its offloading connector."),
+]
+Lookahead = Annotated[
+    int | None,
+    typer.Option(
+        metavar="TOKENS", min=0, help="What a stock vLLM server's hashes cover past each block."
+    ),
 ]
 Hash = Annotated[
     str | None,
@@ -36,6 +42,7 @@ class VllmFlags:
     block_size: int | None = None
     chunk_size: int | None = None
     hash: str | None = None
+    lookahead: int | None = None
 
     def __post_init__(self) -> None:
         if self.hash not in (None, *HASHES):
@@ -44,7 +51,7 @@ class VllmFlags:
             raise BadInput("--vllm-chunk-size must be a multiple of --vllm-block-size")
 
     def __bool__(self) -> bool:
-        return bool(self.block_size or self.hash)
+        return bool(self.block_size or self.hash or self.lookahead)
 
 
 def is_vllm(layout: Layout) -> bool:
@@ -55,7 +62,7 @@ def vllm_keys(
     token_ids: list[int], salt: str, peer: str, layout: Layout, flags: VllmFlags
 ) -> list[bytes]:
     """Full-attention groups' keys in token order, then each sliding window's at the end."""
-    hash_tokens, group_tokens, windows = _geometry(peer, layout, flags)
+    hash_tokens, lookahead, group_tokens, windows = _geometry(peer, layout, flags)
     with _quietly():
         try:
             import_module("tiering.vllm")  # It checks the version, whose hashes may differ.
@@ -69,9 +76,10 @@ def vllm_keys(
 
     hash_function = get_hash_fn_by_name(flags.hash or "sha256")
     kv_cache_utils.NONE_HASH = hash_function(layout.hash_seed)  # The start of every chain.
-    hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, hash_function)
+    hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, hash_function, lookahead)
     request = Request("", token_ids, SamplingParams(), None, cache_salt=salt, block_hasher=hasher)
     whole, last_windows = [], []
+    loadable = len(token_ids) - max(lookahead, 1)  # The last token is always computed.
     for count, block_hash in enumerate(request.block_hashes, start=1):
         for group, tokens in group_tokens.items():
             chunks, is_partial = divmod(count * hash_tokens, tokens)
@@ -79,27 +87,33 @@ def vllm_keys(
                 continue
             if group not in windows:
                 whole.append(make_offload_key(block_hash, group))
-            elif 0 <= (len(token_ids) - 1) // tokens - chunks < windows[group]:
+            elif 0 <= loadable // tokens - chunks < windows[group]:
                 last_windows.append(make_offload_key(block_hash, group))
     return [*whole, *last_windows]
 
 
-def _geometry(
-    peer: str, layout: Layout, flags: VllmFlags
-) -> tuple[int, dict[int, int], dict[int, int]]:
-    """The tokens in one hash, those in one key of each group, and the keys in each window.
+class _Geometry(NamedTuple):
+    hash_tokens: int
+    lookahead: int  # Tokens after a block that its hash covers, since a draft model reads them.
+    group_tokens: dict[int, int]  # In one key of each group.
+    windows: dict[int, int]  # The keys in each sliding group's window.
 
-    What a peer states wins, so one set of flags works for stock and kvpeer servers alike.
-    """
-    fields = layout.fields
+
+def _geometry(peer: str, layout: Layout, flags: VllmFlags) -> _Geometry:
+    """What a peer states wins, so one set of flags works for stock and kvpeer servers alike."""
+    fields, lookahead = layout.fields, flags.lookahead or 0
     if "group_tokens" not in fields:
         if not flags.block_size:
             raise BadInput(f"{peer} does not state its block size, so give --vllm-block-size")
-        return flags.block_size, {0: flags.chunk_size or flags.block_size}, {}
+        return _Geometry(flags.block_size, lookahead, {0: flags.chunk_size or flags.block_size}, {})
     try:
-        hash_tokens = _number(fields.get("tokens_per_hash", ""), at_least=1)
         windows = fields.get("group_windows")
-        return hash_tokens, _by_group(fields["group_tokens"]), _by_group(windows) if windows else {}
+        return _Geometry(
+            _number(fields.get("tokens_per_hash", ""), at_least=1),
+            _number(fields.get("hash_lookahead_tokens", str(lookahead)), at_least=0),
+            _by_group(fields["group_tokens"]),
+            _by_group(windows) if windows else {},
+        )
     except ValueError:
         raise Failure(f"{peer} states block sizes that make no sense; use --keys") from None
 

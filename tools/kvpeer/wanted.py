@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvpeer.console import BadInput, Failure
 from kvpeer.files.keyfile import read_keys
-from kvpeer.files.textfile import read_prompt
+from kvpeer.files.promptfile import read_prompt
 from kvpeer.models import tokenize
 from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
 from p2p import PeerInfo
@@ -38,8 +38,8 @@ def read_wanted(
         return read_keys(key_file)
     if key_file or not (model_name and prompt_file):
         raise BadInput("give either --keys, or --model with --prompt-file (and perhaps --salt)")
-    token_ids = tokenize(model_name, read_prompt(prompt_file))
-    return Prompt(prompt_file, model_name, token_ids, salt, vllm)
+    request = read_prompt(prompt_file, salt)
+    return Prompt(prompt_file, model_name, tokenize(model_name, request), request.cache_salt, vllm)
 
 
 def keys_for(wanted: Wanted, peer: PeerInfo) -> list[bytes]:

@@ -8,7 +8,8 @@ from transports.allow import AllowList
 from transports.zmq.names import find_ips
 
 # A ZMTP 3 greeting opens with this signature and version. Bytes 12 to 31 name its mechanism.
-_OPENING = b"\xff" + bytes(8) + b"\x7f\x03"
+# ZMQ ignores the eight bytes of padding. The empty line in them makes an HTTP server answer now.
+_OPENING = b"\xff" + b"\r\n\r\n\0\0\0\0" + b"\x7f\x03"
 _MECHANISM = slice(12, 32)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvpeer.console import BadInput, Failure, note, say, show_table
+from kvpeer.console import BadInput, Failure, note, say, say_beside, show_table
 from kvpeer.flags import Json
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def _show_list(scenarios: list["Scenario"], as_json: bool) -> None:
         return
     width = max(len(scenario.name) for scenario in scenarios)
     for scenario in scenarios:
-        say(f"{scenario.name:{width}}  {scenario.summary}")
+        say_beside(f"{scenario.name:{width}}  ", scenario.summary)
 
 
 def _show_reports(reports: list["Report"]) -> None:

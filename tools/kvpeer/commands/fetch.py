@@ -17,7 +17,7 @@ from kvpeer.flags import (
     Timeout,
     with_settings,
 )
-from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, VllmFlags
+from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
 
 
 @with_settings
@@ -40,6 +40,7 @@ def fetch(
     vllm_block_size: BlockSize = None,
     vllm_chunk_size: ChunkSize = None,
     vllm_hash: Hash = None,
+    vllm_lookahead: Lookahead = None,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -60,7 +61,7 @@ def fetch(
         settings, peer = {**settings, "peers": peer.strip()}, None
     peers = [] if peer is None and "peers" in settings else parse_peers(peer or "")
     check_output(out, inputs=[keys, prompt_file])
-    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash)
+    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
     wanted = read_wanted(keys, model, prompt_file, salt, vllm)
     if namespace is None and not peers and keys and is_snapshot(keys):
         namespace = Snapshot(keys).layout.namespace

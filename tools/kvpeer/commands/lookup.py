@@ -16,7 +16,7 @@ from kvpeer.flags import (
     Timeout,
     with_settings,
 )
-from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, VllmFlags
+from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
 from p2p.core.reasons import Reason
 from p2p.core.settings import Settings
 
@@ -39,6 +39,7 @@ def lookup(
     vllm_block_size: BlockSize = None,
     vllm_chunk_size: ChunkSize = None,
     vllm_hash: Hash = None,
+    vllm_lookahead: Lookahead = None,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -52,7 +53,7 @@ def lookup(
 
     if "://" in peer or len(peers := parse_peers(peer)) > 1 or "peers" in settings:
         raise BadInput("lookup asks one peer; name it as HOST:PORT")
-    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash)
+    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
     wanted = read_wanted(keys, model, prompt_file, salt, vllm)
 
     asked = wanted if isinstance(wanted, list) else []

@@ -18,6 +18,15 @@ from kvpeer.flags import Json
 MAX_NODES = 32
 PROGRESS_LINE_EVERY_S = 10
 
+ALONE, TOGETHER = "Alone", "With peers"
+ALONE_WITH_DISK, TOGETHER_WITH_DISK = "Alone, with a disk", "With peers and disks"
+_RATIO_FIELDS = {
+    ALONE: "local_hit_ratio",
+    TOGETHER: "hit_ratio",
+    ALONE_WITH_DISK: "local_disk_hit_ratio",
+    TOGETHER_WITH_DISK: "disk_hit_ratio",
+}
+
 
 class Route(StrEnum):
     ROUND_ROBIN = "round-robin"
@@ -27,10 +36,13 @@ class Route(StrEnum):
 def replay(
     trace: Annotated[
         Path,
-        typer.Argument(metavar="TRACE", help="JSON lines in Mooncake's format, with hash_ids."),
+        typer.Argument(metavar="TRACE", help="A trace from Mooncake, Bailian or Dynamo."),
     ],
     nodes: Annotated[int, typer.Option(metavar="N", help=f"How many nodes, up to {MAX_NODES}.")],
     blocks_per_node: Annotated[int, typer.Option(metavar="B", help="The size of each pool.")],
+    disk_blocks_per_node: Annotated[
+        int | None, typer.Option(metavar="N", help="Also try a disk of this size under each pool.")
+    ] = None,
     route: Annotated[Route, typer.Option(help="How requests reach nodes.")] = Route.ROUND_ROBIN,
     limit: Annotated[
         int | None, typer.Option(metavar="REQUESTS", help="Stop after this many requests.")
@@ -40,7 +52,7 @@ def replay(
         Path | None, typer.Option(metavar="FILE", help="Draw the hit ratios, as PNG, SVG or PDF.")
     ] = None,
 ) -> None:
-    """Measure what peers would buy on a request trace.
+    """Measure what peers and disks would buy on a request trace.
 
     Serves the trace on real tiers in this process, once alone and once with peers, and checks
     every block. Exits with 1 if any block was wrong.
@@ -52,31 +64,44 @@ def replay(
 
     if not 1 <= nodes <= MAX_NODES:
         raise BadInput(f"--nodes must be from 1 to {MAX_NODES}, not {nodes}")
-    for flag, count in [("--blocks-per-node", blocks_per_node), ("--limit", limit)]:
+    sizes = {"--blocks-per-node": blocks_per_node, "--disk-blocks-per-node": disk_blocks_per_node}
+    for flag, count in {**sizes, "--limit": limit}.items():
         if count is not None and count < 1:
             raise BadInput(f"{flag} must be at least 1, not {count}")
     if plot:
         check_plot(plot)
-    requests = read_trace(trace, limit)
+    requests, skipped = read_trace(trace, limit)
+    if skipped:
+        note(f"kvpeer: {trace}: skipped {skipped:,} records that have no ids of blocks")
     router = routing.affinity if route is Route.AFFINITY else routing.round_robin
     servers = router(requests, nodes)
 
     os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Every node is on this machine.
     from kvpeer.replay.fleet import Tally, serve_trace
 
-    def run(label: str, with_peers: bool) -> Tally:
+    runs = {ALONE: (False, 0), TOGETHER: (True, 0)}
+    fleet = f"{nodes} nodes of {blocks_per_node:,} blocks"
+    if disk := disk_blocks_per_node:
+        runs |= {ALONE_WITH_DISK: (False, disk), TOGETHER_WITH_DISK: (True, disk)}
+        fleet += f" and disks of {disk:,}"
+    fleet += f", {route} routing"
+    tallies: dict[str, Tally] = {}
+    for label, (with_peers, disk_blocks) in runs.items():
         with _progress(label, len(requests)) as progress:
-            return serve_trace(
-                requests, servers, blocks_per_node, with_peers=with_peers, progress=progress
+            tallies[label] = serve_trace(
+                requests,
+                servers,
+                blocks_per_node,
+                disk_blocks_per_node=disk_blocks,
+                with_peers=with_peers,
+                progress=progress,
             )
 
-    alone, together = run("Alone", with_peers=False), run("With peers", with_peers=True)
-
     lengths = [len(request) for request in requests]
-    blocks = sum(lengths)
-    wrong_blocks = alone.wrong_blocks + together.wrong_blocks
-    hits = {"Alone": alone.hits, "With peers": together.hits}
-    fleet = f"{nodes} nodes of {blocks_per_node:,} blocks, {route} routing"
+    blocks, fetched_blocks = sum(lengths), tallies[TOGETHER].fetched_blocks
+    wrong_blocks = sum(tally.wrong_blocks for tally in tallies.values())
+    failed_loads = sum(tally.failed_loads for tally in tallies.values())
+    hits = {label: tally.hits for label, tally in tallies.items()}
     if as_json:
         report = {
             "requests": len(requests),
@@ -84,12 +109,14 @@ def replay(
             "nodes": nodes,
             "blocks_per_node": blocks_per_node,
             "route": route,
-            "local_hit_ratio": sum(alone.hits) / blocks,
-            "hit_ratio": sum(together.hits) / blocks,
-            "fetched_blocks": together.fetched_blocks,
-            "failed_loads": together.failed_loads,
+            **{_RATIO_FIELDS[label]: sum(counts) / blocks for label, counts in hits.items()},
+            "fetched_blocks": fetched_blocks,
+            "failed_loads": failed_loads,
             "wrong_blocks": wrong_blocks,
         }
+        if disk:
+            report["disk_blocks_per_node"] = disk
+            report["disk_blocks"] = tallies[TOGETHER_WITH_DISK].disk_blocks
         print(json.dumps(report), flush=True)
     else:
         say(f"{len(requests):,} requests and {blocks:,} blocks on {fleet}")
@@ -97,9 +124,15 @@ def replay(
             ["", "Hit ratio", "Blocks recomputed"],
             [(name, f"{sum(n) / blocks:.1%}", f"{blocks - sum(n):,}") for name, n in hits.items()],
         )
-        say(f"{together.fetched_blocks:,} blocks came from peers; {wrong_blocks:,} were wrong")
-    if together.failed_loads:
-        note(f"kvpeer: {together.failed_loads:,} loads failed, so the ratio with peers is too low")
+        say(f"{fetched_blocks:,} blocks came from peers; {wrong_blocks:,} were wrong")
+        if disk:
+            last = tallies[TOGETHER_WITH_DISK]
+            say(
+                f"With disks, {last.disk_blocks:,} came from a node's own disk "
+                f"and {last.fetched_blocks:,} from peers"
+            )
+    if failed_loads:
+        note(f"kvpeer: {failed_loads:,} loads failed, so the ratio with peers is too low")
     if plot:
         save_plot(plot, fleet, lengths, hits)
     if wrong_blocks:

@@ -34,7 +34,8 @@ class Dtype(StrEnum):
 @with_settings
 def serve(
     load: Annotated[
-        Path | None, typer.Option(metavar="SNAPSHOT", help="Serve this snapshot's blocks.")
+        list[Path] | None,
+        typer.Option(metavar="SNAPSHOT", help="Serve this snapshot's blocks. May be repeated."),
     ] = None,
     capacity: Annotated[str, typer.Option(metavar="SIZE", help="The size of the pool.")] = "1GiB",
     block_bytes: Annotated[
@@ -53,7 +54,8 @@ def serve(
     dtype: Annotated[Dtype, typer.Option(help="The dtype that --model runs in.")] = Dtype.AUTO,
     salt: Salt = "",
     metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve /metrics, /livez and /readyz here."),
     ] = None,
     socket: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Let this host's engines attach here.")
@@ -66,7 +68,7 @@ def serve(
     settings: GivenSettings,
 ) -> None:
     """Run a node: for this host's engines, or with a snapshot's blocks or prompts' KV."""
-    if sum(source is not None for source in (load, model, block_bytes)) > 1:
+    if sum(source is not None for source in (load or None, model, block_bytes)) > 1:
         raise BadInput("give only one of --load, --model and --block-bytes")
     if model is None and (prompt_file or salt or dtype != Dtype.AUTO):
         raise BadInput("--prompt-file, --dtype and --salt need --model")
@@ -104,49 +106,52 @@ def serve(
                     model, dtype, prompt_file or [], salt, capacity_bytes, settings
                 )
                 tier, num_blocks = stack.enter_context(filled)
-            elif load is not None:
-                tier, num_blocks = _from_snapshot(load, capacity_bytes, open_tier)
+            elif load:
+                tier, num_blocks = _from_snapshots(load, capacity_bytes, open_tier)
             else:
                 layout = Layout(size_of("--block-bytes", block_bytes)) if block_bytes else None
                 tier, num_blocks = open_tier(layout), 0
-            if exporter:
-                exporter.export((node or tier).status)
-                note(f"metrics are at {exporter.url}")
             if node is None or load or block_bytes:
                 _describe(tier, num_blocks)
             if node:
                 node.start()
                 note(f"engines can attach at {socket}")
+            if exporter:
+                exporter.export((node or tier).status)
+                note(f"metrics are at {exporter.url}")
             gc.freeze()  # Or each full collection would stop the node to walk all of torch.
             say(f"listening on {tier.address}")
             while True:  # A signal that lands on another thread does not end a long sleep.
                 time.sleep(0.5)
 
 
-def _from_snapshot(
-    path: Path, capacity: int, open_tier: Callable[["Layout"], "Tier"]
+def _from_snapshots(
+    paths: list[Path], capacity: int, open_tier: Callable[["Layout"], "Tier"]
 ) -> tuple["Tier", int]:
-    from kvpeer.files.snapshot import Snapshot
+    from kvpeer.files.snapshot import Snapshot, common_layout, fit
 
-    snapshot = Snapshot(path)
-    num_blocks = len(set(snapshot.keys))
-    _check_fit(f"{path}: its", num_blocks, snapshot.layout.block_bytes, capacity)
-    tier = open_tier(snapshot.layout)
-    tier.put(snapshot.keys, snapshot.blocks())
-    return tier, num_blocks
+    snapshots = list(map(Snapshot, paths))
+    layout = common_layout(snapshots)
+    if not fit(snapshots, capacity // layout.block_bytes):
+        whose = f"{', '.join(map(str, paths))}: {'its' if len(paths) == 1 else 'their'}"
+        _check_fit(whose, sum(each.num_blocks for each in snapshots), layout.block_bytes, capacity)
+    tier = open_tier(layout)
+    for snapshot in snapshots:
+        tier.put(snapshot.each_key(), snapshot.blocks())
+    return tier, tier.status().pool.stored or 0
 
 
 @contextmanager
 def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
 ) -> Filled:
-    from kvpeer.files.textfile import read_prompt
+    from kvpeer.files.promptfile import read_prompt
     from kvpeer.models import check_length, load_model, tokenize
 
-    texts = [read_prompt(path) for path in paths]
-    prompts = [tokenize(name, text) for text in texts]
+    requests = [read_prompt(path, salt) for path in paths]
+    prompts = [(tokenize(name, request), request.cache_salt) for request in requests]
     model = load_model(name, str(dtype))
-    for path, token_ids in zip(paths, prompts, strict=True):
+    for path, (token_ids, _) in zip(paths, prompts, strict=True):
         check_length(model, path, len(token_ids))
 
     from tiering.transformers import PromptCache
@@ -154,11 +159,11 @@ def _from_prompts(
     with starting_node():
         cache = PromptCache(model, capacity, **settings)
     with cache:
-        keys = {key for token_ids in prompts for key in cache.identity.keys(token_ids, salt)}
+        keys = {key for prompt in prompts for key in cache.identity.keys(*prompt)}
         _check_fit("the prompts'", len(keys), cache.identity.block_bytes, capacity)
         with progress_bar("prefilling", len(prompts)) as show:
-            for count, token_ids in enumerate(prompts, start=1):
-                cache.save(token_ids, cache.prefill(token_ids), salt=salt)
+            for count, (token_ids, own_salt) in enumerate(prompts, start=1):
+                cache.save(token_ids, cache.prefill(token_ids), salt=own_salt)
                 show(count)
         yield cache.tier, len(keys)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from kvpeer.console import say
+from kvpeer.console import say_beside
 
 
 class Verdict(StrEnum):
@@ -20,9 +20,9 @@ class Finding:
     fix: str = ""
 
     def show(self) -> None:
-        say(f"  {self.verdict:<5} {self.check:<14} {self.text}")
+        say_beside(f"  {self.verdict:<5} {self.check:<14} ", self.text)
         if self.fix:
-            say(f"  {'':<5} {'fix:':>14} {self.fix}")
+            say_beside(f"  {'':<5} {'fix:':>14} ", self.fix)
 
 
 def ok(check: str, text: str) -> Finding:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kvpeer.doctor.findings import Finding, failed, ok, warning
 from kvpeer.status_view import brief
+from kvpeer.vllm_keys import is_vllm
 from p2p import Layout
 from p2p.core.layout import TABLE_SUFFIX
 
@@ -19,6 +20,9 @@ _FIXES = {
 
 def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
     """A failure for exactly those differences that make the two refuse each other."""
+    if is_vllm(first) != is_vllm(second):
+        yield _other_kinds("first" if is_vllm(first) else "second")
+        return
     differences = first.differences(second)
     stated = _stated(first), _stated(second)
     for name in {**stated[0], **stated[1]}:
@@ -36,6 +40,15 @@ def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
             who = "first" if name in stated[0] else "second"
             text = f"only the {who} states its weights, model config and KV layout: none is checked"
             yield warning("identity", text, "start both the same way, or run this kvpeer on both")
+
+
+def _other_kinds(which: str) -> Finding:
+    return failed(
+        "kind",
+        f"their blocks differ in kind: only the {which} has vLLM's keys and vLLM's order of bytes",
+        "no setting makes them share. vLLM shares with vLLM, with a `serve --socket` that vLLM "
+        "attaches to, and with a `serve --load` of blocks that were fetched from vLLM",
+    )
 
 
 def _is_part(entry: str, field: str) -> bool:

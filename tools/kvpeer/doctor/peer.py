@@ -7,7 +7,7 @@ from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, Verdict, failed, ok, warning
 from kvpeer.doctor.machine import check_interface
 from kvpeer.flags import GivenSettings
-from kvpeer.peers import Deadline, meet, open_tier
+from kvpeer.peers import GIVE_PORT, Deadline, meet, open_tier
 from p2p import Layout, PeerError, PeerInfo, Reason, Settings
 from p2p.core.messages import PING_KEY
 from p2p.parts import SECRET_VARIABLE
@@ -16,7 +16,6 @@ from tiering.sizes import format_size
 from transports.allow import AllowList
 from transports.zmq.knock import Door, Forbidden, knock
 
-_GIVE_PORT = "give the port of its `listen` setting, not an HTTP or metrics port"
 _GIVE_SECRET = f"give the peer's secret with --secret-file or {SECRET_VARIABLE}"
 
 
@@ -69,10 +68,10 @@ class PeerCheck:
 
         match door:
             case Door.SILENT:
-                fix = f"resume or restart it if it is frozen; otherwise {_GIVE_PORT}"
+                fix = f"resume or restart it if it is frozen; otherwise {GIVE_PORT}"
                 return failed("reach", "it takes connections, but says nothing", fix)
             case Door.FOREIGN:
-                return failed("reach", "what listens there is not a KV peer", _GIVE_PORT)
+                return failed("reach", "what listens there is not a KV peer", GIVE_PORT)
             case Door.LOCKED if not self._has_secret:
                 return failed("reach", "it requires a secret, and none is set here", _GIVE_SECRET)
             case Door.OPEN if self._has_secret:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from kvpeer.console import BadInput
 from kvpeer.files.snapshot import Snapshot, is_snapshot
-from kvpeer.files.textfile import read_text
+from kvpeer.files.textfile import read_pieces, split_lines
 from p2p.core.messages import MAX_KEY_BYTES
 
 MAX_TEXT_BYTES = 256 << 20
+MAX_LINE_CHARS = 1 << 20  # Far more than a key and a comment need.
 
 _NOT_HEX = re.compile("[^0-9a-fA-F]")
 # Spreadsheets add quotes and separators, and joining files leaves byte-order marks inside.
@@ -25,9 +26,11 @@ def read_keys(path: Path) -> list[bytes]:
 
 def _read_hex_keys(path: Path) -> list[bytes]:
     # Only comments can hold other characters than ASCII, so their encoding does not matter.
-    lines = read_text(path, MAX_TEXT_BYTES, errors="replace").split("\n")
+    lines = split_lines(read_pieces(path, MAX_TEXT_BYTES), MAX_LINE_CHARS)
     keys: list[bytes] = []
     for number, line in enumerate(lines, start=1):
+        if len(line) > MAX_LINE_CHARS:
+            raise BadInput(f"{path}:{number}: this line is over 1 MiB; expected one key a line")
         if not (word := line.partition("#")[0].strip(_PADDING)):
             continue
         try:

@@ -4,8 +4,10 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -19,7 +21,8 @@ from p2p.core.layout import Layout
 from p2p.core.messages import MAX_KEY_BYTES
 
 FORMAT_VERSION = "1"
-_PIECE_BYTES = 16 << 20
+# Enough that a read costs little beside what is done with it, and little memory.
+_PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1 << 16
 
 
 def is_snapshot(path: Path) -> bool:
@@ -32,9 +35,10 @@ def is_snapshot(path: Path) -> bool:
 
 
 class Snapshot:
-    """A checked snapshot. Its blocks stay on disk until they are asked for."""
+    """A checked snapshot. Its keys and blocks stay on disk until they are asked for."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         try:
             path.open("rb").close()  # Names the cause better than safetensors does.
             self._file = cast(Any, safe_open(path, framework="numpy"))
@@ -45,16 +49,29 @@ class Snapshot:
             if key_bytes > MAX_KEY_BYTES:
                 raise ValueError(f"its keys have {key_bytes} bytes; the limit is {MAX_KEY_BYTES}")
             self.layout = _read_layout(self._file.metadata() or {}, block_bytes)
-            self.keys: list[bytes] = [row.tobytes() for row in self._file.get_tensor("keys")]
+            self.num_blocks = num_blocks
         except SafetensorError as error:
             raise BadInput(f"{path}: not a complete safetensors file ({cause(error)})") from None
         except (OSError, ValueError) as error:
             raise BadInput(f"{path}: {cause(error)}") from None
 
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return list(self.each_key())
+
+    def each_key(self) -> Iterator[bytes]:
+        for piece in self._pieces("keys"):
+            yield from piece.view(f"V{piece.shape[1]}").ravel().tolist()
+
     def blocks(self) -> Iterator[NDArray[np.uint8]]:
-        step = max(1, _PIECE_BYTES // self.layout.block_bytes)
-        for start in range(0, len(self.keys), step):
-            yield from self._file.get_slice("blocks")[start : min(start + step, len(self.keys))]
+        for piece in self._pieces("blocks"):
+            yield from piece
+
+    def _pieces(self, name: str) -> Iterator[NDArray[np.uint8]]:
+        count, width = self._shape(name)
+        step = max(1, min(_PIECE_ROWS, _PIECE_BYTES // width))
+        for start in range(0, count, step):
+            yield self._file.get_slice(name)[start : min(start + step, count)]
 
     def _shape(self, name: str) -> tuple[int, int]:
         if name not in self._file.keys():  # noqa: SIM118 (it is not a dict)
@@ -64,6 +81,34 @@ class Snapshot:
         if dtype != "U8" or len(shape) != 2 or not shape[1]:
             raise ValueError(f"{name!r} must be uint8 with one row each, not {dtype} {shape}")
         return shape[0], shape[1]
+
+
+def common_layout(snapshots: Sequence[Snapshot]) -> Layout:
+    """One that is true of all their blocks, since a node states only one."""
+    first, *others = snapshots
+    for other in others:
+        if other.layout != first.layout:
+            why = "one states more of its model than the other"
+            if differences := first.layout.differences(other.layout):
+                name, (ours, theirs) = next(iter(differences.items()))
+                why = f"{name} is {ours!r} in the first and {theirs!r} in the second"
+            raise BadInput(f"{first.path} and {other.path} cannot share a node: {why}")
+    return first.layout
+
+
+def fit(snapshots: Sequence[Snapshot], num_slots: int) -> bool:
+    """A key that repeats takes one slot. Stops reading as soon as there are too many."""
+    if sum(snapshot.num_blocks for snapshot in snapshots) <= num_slots:
+        return True
+    hashes = (hash(key) for snapshot in snapshots for key in snapshot.each_key())
+    seen = np.empty(0, np.int64)  # A tenth of what a set of the keys would take.
+    while len(piece := np.fromiter(islice(hashes, num_slots + _PIECE_ROWS), np.int64)):
+        seen = np.concatenate([seen, piece])
+        seen.sort()
+        seen = seen[np.append(True, seen[1:] != seen[:-1])]
+        if len(seen) > num_slots:
+            return False
+    return True
 
 
 class SnapshotWriter:

@@ -4,7 +4,6 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
 from kvpeer.console import starting_node
 from kvpeer.contents import block_for
@@ -18,7 +17,8 @@ PATIENCE_S = 30.0  # The nodes share one machine, and its pauses must not count 
 @dataclass
 class Tally:
     hits: list[int] = field(default_factory=list)  # For each request, the blocks not recomputed.
-    fetched_blocks: int = 0
+    fetched_blocks: int = 0  # From peers' pools and disks.
+    disk_blocks: int = 0  # From the node's own disk.
     wrong_blocks: int = 0
     failed_loads: int = 0
 
@@ -34,23 +34,40 @@ def reserved_addresses(count: int) -> Iterator[list[str]]:
         yield [f"127.0.0.1:{holder.getsockname()[1]}" for holder in holders]
 
 
+@dataclass(frozen=True)
+class _Node:
+    pool: Tier
+    # A disk evicts as a pool does and serves peers too, so a second tier counts the same hits.
+    disk: Tier | None
+
+
 def serve_trace(
     requests: Sequence[Request],
     route: Sequence[int],
     blocks_per_node: int,
     *,
+    disk_blocks_per_node: int = 0,
     with_peers: bool,
     progress: Callable[[int], None],
 ) -> Tally:
-    # A pool that holds the whole trace never evicts, so a larger one would only waste memory.
-    slots = min(blocks_per_node, len(set().union(*requests)))
-    tally = Tally()
+    # A store that holds the whole trace never evicts, so a larger one would only waste memory.
+    distinct = len(set().union(*requests))
+    slots, disk_slots = min(blocks_per_node, distinct), min(disk_blocks_per_node, distinct)
+    count, tally = max(route) + 1, Tally()
     with ExitStack() as stack:
-        with reserved_addresses(max(route) + 1) as addresses, starting_node():
-            peers = addresses if with_peers else []
-            tiers = [stack.enter_context(_open_tier(at, peers, slots)) for at in addresses]
+        with reserved_addresses(2 * count) as addresses, starting_node():
+            pools, disks = addresses[:count], addresses[count:]
+            members = (addresses if disk_slots else pools) if with_peers else []
+            nodes = []
+            for pool_at, disk_at in zip(pools, disks, strict=True):
+                peers = [member for member in members if member != disk_at]
+                pool = stack.enter_context(_open_tier(pool_at, peers, slots))
+                disk = (
+                    stack.enter_context(_open_tier(disk_at, [], disk_slots)) if disk_slots else None
+                )
+                nodes.append(_Node(pool, disk))
         for request, node in zip(requests, route, strict=True):
-            _serve(tiers[node], [_key_of(block) for block in request[:slots]], tally)
+            _serve(nodes[node], request[:slots], tally)
             progress(len(tally.hits))
     return tally
 
@@ -67,13 +84,13 @@ def _open_tier(address: str, peers: list[str], slots: int) -> Tier:
     )
 
 
-def _key_of(block_id: str) -> bytes:
-    return blake2b(block_id.encode(errors="surrogatepass"), digest_size=16).digest()
-
-
-def _serve(tier: Tier, keys: list[bytes], tally: Tally) -> None:
+def _serve(node: _Node, keys: list[bytes], tally: Tally) -> None:
     """Do as an engine does: load what can be had, check it, then compute and store the rest."""
-    contents = [block_for(key, BLOCK_BYTES) for key in keys]
+    tier, contents = node.pool, [block_for(key, BLOCK_BYTES) for key in keys]
+    if node.disk:
+        with node.disk.get(keys) as on_disk:
+            tally.disk_blocks += max(len(on_disk) - tier.match(keys), 0)
+            tier.put(keys[: len(on_disk)], on_disk)
     with tier.load(keys) as load:
         result = load.result()
         with tier.get(keys) as blocks:
@@ -82,6 +99,8 @@ def _serve(tier: Tier, keys: list[bytes], tally: Tally) -> None:
                 blocks[index].tobytes() != contents[index].tobytes() for index in range(hits)
             )
         tier.put(keys, contents[hits:], start=hits)
+    if node.disk:
+        node.disk.put(keys, contents)
     tally.hits.append(hits)
     tally.fetched_blocks += result.fetched
     tally.failed_loads += result.reason not in (Reason.COMPLETE, Reason.MISS)

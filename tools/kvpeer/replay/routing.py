@@ -25,7 +25,7 @@ def affinity(requests: Sequence[Request], nodes: int) -> list[int]:
     """
     route: list[int] = []
     served = [0] * nodes
-    latest_with: dict[str, int] = {}
+    latest_with: dict[bytes, int] = {}
     for number, request in enumerate(requests):
         node = served.index(min(served))
         if shared := list(takewhile(latest_with.__contains__, request)):
