@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -18,6 +19,20 @@ def namespaces():
 
     if why := obstacle():
         pytest.skip(why)
+
+
+@pytest.fixture
+def node():
+    """Opens a tier of so many slots, with default settings but for those given."""
+    from tests.support.caches import LAYOUT
+    from tiering import Tier
+
+    with ExitStack() as stack:
+
+        def node(slots, layout=LAYOUT, **settings):
+            return stack.enter_context(Tier(layout, slots * layout.block_bytes, **settings))
+
+        yield node
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,11 +1,7 @@
 """Prompts whose bytes follow from their keys, in real tiers."""
 
-from contextlib import ExitStack
-
-import pytest
-
 from kvpeer.contents import block_for
-from tiering import Layout, Tier
+from tiering import Layout
 
 BLOCK_BYTES = 4096
 LAYOUT = Layout(BLOCK_BYTES, "a model", fields={"model": "a", "block_tokens": "16"})
@@ -28,14 +24,3 @@ def load(tier, keys, peer=None, **options):
         result = loading.result()
         assert intact(tier, keys) == result.usable
         return result
-
-
-@pytest.fixture
-def node():
-    """Opens a tier of so many slots, with default settings but for those given."""
-    with ExitStack() as stack:
-
-        def node(slots, layout=LAYOUT, **settings):
-            return stack.enter_context(Tier(layout, slots * layout.block_bytes, **settings))
-
-        yield node

@@ -3,7 +3,6 @@ from itertools import count
 
 import pytest
 
-from tests.support.caches import node  # noqa: F401 (a fixture)
 from tiering import Tier, attach
 from tiering.host.node import HostNode
 

@@ -59,7 +59,7 @@ def test_a_leading_run_replaces_a_file_only_when_saved(tmp_path):
         ({**GOOD, "keys": np.zeros(3, np.uint8)}, None, "'keys' must be uint8 with one row each"),
         ({**GOOD, "blocks": BLOCKS[:2]}, None, "3 keys but 2 blocks"),
         ({**GOOD, "keys": np.zeros((3, 5000), np.uint8)}, None, "keys have 5000 bytes"),
-        (GOOD, {"format_version": "2"}, "format version '2'"),
+        (GOOD, {"format_version": "3"}, "format version '3'"),
         (GOOD, {"fields": "[1]"}, "'fields' metadata"),
     ],
 )

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from p2p import Layout, Reason
-from p2p.interface import Cause, Entry
+from p2p import Layout
+from p2p.interface import Entry
 from tiering.moving.mover import Moved, Mover, Page
 from tiering.service import Service
 
@@ -31,11 +31,5 @@ def evacuate(
             break
         piece = entries[start : start + mover.piece_blocks]
         mover.give(Page(service.context.address, piece, len(entries)), receivers, moved)
-    if not moved.left:
-        moved.reason, moved.detail = Reason.COMPLETE, ""  # Others took what one could not.
-    elif mover.is_late:
-        moved.reason, moved.detail = Reason.TIMEOUT, f"it ran out of its {timeout_s:g} s"
-    elif moved.reason is Reason.COMPLETE:
-        why = "; ".join(cause.detail for cause in receivers.refusals[:3])
-        moved.fell_short(Cause(receivers.refusals[0].reason, f"no member takes blocks: {why}"))
+    mover.conclude(moved, receivers)
     return moved

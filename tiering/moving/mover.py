@@ -32,8 +32,13 @@ PIECE_BYTES, PIECE_BLOCKS = 16 << 20, 4096  # A load that meets one waits a few 
 LIST_S = 120.0  # For the first page, which ranks every block at about 3 s a million.
 TAKE_ON_S = 10.0  # For a blank node to start afresh with our layout.
 RETRY_S = 0.05
+REFUSALS_SHOWN = 3  # They fit a line, and the rest are most likely alike.
 # While either side has engines' loads to run, a copy works for only this share of the time.
 POLITE_SHARE = 0.1
+
+
+def piece_blocks(layout: Layout) -> int:
+    return max(1, min(PIECE_BYTES // layout.block_bytes, PIECE_BLOCKS))
 
 
 @dataclass
@@ -50,7 +55,12 @@ class Moved:
     def left(self) -> int:
         return self.listed - self.skipped - self.copied
 
+    def __str__(self) -> str:
+        said = f"gave away {self.copied} of {self.listed} blocks, and peers had {self.skipped}"
+        return f"{said}; {self.reason}: {self.detail}" if self.left else said
+
     def fell_short(self, cause: Cause) -> None:
+        """The first failure stands, since it says more than a receiver's being full."""
         if self.reason in (Reason.COMPLETE, Reason.MISS, Reason.NO_SPACE):
             self.reason, self.detail = cause
 
@@ -79,7 +89,7 @@ class Mover:
         self._service, self._layout, self._evacuation = service, layout, evacuation
         self._settings = service.context.settings
         self._ends_at = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-        self.piece_blocks = max(1, min(PIECE_BYTES // layout.block_bytes, PIECE_BLOCKS))
+        self.piece_blocks = piece_blocks(layout)
         self.busy_share = POLITE_SHARE
 
     @property
@@ -133,7 +143,7 @@ class Mover:
     def give(self, page: Page, receivers: Receivers, moved: Moved) -> None:
         """Send what none of them holds. A receiver that is full or fails is not asked again."""
         began_at, is_busy = time.monotonic(), page.is_busy
-        entries = self.lacking(page.entries, receivers)
+        entries = self._lacking(page.entries, receivers)
         moved.skipped += len(page.entries) - len(entries)
         while entries and receivers.room and not self.is_late:
             name = max(receivers.room, key=receivers.room.__getitem__)
@@ -152,12 +162,23 @@ class Mover:
                 entries = without_first_and_its_tails(entries)
                 moved.fell_short(Cause(Reason.MISS, f"{page.source} has since evicted some"))
             elif (reply.reason or entries) and not (held and cause.reason is Reason.TIMEOUT):
-                moved.fell_short(cause)
+                full = Cause(cause.reason, f"{name} is full of blocks that are more valuable")
+                moved.fell_short(full if cause.reason is Reason.NO_SPACE else cause)
                 continue
             receivers.room[name] = reply.room
         self.rest(began_at, is_busy)
 
-    def lacking(self, entries: Sequence[Entry], receivers: Receivers) -> Sequence[Entry]:
+    def conclude(self, moved: Moved, receivers: Receivers) -> None:
+        """Say why some blocks were left, if any were."""
+        if not moved.left:
+            moved.reason, moved.detail = Reason.COMPLETE, ""  # Others took what one could not.
+        elif self.is_late:
+            moved.reason, moved.detail = Reason.TIMEOUT, "it ran out of time"
+        elif moved.reason is Reason.COMPLETE and receivers.refusals:
+            why = "; ".join(cause.detail for cause in receivers.refusals[:REFUSALS_SHOWN])
+            moved.fell_short(Cause(receivers.refusals[0].reason, why))
+
+    def _lacking(self, entries: Sequence[Entry], receivers: Receivers) -> Sequence[Entry]:
         keys, patience_s = [entry.key for entry in entries], self._settings.stall_timeout_s
         rows = []
         for name, hits in self._probe(receivers.holders, keys, 2 * patience_s).items():

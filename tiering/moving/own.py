@@ -1,9 +1,12 @@
 """Our own pool and disk, as the desk lists, fills and evicts them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
 
 from p2p import Layout, Reason
 from p2p.interface import MAX_ENTRIES, AdminReply, Entry, Evict, Fill
@@ -30,6 +33,24 @@ class OwnBlocks:
 
     def ranked(self) -> list[Entry]:
         return self._storage.ranked()
+
+    def put(self, entries: Sequence[Entry], blocks: Iterable[NDArray[np.uint8]]) -> None:
+        """Store blocks from a file, each with its own parent and last use, as far as they fit."""
+        pool, lease = self._pool, self._pool.lease(is_use=False)
+        try:
+            found = zip(entries, pool.pin(lease, [entry.key for entry in entries]), strict=True)
+            fresh = {entry.key: entry for entry, slot in found if slot is None}
+            slot_of = dict(zip(fresh, pool.take(lease, len(fresh)), strict=False))
+            for entry, block in zip(entries, blocks, strict=True):
+                if entry.key in slot_of:
+                    pool.memory[slot_of[entry.key]] = block
+            parents, used_at = (
+                [fresh[k].parent for k in slot_of],
+                [fresh[k].used_at for k in slot_of],
+            )
+            pool.commit(lease, [*slot_of], parents, [*slot_of.values()], used_at)
+        finally:
+            pool.release(lease)
 
     def fill(self, request: Fill) -> AdminReply:
         if reply := self.take_on(request.layout):

@@ -9,8 +9,10 @@ import typer
 
 from kvpeer.commands.bench import bench
 from kvpeer.commands.chaos import chaos
+from kvpeer.commands.copy import copy
 from kvpeer.commands.demo import demo
 from kvpeer.commands.doctor import doctor
+from kvpeer.commands.evict import evict
 from kvpeer.commands.fetch import fetch
 from kvpeer.commands.lookup import lookup
 from kvpeer.commands.replay import replay
@@ -31,6 +33,8 @@ app.command()(demo)
 app.command()(serve)
 app.command()(fetch)
 app.command()(lookup)
+app.command()(copy)
+app.command()(evict)
 app.command()(status)
 app.command()(doctor)
 app.command()(replay)

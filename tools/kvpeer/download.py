@@ -34,10 +34,10 @@ class Report:
     out: str | None = None
 
 
-def check_output(out: Path, inputs: Iterable[Path | None]) -> None:
+def check_output(out: Path, inputs: Iterable[Path | None], name: str = "--out") -> None:
     try:
         if out.exists() and not out.is_file():
-            raise BadInput(f"{out}: --out must be a regular file")
+            raise BadInput(f"{out}: {name} must be a regular file")
         if out.exists() and not os.access(out, os.W_OK):
             raise BadInput(f"{out}: the file is read-only")
         if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
@@ -77,7 +77,7 @@ def download(
             report.fetched = writer.num_blocks
             report.bytes = writer.num_blocks * first.layout.block_bytes
             if writer.num_blocks:
-                path = out if reason in (Reason.COMPLETE, Reason.MISS) else _free_name(out)
+                path = out if reason in (Reason.COMPLETE, Reason.MISS) else free_name(out)
                 writer.save(path.resolve())
                 report.out = str(path)
     except PeerError as error:
@@ -139,7 +139,7 @@ def _ends_within(load: Load, seconds: float) -> bool:
     return load.done()
 
 
-def _free_name(out: Path) -> Path:
+def free_name(out: Path) -> Path:
     """A failed fetch keeps what arrived, but never at the cost of an existing file."""
     numbered = (Path(f"{out}.partial{number or ''}") for number in count())
     return next(path for path in numbered if not path.exists()) if out.exists() else out

@@ -26,6 +26,10 @@ KeyFile = Annotated[
     Path | None,
     typer.Option("--keys", metavar="FILE", help="A snapshot, or text with one hex key a line."),
 ]
+Namespace = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="With redis://, the model's name in the directory."),
+]
 PromptModel = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="The model that reads --prompt-file.")
 ]
@@ -73,17 +77,21 @@ _HELP = {
 _DEFAULTS = {name: getattr(Settings(), name) for name in Settings.__struct_fields__}
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `command` a flag for every setting. It receives them as `settings: GivenSettings`."""
+_OF_A_LASTING_NODE = ("evacuate_timeout_s", "disk", "disk_capacity")
+
+
+def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Callable[..., None]:
+    """Give `command` a flag for each setting. It receives them as `settings: GivenSettings`."""
+    names = [name for name in _DEFAULTS if is_lasting or name not in _OF_A_LASTING_NODE]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        flags = {name: arguments.pop(name) for name in _DEFAULTS}
+        flags = {name: arguments.pop(name) for name in names}
         command(**arguments, settings=_parse_settings(flags))
 
     # Typer reads the flags from the signature.
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    parameters = [*own, *map(_parameter, _DEFAULTS)]
+    parameters = [*own, *map(_parameter, names)]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

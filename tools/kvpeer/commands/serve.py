@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,7 +33,7 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
-@with_settings
+@partial(with_settings, is_lasting=True)
 def serve(
     load: Annotated[
         list[Path] | None,
@@ -85,21 +87,24 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         from kvpeer.exporter import Exporter
-        from tiering import Layout, Tier
+        from tiering import Layout
+        from tiering.host.keeper import Keeper
         from tiering.host.node import HostNode
 
         exporter = None if metrics is None else Exporter(metrics)
         with ExitStack() as stack:
-            node: HostNode | None = None
+            node: HostNode | Keeper | None = None
 
             def open_tier(layout: "Layout | None") -> "Tier":
                 nonlocal node
                 with starting_node():
                     if socket is None:
-                        layout = layout or Layout(size_of("--block-bytes", DEFAULT_BLOCK_BYTES))
-                        return stack.enter_context(Tier(layout, capacity_bytes, **settings))
-                    node = HostNode(socket, capacity_bytes, layout, int(mode, 8), **settings)
-                return stack.enter_context(node).tier
+                        blank = Layout(size_of("--block-bytes", DEFAULT_BLOCK_BYTES))
+                        node = Keeper(capacity_bytes, layout, blank, **settings)
+                    else:
+                        node = HostNode(socket, capacity_bytes, layout, int(mode, 8), **settings)
+                stack.callback(node.close)
+                return node.tier
 
             if model is not None:
                 filled = _from_prompts(
@@ -111,24 +116,44 @@ def serve(
             else:
                 layout = Layout(size_of("--block-bytes", block_bytes)) if block_bytes else None
                 tier, num_blocks = open_tier(layout), 0
-            if node is None or load or block_bytes:
+            if socket is None or load or block_bytes or tier.settings.disk:
                 _describe(tier, num_blocks)
-            if node:
+            if isinstance(node, HostNode):
                 node.start()
                 note(f"engines can attach at {socket}")
             if exporter:
                 exporter.export((node or tier).status)
                 note(f"metrics are at {exporter.url}")
             gc.freeze()  # Or each full collection would stop the node to walk all of torch.
-            say(f"listening on {tier.address}")
-            while True:  # A signal that lands on another thread does not end a long sleep.
-                time.sleep(0.5)
+            _serve_until_terminated(tier.address)
+            _evacuate(node.tier if node else tier)
+
+
+def _serve_until_terminated(address: str) -> None:
+    """Returns on SIGTERM. Ctrl-C, or any signal after that one, raises `KeyboardInterrupt`."""
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        raise SystemExit
+
+    with suppress(SystemExit):
+        signal.signal(signal.SIGTERM, terminate)
+        say(f"listening on {address}")
+        while True:  # A signal that lands on another thread does not end a long sleep.
+            time.sleep(0.5)
+
+
+def _evacuate(tier: "Tier") -> None:
+    if tier.settings.peers and (limit_s := tier.settings.evacuate_timeout_s):
+        note(f"evacuating for up to {limit_s:g} s; a second signal stops at once")
+        note(tier.evacuate())
 
 
 def _from_snapshots(
     paths: list[Path], capacity: int, open_tier: Callable[["Layout"], "Tier"]
 ) -> tuple["Tier", int]:
     from kvpeer.files.snapshot import Snapshot, common_layout, fit
+    from tiering.moving.mover import piece_blocks
 
     snapshots = list(map(Snapshot, paths))
     layout = common_layout(snapshots)
@@ -137,7 +162,9 @@ def _from_snapshots(
         _check_fit(whose, sum(each.num_blocks for each in snapshots), layout.block_bytes, capacity)
     tier = open_tier(layout)
     for snapshot in snapshots:
-        tier.put(snapshot.each_key(), snapshot.blocks())
+        entries, blocks = snapshot.entries(), snapshot.blocks()
+        while piece := list(islice(entries, piece_blocks(layout))):
+            tier._blocks.put(piece, islice(blocks, len(piece)))
     return tier, tier.status().pool.stored or 0
 
 
@@ -183,5 +210,7 @@ def _describe(tier: "Tier", num_blocks: int) -> None:
 
     size = format_size(tier.layout.block_bytes)
     note(f"holding {num_blocks} blocks of {size}, in a pool of {tier.num_slots} slots")
+    if disk := tier.status().disk:
+        note(f"{disk.stored} blocks are in {tier.settings.disk}, which has room for {disk.slots}")
     if tier.settings.peers:
         note(f"in a directory, this model's namespace is {tier.layout.namespace}")

@@ -1,0 +1,74 @@
+"""`kvpeer copy`: dump, restore, warm or empty a node."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvpeer.console import BadInput, Failure, Status, say
+from kvpeer.flags import GivenSettings, Json, Namespace, Timeout, size_of, with_settings
+from p2p.core.reasons import Reason
+
+_SIDE = "HOST:PORT,... or dns://NAME:PORT or redis://... or a snapshot file."
+_NODES = re.compile(r"\w+://.*|[^/]*:\d+(-\d+)?,?\s*", re.DOTALL)
+_HALF_AN_ADDRESS = re.compile(r"[\d.]+|localhost|[^/]*:")
+
+
+@with_settings
+def copy(
+    source: Annotated[str, typer.Argument(metavar="FROM", help=_SIDE)],
+    target: Annotated[str, typer.Argument(metavar="TO", help=_SIDE)],
+    most: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Copy only the most valuable SIZE of FROM.")
+    ] = None,
+    namespace: Namespace = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+    *,
+    settings: GivenSettings,
+) -> None:
+    """Copy a cache between nodes, fleets and snapshots, the most valuable prefixes first.
+
+    Exits with 0 if TO has every block, 3 if some did not fit or were evicted meanwhile, 1 for a
+    failure, and 2 for bad input.
+    """
+    from kvpeer.download import check_output
+    from kvpeer.moving.copying import Copy
+    from tiering.sizes import format_size
+
+    origin, goal = _side(source), _side(target)
+    if "peers" in settings:
+        raise BadInput("name a fleet as FROM or TO, and not with --peers")
+    if isinstance(goal, Path):
+        if isinstance(origin, Path):
+            raise BadInput("FROM and TO are both files; a node is named as HOST:PORT")
+        check_output(goal, [], "TO")
+    most_bytes = None if most is None else size_of("--most", most)
+    report = Copy(settings, timeout, most_bytes).run(origin, goal, namespace)
+    if isinstance(goal, Path) and not report.out and report.reason is Reason.COMPLETE:
+        report.reason, report.detail = Reason.MISS, "FROM holds no blocks, so nothing was saved"
+
+    summary = f"copied {report.copied} of {report.listed} blocks"
+    summary += f" ({format_size(report.bytes)}) in {report.seconds:.2f} s"
+    summary += f", into {report.out}" if report.out else ""
+    summary += f"; {report.skipped} were there already" if report.skipped else ""
+    is_partial = report.reason in (Reason.MISS, Reason.NO_SPACE)
+    has_failed = not is_partial and report.reason is not Reason.COMPLETE
+    if as_json:
+        print(json.dumps(vars(report)), flush=True)
+    elif not has_failed:
+        say(f"{summary}; {report.detail}" if is_partial else summary)
+    if has_failed:
+        raise Failure(f"{report.reason}: {report.detail}" + f"; {summary}" * bool(report.copied))
+    raise typer.Exit(Status.PARTIAL if is_partial else Status.OK)
+
+
+def _side(text: str) -> Path | str:
+    """A file whose name looks like an address is written as ./NAME."""
+    if _NODES.fullmatch(text.strip()):
+        return text.strip()
+    if not text.strip() or _HALF_AN_ADDRESS.fullmatch(text):
+        raise BadInput(f"{text!r} is not HOST:PORT; if it is a file, write ./{text}")
+    return Path(text)

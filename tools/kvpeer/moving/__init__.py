@@ -1,0 +1,1 @@
+"""What `kvpeer copy` and `kvpeer evict` do. The nodes themselves move the blocks."""

@@ -1,0 +1,80 @@
+"""Evicting blocks from every member of a fleet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvpeer.flags import GivenSettings
+from kvpeer.moving.nodes import meet_all, summary
+from kvpeer.peers import Deadline, open_tier
+from kvpeer.wanted import Wanted, keys_for
+from p2p import Layout, PeerError, PeerInfo, Reason
+from p2p.core.messages import MAX_ENTRIES, Evict
+from p2p.core.reasons import Cause
+from tiering.moving.mover import LIST_S, Mover
+
+_ANY_LAYOUT = Layout(64)  # The command moves no blocks.
+
+
+@dataclass
+class Report:
+    """What `evict --json` prints."""
+
+    evicted: int = 0
+    nodes: dict[str, int] = field(default_factory=dict)  # Those that answered, with their counts.
+    reason: Reason = Reason.COMPLETE
+    detail: str = ""
+
+
+def evict_from(
+    fleet: str,
+    namespace: str | None,
+    what: Evict | Wanted,
+    settings: GivenSettings,
+    timeout_s: float | None,
+) -> Report:
+    report, deadline, errors = Report(), Deadline(timeout_s), list[PeerError]()
+    try:
+        nodes = meet_all(fleet, namespace, settings, deadline)
+        nodes.require_one()
+        errors += nodes.errors
+        if not isinstance(what, Evict):
+            with deadline.paused():
+                what = Evict(
+                    "", keys_for(what, max(nodes.able, key=lambda n: len(n.layout.fields)))
+                )
+        names = [node.address for node in nodes.able]
+        with open_tier(PeerInfo(names[0], _ANY_LAYOUT, False), names[0], 1, settings) as tier:
+            mover = Mover(tier._service, _ANY_LAYOUT, timeout_s and deadline.left_s())
+            errors += _evict(mover, names, what, report)
+    except PeerError as error:
+        errors.append(error)
+    if errors:
+        report.reason, report.detail = errors[0].reason, str(summary(errors))
+    report.evicted = sum(report.nodes.values())
+    return report
+
+
+def _evict(mover: Mover, names: Sequence[str], first: Evict, report: Report) -> list[PeerError]:
+    """A prompt's tail may be on another member, so each hears of what the others have evicted."""
+    errors: dict[str, PeerError] = {}
+    known, requests = set(first.keys), _cut(first.keys) or [first]
+    while requests:
+        gone: list[bytes] = []
+        for request in requests:
+            for name in (name for name in names if name not in errors):
+                reply = mover.ask(name, request, LIST_S)
+                if isinstance(reply, Cause):
+                    errors[name] = PeerError(*reply)
+                    continue
+                if reply.reason:
+                    errors[name] = PeerError(*reply.cause(name))
+                if reply.total or not reply.reason:
+                    report.nodes[name] = report.nodes.get(name, 0) + reply.total
+                gone += [entry.key for entry in reply.entries if entry.key not in known]
+                known.update(gone)
+        requests = _cut(gone) if first.keys and len(names) > 1 else []
+    return list(errors.values())
+
+
+def _cut(keys: list[bytes]) -> list[Evict]:
+    return [Evict("", keys[at : at + MAX_ENTRIES]) for at in range(0, len(keys), MAX_ENTRIES)]
