@@ -29,7 +29,7 @@ from p2p.core.messages import (
 from p2p.core.node import Node, PoolOwner
 from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
 from p2p.core.recent import Recent
-from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe
+from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
 from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
 from p2p.discovery import Discovery, open_discovery
 from p2p.discovery.contract import Selective
@@ -48,5 +48,5 @@ __all__ = [
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
     "Promise", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble", "Unpin", "Workers",
     "abridged", "completed", "digest", "finding_replicas", "logger", "objection_to",
-    "open_discovery", "printable", "sums_of", "table",
+    "open_discovery", "pick", "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -37,6 +37,7 @@ def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> Da
         allow_cma=settings.allow_cma,
         loopback=interface == "lo",
         interface=interface,
+        touch_pool=True,
     )
 
 

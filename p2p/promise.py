@@ -5,7 +5,6 @@ on it for ever. This shares no lock.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -16,16 +15,18 @@ T = TypeVar("T")
 
 
 class Promise(Generic[T]):
+    __slots__ = ("_callbacks", "_values")
+
     def __init__(self) -> None:
-        self._values: list[T] = []
-        self._callbacks: deque[Callable[[T], object]] = deque()
+        self._values: tuple[T, ...] = ()
+        self._callbacks: list[Callable[[T], object]] = []
 
     @property
     def is_kept(self) -> bool:
         return bool(self._values)
 
     def keep(self, value: T) -> None:
-        self._values.append(value)
+        self._values += (value,)
         self._run_callbacks()
 
     def then(self, callback: Callable[[T], object]) -> None:
@@ -44,7 +45,7 @@ class Promise(Generic[T]):
 
             self.then(open_gate)
             if not gate.acquire(timeout=-1 if timeout_s is None else timeout_s):
-                with suppress(ValueError, RuntimeError):  # It was kept just now.
+                with suppress(ValueError):  # It was kept just now.
                     self._callbacks.remove(open_gate)
         if not self._values:
             raise TimeoutError
@@ -53,7 +54,7 @@ class Promise(Generic[T]):
     def _run_callbacks(self) -> None:
         while True:
             try:
-                callback = self._callbacks.popleft()
+                callback = self._callbacks.pop(0)
             except IndexError:
                 return
             try:

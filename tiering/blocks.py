@@ -11,6 +11,7 @@ from transports.forks import Home
 
 Buffer = bytes | bytearray | memoryview | NDArray[Any]
 AnyLease = TypeVar("AnyLease")
+_ONLY_BYTES = frozenset([bytes])
 
 
 class Slots(Protocol[AnyLease]):
@@ -70,7 +71,7 @@ class Blocks:
         if self._is_released:
             raise ValueError("these blocks have been released")
         block: NDArray[np.uint8] = self._pool.memory[self.slots[index]]
-        block.flags.writeable = False
+        block.setflags(write=False)
         return block
 
     def __iter__(self) -> Iterator[NDArray[np.uint8]]:
@@ -158,9 +159,9 @@ class Reservation:
 
 def checked_keys(keys: Iterable[bytes]) -> list[bytes]:
     keys = list(keys)
-    if set(map(type, keys)) - {bytes}:
+    if not _ONLY_BYTES.issuperset(map(type, keys)):
         wrong = next(key for key in keys if type(key) is not bytes)
         raise TypeError(f"a key must be bytes, not {type(wrong).__name__}")
-    if max(map(len, keys), default=0) > MAX_KEY_BYTES:
+    if keys and max(map(len, keys)) > MAX_KEY_BYTES:
         raise ValueError(f"a key may have at most {MAX_KEY_BYTES} bytes")
     return keys

@@ -20,6 +20,7 @@ from transports.pages import address_of, blank
 # A fork waits only this long for `held_off` work, which may be what a signal handler interrupted.
 _LONGEST_WAIT_S = 5.0
 
+_pid = os.getpid()  # Every call on a tier checks it, so it is not asked of the kernel each time.
 inherited: list[object] = []  # The owners that were open when an ancestor forked.
 _owners: WeakKeyDictionary[object, Mapping[int, str]] = WeakKeyDictionary()
 _ranges: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
@@ -33,14 +34,14 @@ class Home:
     """The process that made something."""
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self._pid = _pid
 
     @property
     def is_here(self) -> bool:
-        return self._pid == os.getpid()
+        return self._pid == _pid
 
     def require(self) -> None:
-        if not self.is_here:
+        if self._pid != _pid:
             raise RuntimeError(
                 f"this tier belongs to process {self._pid}, and a forked child cannot use it: "
                 "make a new Tier or PromptCache in the child, after the fork"
@@ -119,8 +120,8 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    global _gate
-    _gate = threading.RLock()
+    global _gate, _pid
+    _gate, _pid = threading.RLock(), os.getpid()
     _holders.clear()
     for owner in _owners:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # It outlives even the interpreter.

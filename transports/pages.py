@@ -3,11 +3,21 @@
 import ctypes
 import mmap
 import os
+import re
+from contextlib import suppress
+from pathlib import Path
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 SCRATCH = _MAP_NORESERVE | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+# A container's limit and its use, in each version of cgroups.
+_CGROUP_FILES = [
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+]
+_KEPT_BYTES = 1 << 30  # For the engine, which may not have finished starting.
 
 libc = ctypes.CDLL(None, use_errno=True)
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -21,6 +31,19 @@ libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
 
 def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def spare_bytes() -> int:
+    """How much more memory this process can take without pressing its host or its container."""
+    spare = 0
+    with suppress(OSError):
+        if found := re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text()):
+            spare = int(found[1]) << 10
+    for names in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # With no limit, the file says "max".
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+            spare = min(spare, limit - used)
+    return spare - _KEPT_BYTES
 
 
 def blank(start: int, size: int) -> None:

@@ -2,13 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from p2p.core.reasons import Cause
 
 # The keys that one step handles at once, which take it a few milliseconds. Longer work is cut
 # into pieces of this size, and so are the lookups and fetches that it sends.
 TURN_KEYS = 8192
+
+T = TypeVar("T")
+
+
+def pick(items: Sequence[T], rising: Sequence[int]) -> list[T]:
+    """The items at these places. They nearly always have no gaps, and then a slice will do."""
+    if rising and rising[-1] - rising[0] == len(rising) - 1:
+        return list(items[rising[0] : rising[-1] + 1])
+    return [items[at] for at in rising]
 
 
 @dataclass(eq=False)
@@ -30,7 +39,7 @@ class FetchListener(Protocol):
     """Hears any number of `arrived`, then `ended`, then `released`."""
 
     def arrived(self, indexes: Sequence[int]) -> None:
-        """These blocks are whole and verified, and nothing will write to their slots again."""
+        """These, in order, are whole and verified, and nothing will write to them again."""
 
     def ended(self, cause: Cause) -> None:
         """No more will arrive. The other slots must still be left alone."""

@@ -12,6 +12,7 @@ from p2p.interface import MAX_KEY_BYTES, MAX_KEYS
 PACKET_BYTES = 64 << 10  # Well within a socket's default buffer.
 MAX_MESSAGE_BYTES = MAX_KEYS * (MAX_KEY_BYTES + 4) + PACKET_BYTES
 
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _FIRST, _LAST = 1, 2
 _WHOLE = bytes([_FIRST | _LAST])
 
@@ -40,7 +41,7 @@ class Channel:
 
     def send(self, message: bytes) -> None:
         for packet in packets(message):
-            self.socket.send(packet, socket.MSG_NOSIGNAL)
+            self.socket.send(packet, _NO_SIGNAL)
 
     def receive(self) -> bytes:
         while (message := self.receive_packet()) is None:

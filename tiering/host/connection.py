@@ -7,8 +7,10 @@ Closing the connection tells the node that this process no longer writes to its 
 that is only silent is never hung up on: requests fail at once until it speaks again.
 """
 
+import math
 import select
 import socket
+import struct
 import threading
 import time
 import weakref
@@ -27,6 +29,7 @@ from tiering.host.channel import Channel, packets
 
 NO_NODE = Cause(Reason.UNREACHABLE, "this host's node is not running")
 SILENT_NODE = Cause(Reason.STALLED, "this host's node has gone silent")
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)  # Combining flags takes a microsecond.
 
 
 class Handle:
@@ -48,8 +51,9 @@ class Connection:
         self._heard_at = time.monotonic()
         self._lock = threading.Lock()
         self._serials = count(1)
-        self._readable = select.poll()
-        self._readable.register(calls.socket, select.POLLIN)
+        # The kernel's own limit on a read saves a call to `poll` for each reply.
+        beat_us = divmod(max(int(1e6 * self._stall_s / m.BEATS_PER_STALL), 1), 1_000_000)
+        calls.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *beat_us))
         self._unsent: deque[m.Request] = deque()  # They must arrive, and can arrive twice.
         self._handles: dict[int, weakref.ref[Handle]] = {}
         self._dropped: deque[_Reference] = deque()
@@ -93,30 +97,30 @@ class Connection:
         self.flush()
 
     def flush(self) -> None:
-        with self._lock, suppress(_GaveUp):
-            self._flush(time.monotonic(), 0.0)
+        with self._lock:
+            self._try_to_flush()
 
-    def tell(self, request: m.Request, limit_s: float | None = None) -> bool:
+    def tell(self, request: m.Request) -> bool:
         """False if it could not be sent."""
         with self._lock, suppress(_GaveUp):
-            self._flush(began_at := time.monotonic(), limit_s)
-            self._send(request, began_at, limit_s)
+            self._flush(began_at := time.monotonic())
+            self._send(request, began_at)
             return True
         return False
 
-    def call(self, request: m.Request, limit_s: float | None = None) -> Any:
-        """The node's answer. None if it is gone or silent, or takes longer than `limit_s`."""
-        with self._lock, suppress(_GaveUp):
+    def call(self, request: m.Request) -> Any:
+        """The node's answer, or None if it is gone or silent."""
+        with self._lock:
             began_at, request.serial = time.monotonic(), next(self._serials)
-            if self._unsent or self._dropped:
-                self._flush(began_at, limit_s)
-            self._send(request, began_at, limit_s)
-            while True:
-                if self._readable.poll(self._wait_ms(began_at, limit_s)):
-                    reply = self._read_reply()
-                    if reply and reply.serial == request.serial:
-                        return reply.value
-        return None
+            try:
+                if self._unsent or self._dropped:
+                    self._flush(began_at)
+                self._send(request, began_at)
+                while (reply := self._read_reply()) is None or reply.serial != request.serial:
+                    self._wait_ms(began_at)
+            except _GaveUp:
+                return None
+            return reply.value
 
     def fail(self, handle: Handle) -> None:
         """Its request was not sent, so no event will come."""
@@ -166,8 +170,7 @@ class Connection:
         elif (listener := self._listeners.get(event.handle)) and listener(event):
             self._listeners.pop(event.handle, None)
         if (self._unsent or self._dropped) and self._lock.acquire(blocking=False):
-            with suppress(_GaveUp):
-                self._flush(time.monotonic(), 0.0)
+            self._try_to_flush()
             self._lock.release()
 
     def _fail_all(self, trouble: Cause) -> None:
@@ -180,45 +183,55 @@ class Connection:
 
     # Under the lock
 
-    def _flush(self, began_at: float, limit_s: float | None) -> None:
-        self._notice_dropped()
+    def _try_to_flush(self) -> None:
+        try:  # noqa: SIM105 (`suppress` costs a microsecond, and every release comes here)
+            self._flush(-math.inf)
+        except _GaveUp:
+            pass
+
+    def _flush(self, began_at: float) -> None:
+        if self._dropped:
+            self._notice_dropped()
         while self._unsent:
-            self._send(self._unsent[0], began_at, limit_s)
+            self._send(self._unsent[0], began_at)
             self._unsent.popleft()
 
-    def _send(self, request: m.Request, began_at: float, limit_s: float | None) -> None:
+    def _send(self, request: m.Request, began_at: float) -> None:
+        """With no time at which it began, it does not wait."""
         if self.trouble:
             raise _GaveUp
         for packet in packets(m.encode(request)):
-            while not self._try_to_send(packet):
-                either = select.poll()
-                either.register(self._calls.socket, select.POLLIN | select.POLLOUT)
-                if any(e & select.POLLIN for _, e in either.poll(self._wait_ms(began_at, limit_s))):
-                    self._read_reply()  # Nobody waits for it, but the node waits to send it.
+            while True:
+                try:
+                    self._calls.socket.send(packet, _AT_ONCE)
+                    break
+                except BlockingIOError:
+                    self._await_room(began_at)
+                except OSError:
+                    raise _GaveUp from None
 
-    def _try_to_send(self, packet: bytes) -> bool:
-        try:
-            return bool(self._calls.socket.send(packet, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL))
-        except BlockingIOError:
-            return False
-        except OSError:
-            raise _GaveUp from None
+    def _await_room(self, began_at: float) -> None:
+        if began_at == -math.inf:
+            raise _GaveUp
+        either = select.poll()
+        either.register(self._calls.socket, select.POLLIN | select.POLLOUT)
+        if any(event & select.POLLIN for _, event in either.poll(self._wait_ms(began_at))):
+            self._read_reply()  # Nobody waits for it, but the node waits to send it.
 
     def _read_reply(self) -> m.Reply | None:
         try:
             message = self._calls.receive_packet()
             return m.read_reply(message) if message else None
+        except BlockingIOError:
+            return None  # It is time to see whether the node has gone silent.
         except msgspec.DecodeError:
             return None  # The rest of one whose reader was interrupted.
         except (EOFError, OSError):
             raise _GaveUp from None
 
-    def _wait_ms(self, began_at: float, limit_s: float | None) -> float:
+    def _wait_ms(self, began_at: float) -> float:
         """A node that is only busy keeps saying that it is alive."""
-        now = time.monotonic()
-        left_s = max(began_at, self._heard_at) + self._stall_s - now
-        if limit_s is not None:
-            left_s = min(left_s, began_at + limit_s - now)
+        left_s = max(began_at, self._heard_at) + self._stall_s - time.monotonic()
         if self.trouble or left_s <= 0:
             raise _GaveUp
         return 1000 * min(left_s, self._stall_s / m.BEATS_PER_STALL)

@@ -33,12 +33,13 @@ class Guest:
     def handle(self, request: m.Request) -> object:
         """The value to reply with. Raises `ValueError` for a request that no engine would make."""
         pool, tier = self._pool, self._tier
+        if type(request) is m.Pin:  # Every hit is one of each of these, and `match` is slow.
+            pin = pool.pin_leading if request.leading else pool.pin
+            return pin(self._lease(request.handle), request.keys)
+        if type(request) is m.Release:
+            self._release(self._held.pop(request.handle, None))
+            return None
         match request:
-            case m.Pin(_, handle, keys, leading):
-                lease = self._lease(handle)
-                return pool.pin_leading(lease, keys) if leading else pool.pin(lease, keys)
-            case m.Release(_, handle):
-                self._release(self._held.pop(handle, None))
             case m.Find(_, keys):
                 return pool.find(keys)
             case m.Take(_, handle, count):

@@ -108,7 +108,7 @@ class LookUp(Request):
     handle: int
     keys: Keys
     peer: Name | None
-    fleet: bool
+    fleet: bool = False
 
 
 class OpenOffer(Request):

@@ -17,7 +17,7 @@ from enum import Enum, auto
 from itertools import compress
 
 from p2p import Reason
-from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, Cause, Promise, Timer
+from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, Cause, Promise, Timer, pick
 from tiering.loading import plan
 from tiering.loading.policy import StopLoss
 from tiering.loading.request import LoadRequest, Purpose
@@ -188,16 +188,15 @@ class Job:
 
     def _pin(self, positions: Sequence[int]) -> list[int]:
         """Take in those that are here now, and return the others."""
-        is_here = self._store.pin([self._keys[at] for at in positions])
+        is_here = self._store.pin(pick(self._keys, positions))
         if True not in is_here:
             return list(positions)
         self._have(list(compress(positions, is_here)))
         return [at for at in positions if self._missing[at]]
 
     def _have(self, positions: list[int]) -> None:
-        missing, unasked = self._missing, self._unasked
-        for at in positions:
-            missing[at] = unasked[at] = False
+        plan.clear(self._missing, positions)
+        plan.clear(self._unasked, positions)
         self._blocks_left -= len(positions)
 
     def _collect(self, search: Search) -> None:
@@ -206,7 +205,7 @@ class Job:
             cause, fetch = transfer.cause, transfer.fetch
             if cause is None and transfer.arrivals > wait.collected:
                 due = wait.positions[: transfer.arrivals - wait.collected]
-                count = self._store.pin_leading([self._keys[at] for at in due])
+                count = self._store.pin_leading(pick(self._keys, due))
                 self._have(wait.positions[:count])
                 del wait.positions[:count]
                 wait.collected += count
@@ -266,8 +265,10 @@ class Job:
 
     def _fetch(self, peer: str, positions: list[int]) -> bool:
         everything, skipped, claim = self.request.distinct, self._skipped, self.request.claim
-        keys = [self._keys[at] for at in positions]
-        parents = [everything[skipped + at - 1] if skipped + at else None for at in positions]
+        keys, is_first = pick(self._keys, positions), not skipped + positions[0]
+        before = [skipped + at - 1 for at in positions[is_first:]]
+        parents: list[bytes | None] = [None] * is_first
+        parents += pick(everything, before)
         if (filling := self._store.reserve(keys, parents)) is None:
             return False
         del keys[len(filling.slots) :]
@@ -319,9 +320,9 @@ class Job:
 
     def _wait_for(self, transfer: Transfer, positions: list[int], is_own: bool) -> None:
         transfer.waiters[self] = None
-        self._waits.setdefault(transfer, _Wait(is_own)).positions += positions
-        for at in positions:
-            self._unasked[at] = False
+        wait = self._waits.setdefault(transfer, _Wait(is_own))
+        wait.positions = sorted(wait.positions + positions) if wait.positions else positions
+        plan.clear(self._unasked, positions)
 
     def _give_up_or_ask(self, search: Search) -> None:
         if not self._blocks_left:

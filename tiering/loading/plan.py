@@ -34,6 +34,14 @@ def next_share(unasked: bytearray, holders: Holders, peer: str, size: int) -> li
     )
 
 
+def clear(flags: bytearray, rising: list[int]) -> None:
+    if rising and rising[-1] - rising[0] == len(rising) - 1:
+        flags[rising[0] : rising[-1] + 1] = bytes(len(rising))
+    else:
+        for at in rising:
+            flags[at] = False
+
+
 def located(unasked: bytearray, holders: Holders) -> bytes:
     """Flags for the missing blocks that somebody holds."""
     everything = range(len(unasked))

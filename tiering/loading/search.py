@@ -38,7 +38,7 @@ class Search:
         self.failure = MISS  # Why to say that the load fell short.
         self._hints: Sequence[str] = ()
         self._asked: set[object] = set()
-        self._redialled: set[str] = set()
+        self._redialled: tuple[str, ...] = ()
         self._left_at_gap: dict[str, int] = {}  # The load's missing blocks at a peer's last gap.
         self._probes: dict[Probe, None] = {}
         self._awaited: dict[Probe, float] = {}  # Those worth waiting for, and until when.
@@ -82,7 +82,7 @@ class Search:
         if self.holders.pop(peer, None) is None:
             return
         if self._sources.is_spent(fetch):
-            self._redialled.add(peer)  # Waiting for it could bring nothing.
+            self._redialled += (peer,)  # Waiting for it could bring nothing.
         elif skip_missing and cause.reason is Reason.MISS:
             self._look_past_gap(peer, blocks_left)
         if peer in self._hints:
@@ -181,7 +181,7 @@ class Search:
     def _let_down(self, peer: str, cause: Cause, is_to_blame: bool) -> None:
         if cause.reason is Reason.UNREACHABLE and peer not in self._redialled:
             # It may have just restarted, and if it is gone the refusal comes at once.
-            self._redialled.add(peer)
+            self._redialled += (peer,)
             if peer == self._producer:
                 self.start_with(peer)
             else:

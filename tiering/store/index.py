@@ -9,7 +9,6 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
 
 import numpy as np
 from sortedcontainers import SortedList
@@ -17,8 +16,8 @@ from sortedcontainers import SortedList
 from p2p.interface import Entry
 
 # A dict grows by copying itself whole, which would stall a large pool. One of this many keys does
-# it in a tenth of a millisecond, and just fits a power of two.
-KEYS_PER_DICT = 2560
+# it in a third of a millisecond, and just fits a power of two.
+KEYS_PER_DICT = 10_600
 
 Parents = Sequence[bytes | None]
 
@@ -90,6 +89,8 @@ class Index:
 
     def find(self, keys: Iterable[bytes]) -> list[int | None]:
         dicts, count = self._dicts, len(self._dicts)
+        if count == 1:
+            return list(map(dicts[0].get, keys))
         return [dicts[hash(key) % count].get(key) for key in keys]
 
     def is_pinned(self, slot: int) -> bool:
@@ -137,35 +138,41 @@ class Index:
         used_at: Sequence[int] | None = None,
     ) -> list[int]:
         """Pin each key in its slot, or in the one that it already has. Returns where."""
-        last_used, now = self._last_used, self._tick()
-        for slot, at in zip(slots, used_at or repeat(now), strict=False):
-            last_used[slot] = at if at < now else now
-        dicts, count, homes, added = self._dicts, len(self._dicts), [], 0
-        key_at, parent_of, children, pins = (
-            self._key_at,
-            self._parent_of,
-            self._children,
-            self._pins,
-        )
-        last_key, home = None, 0
-        for key, parent, slot in zip(keys, parents, slots, strict=True):
-            above: int | None = home
-            slot_of = dicts[hash(key) % count]
-            if key in slot_of:
-                self.pin([home := slot_of[key]])
+        now, homes = self._tick(), list(slots)
+        times = [min(at, now) for at in used_at] if used_at else [now] * len(keys)
+        if self._is_new_chain(keys, parents):
+            self._add_chain(keys, parents[0], slots, times)
+            return homes
+        for at, key in enumerate(keys):
+            if (home := self._find(key)) is None:
+                self._add_chain([key], parents[at], [slots[at]], [times[at]])
             else:
-                if parent is None or parent is not last_key:
-                    parent, above = self._adopt(parent)
-                if above is not None:
-                    children[above] += 1
-                parent_of[slot], key_at[slot], pins[slot] = parent, key, 1
-                children[slot] = self._orphans.pop(key, 0)
-                slot_of[key] = home = slot
-                added += 1
-            last_key = key
-            homes.append(home)
-        self.stored, self.pinned = self.stored + added, self.pinned + added
+                self.pin([home])
+                homes[at] = home
         return homes
+
+    def _is_new_chain(self, keys: Sequence[bytes], parents: Parents) -> bool:
+        """Nearly every store is one: a run of one prompt, none of which is here."""
+        is_run = len(keys) > 1 and parents[1:] == keys[:-1] and len(set(keys)) == len(keys)
+        return is_run and parents[0] not in keys and self.find(keys).count(None) == len(keys)
+
+    def _add_chain(
+        self, keys: Sequence[bytes], parent: bytes | None, slots: Sequence[int], times: list[int]
+    ) -> None:
+        dicts, children, pins, last_used = self._dicts, self._children, self._pins, self._last_used
+        key_at, parent_of, count = self._key_at, self._parent_of, len(dicts)
+        parent, above = self._adopt(parent)
+        if above is not None:
+            children[above] += 1
+        for key, slot, at in zip(keys, slots, times, strict=True):
+            parent_of[slot], key_at[slot], last_used[slot] = parent, key, at
+            children[slot] = pins[slot] = 1
+            dicts[hash(key) % count][parent := key] = slot
+        children[slots[-1]] = 0
+        if self._orphans:
+            for key, slot in zip(keys, slots, strict=True):
+                children[slot] += self._orphans.pop(key, 0)
+        self.stored, self.pinned = self.stored + len(keys), self.pinned + len(keys)
 
     def evict(
         self, count: int, used_before: Sequence[int] | None = None

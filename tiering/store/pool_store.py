@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from p2p.interface import TURN_KEYS, Entry
+from p2p.interface import TURN_KEYS, Entry, pick
 from tiering.loading.transfer import Transfer
 from tiering.store.pool import Pool
 from tiering.store.shelf import Lease
@@ -22,9 +22,9 @@ class PoolFilling:
         self.slots = pool.take(self._lease, len(keys), used_at if spares_newer else None)
 
     def commit(self, indexes: Sequence[int]) -> None:
-        keys, parents = [self._keys[i] for i in indexes], [self._parents[i] for i in indexes]
-        used_at = self._used_at and [self._used_at[i] for i in indexes]
-        self._pool.commit(self._lease, keys, parents, [self.slots[i] for i in indexes], used_at)
+        keys, parents = pick(self._keys, indexes), pick(self._parents, indexes)
+        used_at = self._used_at and pick(self._used_at, indexes)
+        self._pool.commit(self._lease, keys, parents, pick(self.slots, indexes), used_at)
 
     def unpin(self) -> None:
         self._pool.unpin(self._lease)
@@ -44,7 +44,10 @@ class PoolStore:
         return self._pool.count().unused >= count
 
     def pin(self, keys: Sequence[bytes]) -> list[bool]:
-        return [slot is not None for slot in self._pool.pin(self.lease, keys)]
+        slots = self._pool.pin(self.lease, keys)
+        if slots.count(None) == len(slots):
+            return [False] * len(slots)
+        return [slot is not None for slot in slots]
 
     def pin_leading(self, keys: Sequence[bytes]) -> int:
         return len(self._pool.pin_leading(self.lease, keys))

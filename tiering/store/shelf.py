@@ -130,20 +130,23 @@ class Shelf:
         """How much room it would take to hold all of these pinned."""
         return sum(slot is None or not self._index.is_pinned(slot) for slot in self.find(keys))
 
-    @_atomic
     def lease(self, is_use: bool = True) -> Lease:
+        self.home.require()
         lease = Lease(is_use)
         # The callback runs no Python, so it can neither be interrupted nor meet the lock.
         self._holdings[weakref.ref(lease, self._dropped.append)] = (lease.pinned, lease.taken)
         return lease
 
     def pin(self, lease: Lease, keys: Sequence[bytes]) -> list[int | None]:
-        return [s for turn in turns(len(keys)) for s in self._pin(lease, keys[turn], False)]
+        slots: list[int | None] = []
+        for turn in turns(len(keys)):
+            slots += self._pin(lease, keys[turn], False)
+        return slots
 
     def pin_leading(self, lease: Lease, keys: Sequence[bytes]) -> list[int]:
         slots: list[int] = []
         for turn in turns(len(keys)):
-            slots += [slot for slot in self._pin(lease, keys[turn], True) if slot is not None]
+            slots += self._pin(lease, keys[turn], True)  # type: ignore[arg-type]  # It has no None.
             if len(slots) < turn.stop:
                 break
         return slots
@@ -232,9 +235,11 @@ class Shelf:
     @_atomic
     def _pin(self, lease: Lease, keys: Sequence[bytes], leading: bool) -> list[int | None]:
         slots = self._index.find(keys)
-        if leading and None in slots:
+        found: list[int] = slots  # type: ignore[assignment]
+        if None in slots and leading:
             del slots[slots.index(None) :]
-        found = [slot for slot in slots if slot is not None]
+        elif None in slots:
+            found = [slot for slot in slots if slot is not None]
         lease.pinned.extend(found)
         self._index.pin(found)
         return slots

@@ -42,8 +42,14 @@ class _Opening:
 
 class Receiver:
     def __init__(
-        self, pool_addr: int, num_blocks: int, block_len: int, options: AgentOptions
+        self,
+        pool_addr: int,
+        num_blocks: int,
+        block_len: int,
+        options: AgentOptions,
+        touch_pool: bool,
     ) -> None:
+        self._touch_pool = touch_pool
         self._pool_addr = pool_addr
         self._num_blocks = num_blocks
         self._block_len = block_len
@@ -107,7 +113,9 @@ class Receiver:
         before = self._unfenced[-1].window if self._unfenced else None
         self.cma_refusal = self._cma_is_off
         try:
-            window = Window(self._pool_addr, self._num_blocks * self._block_len, before)
+            window = Window(
+                self._pool_addr, self._num_blocks * self._block_len, before, self._touch_pool
+            )
         except NoWindow as reason:
             window = None
             logger.warning("refusing CMA, and fencing less surely on TCP: %s", reason)

@@ -23,7 +23,8 @@ class NixlTransport:
     Peers on the same host copy straight into the pool (CMA) if it is a shared mapping and
     `allow_cma` is on. `loopback` keeps UCX on the loopback interface, and `interface` keeps TCP
     between hosts on that one. Where the environment sets `UCX_TLS` or `UCX_NET_DEVICES`, that
-    setting wins, except that it cannot turn CMA back on.
+    setting wins, except that it cannot turn CMA back on. With `touch_pool`, the pool's pages are
+    made in the background, and not by the first writes.
 
     UCX reports failed connections on stdout. A program that needs its stdout should set
     `UCX_LOG_FILE=stderr` before it starts a transport.
@@ -39,6 +40,7 @@ class NixlTransport:
         allow_cma: bool = True,
         loopback: bool = False,
         interface: str | None = None,
+        touch_pool: bool = False,
     ) -> None:
         if pool.readonly or not pool.c_contiguous:
             raise ValueError("the pool must be writable and contiguous")
@@ -59,7 +61,7 @@ class NixlTransport:
 
         slots = (address_of(pool), self._num_blocks, block_len)
         options = AgentOptions(tuple(backends), allow_cma, loopback, interface)
-        self._receiver = Receiver(*slots, options)
+        self._receiver = Receiver(*slots, options, touch_pool)
         self._queue = WorkQueue(num_threads)
         open_agent = functools.partial(Agent, *slots, options)
         self._writers = [

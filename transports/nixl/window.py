@@ -16,11 +16,14 @@ import threading
 from pathlib import Path
 
 from transports import forks
-from transports.pages import PROT_NONE, SCRATCH, blank, libc
+from transports.pages import PROT_NONE, SCRATCH, blank, libc, spare_bytes
 
 _MREMAP_TO = 1 | 2  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MREMAP_DONTUNMAP = 4
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+# A pool's pages are made once it has been open this long, which spares a short-lived command.
+_POPULATE_AFTER_S = 1.0
+_POPULATE_STEP_BYTES = 4 << 20  # Making pages takes far longer than mapping them.
 # Mapping or unmapping pages stalls every thread that maps memory. This much takes a millisecond.
 _STEP_BYTES = 32 << 20
 # Between addresses that are aligned to this, Linux moves page tables a GiB at a time.
@@ -90,19 +93,25 @@ def _cannot_map() -> NoWindow:
 
 
 class Window:
-    def __init__(self, pool_addr: int, pool_len: int, before: "Window | None" = None) -> None:
+    def __init__(
+        self,
+        pool_addr: int,
+        pool_len: int,
+        before: "Window | None" = None,
+        touch_pool: bool = False,
+    ) -> None:
         """It takes the page tables of the window `before`, which is about to be covered.
 
         That one still works, but has nothing left to unmap, which would take 37 ms a GiB.
         """
         offset = pool_addr % mmap.PAGESIZE
-        self._size = offset + pool_len
+        self._size, self._touches_pool = offset + pool_len, touch_pool
         if not windows_left(self._size):
             raise NoWindow("fences have used up the address space set aside for windows")
         self._pieces: list[tuple[int, int]]
         self._pieces = before._pieces if before else _shared_pieces(pool_addr, pool_len)
-        self._closing = self._covered = self._is_bare = False
-        if before and before._closing:
+        self._closing, self._covered, self._is_bare = threading.Event(), False, False
+        if before and before._closing.is_set():
             before = None  # Its cover failed part of the way, so it is not all the pool's.
         if before:
             before._stop_prefaulting()
@@ -156,7 +165,7 @@ class Window:
             before._is_bare = moved == len(self._pieces)
 
     def _stop_prefaulting(self) -> None:
-        self._closing = True
+        self._closing.set()
         self._prefaulter.join()
 
     def drop_scratch(self) -> None:
@@ -166,15 +175,39 @@ class Window:
 
     def _prefault(self) -> None:
         """Map the pages that the pool already has, or the first writes are a third slower."""
+        present = 0
         for offset in range(0, self._size, _STEP_BYTES):
             start, size = self._start + offset, min(_STEP_BYTES, self._size - offset)
             resident = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-            if self._closing or libc.mincore(start, size, resident):
+            if self._closing.is_set() or libc.mincore(start, size, resident):
                 return
             for run in re.finditer(rb"\x01+", resident.raw):
                 first, end = (page * mmap.PAGESIZE for page in run.span())
-                if self._closing or not _advise(start + first, end - first, _MADV_POPULATE_READ):
-                    return  # Linux before 5.14 lacks this advice, which costs only speed.
+                if not self._map_pages(start + first, end - first, _MADV_POPULATE_READ):
+                    return
+                present += end - first
+        if (
+            self._touches_pool
+            and present < self._size
+            and not self._closing.wait(_POPULATE_AFTER_S)
+        ):
+            self._populate(self._size - present)
+
+    def _populate(self, lacking: int) -> None:
+        """Make the rest, or a first load would take six times as long. It changes no byte."""
+        pool_at = self._pieces[0][0]
+        for offset in range(0, self._size, _POPULATE_STEP_BYTES):
+            size = min(_POPULATE_STEP_BYTES, self._size - offset)
+            # A pool that does not fit is left to fill as it is used, which it may never be.
+            if offset % _ALIGNMENT == 0 and spare_bytes() < min(lacking, self._size - offset):
+                return
+            for start in (pool_at, self._start):
+                if not self._map_pages(start + offset, size, _MADV_POPULATE_WRITE):
+                    return
+
+    def _map_pages(self, start: int, size: int, advice: int) -> bool:
+        """Linux before 5.14 lacks this advice, which costs only speed."""
+        return not self._closing.is_set() and _advise(start, size, advice)
 
 
 class Sweeper(threading.Thread):

@@ -193,7 +193,7 @@ class Fetcher:
         round = self.rounds.get((session, id))
         if round is None or not round.awaits(start, count):
             return None
-        round.announced.add((start, count))
+        round.announced[start] = count
         return round.keys_and_slots(start, count)[1]
 
     def _on_lookup_resp(self, round: ClientRound, answer: LookupResp) -> None:
@@ -214,7 +214,7 @@ class Fetcher:
             self._give_up(round)
 
     def _confirm(self, round: ClientRound, start: int, count: int, checksums: bytes) -> None:
-        never_received = self._context.ordered and (start, count) not in round.announced
+        never_received = self._context.ordered and round.announced.get(start) != count
         if never_received or not round.awaits(start, count):
             return
         round.confirmed[start : start + count] = b"\1" * count

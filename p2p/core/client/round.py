@@ -8,7 +8,7 @@ A broken session is not evidence.
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from p2p.core.requests import Fetch
+from p2p.core.requests import Fetch, pick
 from p2p.core.session.session import Session
 
 
@@ -62,7 +62,7 @@ class ClientRound:
     verify: bool
     state: State
     confirmed: bytearray  # A flag for each of `indexes`.
-    announced: set[tuple[int, int]] = field(default_factory=set)  # On an ordered transport.
+    announced: dict[int, int] = field(default_factory=dict)  # On an ordered link: counts by start.
     checks: int = 0  # Confirmed slices that are being verified.
 
     def unconfirmed(self) -> list[int]:
@@ -74,4 +74,4 @@ class ClientRound:
 
     def keys_and_slots(self, start: int, count: int) -> tuple[list[bytes], list[int]]:
         fetch, indexes = self.fetch, self.indexes[start : start + count]
-        return [fetch.keys[i] for i in indexes], [fetch.slots[i] for i in indexes]
+        return pick(fetch.keys, indexes), pick(fetch.slots, indexes)

@@ -115,6 +115,7 @@ class ServerRound:
         self._stop, self._supply.is_use = len(order.keys), not order.is_background
         self._time_out_in(order.timeout_s)
         if order.offer is not None:
+            self._supply.is_handoff = True
             self._offers.claim(order.offer, self)
         self._advance()
 

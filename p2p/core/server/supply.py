@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
 
 from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 
@@ -21,14 +22,16 @@ class Supply:
         self._unpins: list[Unpin] = []
         self._closed = False
         self.slots: dict[bytes, int] = {}
-        self.absent: dict[bytes, None] = {}  # Asked for, and not found so far.
+        self.absent: dict[bytes, None] = {}  # For a hand-off: asked for, and not found so far.
+        self.is_handoff = False
         self.lacks_room_for: set[bytes] = set()
         self.unanswered = 0
         self.is_use = True
 
     def find(self, keys: Sequence[bytes]) -> None:
-        missing = [key for key in keys if key not in self.slots] if self.slots else keys
-        self.absent.update(dict.fromkeys(missing))
+        missing = list(filterfalse(self.slots.__contains__, keys)) if self.slots else keys
+        if self.is_handoff:
+            self.absent.update(dict.fromkeys(missing))
         for start in range(0, len(missing), BATCH_KEYS):
             batch = missing[start : start + BATCH_KEYS]
             self.unanswered += 1
@@ -58,6 +61,9 @@ class Supply:
         if self._closed:
             self.close()
             return
+        if not self.absent and None not in slots and NO_ROOM not in slots:
+            self.slots.update(zip(keys, slots, strict=True))  # type: ignore[arg-type]
+            keys = slots = ()
         for key, slot in zip(keys, slots, strict=True):
             if slot == NO_ROOM:
                 self.lacks_room_for.add(key)

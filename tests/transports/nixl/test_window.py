@@ -162,6 +162,19 @@ def test_a_window_maps_only_the_pages_that_a_large_pool_already_has(node):
     assert receiver.blocks[0].all()
 
 
+@pytest.mark.parametrize("spare", [True, False], ids=["with room", "with none"])
+def test_a_pool_is_touched_in_the_background_if_it_fits(node, monkeypatch, spare):
+    monkeypatch.setattr(window, "_POPULATE_AFTER_S", 0)
+    if not spare:
+        monkeypatch.setattr(window, "spare_bytes", lambda: 1 << 20)
+    pool = mmap.mmap(-1, 16 << 20, flags=mmap.MAP_SHARED)
+    pool[:4] = b"kept"
+    receiver = node(block_len=4096, buffer=pool, touch_pool=True)
+    wait_until(lambda: all(thread.name != "kvpeer-prefault" for thread in threading.enumerate()))
+    assert (mapped_kib(receiver.endpoint.base_addr) == 16 << 10) == spare
+    assert pool[:4] == b"kept"
+
+
 def test_pages_that_collect_in_an_old_window_are_given_back(node, monkeypatch):
     monkeypatch.setattr(window, "SWEEP_INTERVAL_S", 0.01)
     receiver = node()
