@@ -1,23 +1,22 @@
 """`kvpeer bench`: how fast this machine, or a link to a peer, moves blocks."""
 
 import json
+import mmap
 import os
+import shlex
 from dataclasses import asdict
 from enum import StrEnum
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kvpeer.commands.demo import DEFAULT_MODEL
-from kvpeer.console import BadInput, note, show_table
+from kvpeer.console import BadInput, note
 from kvpeer.flags import GivenSettings, Json, size_of, with_settings
 from kvpeer.plots import check_plot
-
-if TYPE_CHECKING:
-    from kvpeer.lab.bench.results import Row
 
 SMALLEST_BYTES = 2 << 20
 
@@ -30,10 +29,25 @@ class Section(StrEnum):
     HOST = "host"
     VLLM = "vllm"
     MODEL = "model"
+    CHAT = "chat"
+
+
+class DataPath(StrEnum):
+    CMA = "CMA"
+    TCP = "TCP"
+
+
+class Contestant(StrEnum):
+    MEMCPY = "memcpy"
+    STOCK = "stock"
+    KVPEER = "kvpeer"
+    UNVERIFIED = "kvpeer, unverified"
+    CONNECTOR = "PeerConnector"
 
 
 _MODULES = {Section.VLLM: "engine", Section.MODEL: "first_token"}
-_NEEDS = {Section.VLLM: "vllm", Section.MODEL: "transformers"}
+_NEEDS = {Section.VLLM: "vllm", Section.MODEL: "transformers", Section.CHAT: "vllm"}
+_ON_REQUEST = {Section.CHAT}  # Each of their servers takes a minute or more to start.
 
 
 @with_settings
@@ -48,9 +62,26 @@ def bench(
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Turns for each contestant.")] = 7,
     largest: Annotated[str, typer.Option(metavar="SIZE", help="The largest load.")] = "1GiB",
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COUNTxSIZE", help="Loads such as 512x2MiB alone. May be repeated."),
+    ] = None,
+    path: Annotated[
+        DataPath | None, typer.Option(case_sensitive=False, help="This data path alone.")
+    ] = None,
+    contestant: Annotated[
+        list[Contestant] | None,
+        typer.Option(help="Race this one alone against the baseline. May be repeated."),
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Race the Tier of this source tree too.")
+    ] = None,
     model: Annotated[
         str, typer.Option(metavar="NAME", help="The model for time to first token.")
     ] = DEFAULT_MODEL,
+    serve_args: Annotated[
+        str, typer.Option(metavar="TEXT", help="More arguments for the chat section's vllm serve.")
+    ] = "",
     as_json: Json = False,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the speeds (.png, .svg or .pdf).")
@@ -63,34 +94,76 @@ def bench(
         raise BadInput("give --peer or --only, not both")
     if settings and not peer:
         raise BadInput("settings apply to --peer alone: the other sections use the defaults")
+    if peer and (shape or path or contestant or against):
+        raise BadInput("--shape, --path, --contestant and --against do not apply to --peer")
+    if against and not (against / "tiering" / "__init__.py").is_file():
+        raise BadInput(f"--against {against}: not a source tree of kvpeer, as it has no tiering/")
+    if against and only and Section.SWEEP not in only:
+        raise BadInput("--against applies to the sweep section alone")
+    if serve_args and Section.CHAT not in (only or ()):
+        raise BadInput("--serve-args applies to --only chat alone")
     if plot:
         check_plot(plot)
-    modules = ["link"] if peer else _local_modules(only)
 
-    from kvpeer.lab.bench.results import Options
+    from kvpeer.lab.bench.report import show_report
+    from kvpeer.lab.bench.results import Headline, Options, Row
 
-    options = Options(repeats, most_bytes, model, peer, settings)
+    options = Options(
+        repeats,
+        most_bytes,
+        model,
+        peer,
+        settings,
+        paths=[each.value for each in ([path] if path else DataPath)],
+        shapes=[_parse_shape(text, most_bytes) for text in shape or ()],
+        contestants=contestant or (),
+        against=against and against.resolve(),
+        serve_arguments=_split_arguments(serve_args),
+    )
     rows: list[Row] = []
-    for module in modules:
-        for row in import_module(f"kvpeer.lab.bench.{module}").run(options):
-            if not rows or row.case != rows[-1].case:
-                note(f"measured {row.section}: {row.case}")
-            rows.append(row)
+    headlines: list[Headline] = []
+    for module in ["link"] if peer else _local_modules(only):
+        for result in import_module(f"kvpeer.lab.bench.{module}").run(options):
+            if isinstance(result, Headline):
+                headlines.append(result)
+                continue
+            if not rows or result.case != rows[-1].case:
+                note(f"measured {result.section}: {result.case}")
+            rows.append(result)
     if as_json:
-        print(json.dumps({"cores": os.cpu_count(), "rows": list(map(asdict, rows))}))
+        tables = {"headlines": list(map(asdict, headlines)), "rows": list(map(asdict, rows))}
+        print(json.dumps({"cores": os.cpu_count(), **tables}))
     else:
-        headings = ("Section", "Case", "Contestant", "Median", "Quartiles", "GB/s", "Speed")
-        show_table(headings, map(_cells, rows))
+        show_report(headlines, rows)
     if plot:
         from kvpeer.lab.bench.plot import save_plot
 
-        save_plot(plot, rows)
+        save_plot(plot, headlines, rows)
+
+
+def _parse_shape(text: str, most_bytes: int) -> tuple[int, int]:
+    count, _, size = text.partition("x")
+    if not (count.isdecimal() and int(count) and size):
+        raise BadInput(f"--shape {text}: expected a count and a block's size, such as 512x2MiB")
+    block_bytes = size_of("--shape", size)
+    if not block_bytes or block_bytes % mmap.PAGESIZE:  # vLLM would round it up.
+        raise BadInput(f"--shape {text}: a block must be whole pages of {mmap.PAGESIZE} bytes")
+    if int(count) * block_bytes > most_bytes:
+        raise BadInput(f"--shape {text} is more than --largest")
+    return int(count), block_bytes
+
+
+def _split_arguments(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BadInput(f"--serve-args: {error}") from None
 
 
 def _local_modules(only: list[Section] | None) -> list[str]:
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     modules = []
-    for section in dict.fromkeys(only or Section):
+    for section in dict.fromkeys(only or (s for s in Section if s not in _ON_REQUEST)):
         if section not in _NEEDS or find_spec(_NEEDS[section]):
             modules.append(_MODULES.get(section, section.value))
         elif only:
@@ -98,15 +171,3 @@ def _local_modules(only: list[Section] | None) -> list[str]:
         else:
             note(f"leaving out the {section} section: {_NEEDS[section]} is not installed")
     return modules
-
-
-def _cells(row: "Row") -> tuple[str, ...]:
-    return (
-        row.section,
-        row.case,
-        row.contestant,
-        f"{row.median:.4g} {row.unit}",
-        f"{row.low:.4g} to {row.high:.4g}" if row.low != row.high else "",
-        f"{row.gigabytes_per_s:.2f}" if row.gigabytes_per_s else "",
-        f"{row.ratio:.2f} x {row.baseline}" if row.ratio and row.baseline != row.contestant else "",
-    )

@@ -1,82 +1,138 @@
-"""Through vLLM's tier interface, against its stock tier, with idle engines and with busy ones."""
+"""Under vLLM's scheduler, against its stock tier, with idle engines and with busy ones."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from kvpeer.child import Child
-from kvpeer.lab.bench.results import Options, Row, describe, take_turns, timings
+from kvpeer.lab.bench.connector import STEP_TOKENS, AttachedHost, Node
+from kvpeer.lab.bench.results import Headline, Options, Row, describe, take_turns, timings
+from kvpeer.lab.bench.scheduler import BLOCK_TOKENS
 from kvpeer.lab.vllm_host import PEER_TIER, STOCK, VllmHost
 
 COUNTS = {32 << 10: (64, 1024, 8192), 2 << 20: (512,)}
-BUSY_FROM_BYTES = 256 << 20
-PATHS: dict[str, dict[str, str]] = {"CMA": {}, "TCP": {"UCX_TLS": "tcp"}}
+VARIABLES: dict[str, dict[str, str]] = {"CMA": {}, "TCP": {"UCX_TLS": "tcp"}}
+MOST_TIMED_TURNS = 3  # CPU time varies little.
 
+BASELINE, CONNECTOR = "stock, thread asleep", "PeerConnector"
 # A tier's entry in `secondary_tiers`, and whether stock's progress thread is put to sleep.
-CONTESTANTS: dict[str, tuple[Mapping[str, object], bool]] = {
+TIERS: dict[str, tuple[Mapping[str, object], bool]] = {
     "stock": (STOCK, False),
-    "stock, thread asleep": (STOCK, True),
+    BASELINE: (STOCK, True),
     "kvpeer": (PEER_TIER, False),
     "kvpeer, unverified": ({**PEER_TIER, "verify": False}, False),
 }
+HEADLINES = {CONNECTOR: "PeerConnector", "kvpeer": "PeerTier"}
+# Whether the engines are busy, and whether they look every key up in each step of a load.
+MANNERS = {"idle": (False, False), "busy": (True, False), "busy and rescanning": (True, True)}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_s: float  # On both schedulers' threads and under their locks.
 
 
 class Pair:
-    """A server and a client. They are stopped between turns, since even idle ones poll."""
+    """A server and a client. Those that poll even when idle are stopped between turns."""
 
-    def __init__(self, server: Child, client: Child, count: int) -> None:
+    def __init__(self, server: Child, client: Child, count: int, polls: bool) -> None:
         self._client, self._hosts = client, (server, client)
+        self._pollers = self._hosts if polls else ()
         server.call("fill", count)
         self._peer = server.call("address")
-        client.call("connect", self._peer)
-        self.longest_calls: list[float] = []
-        self._stop()
+        with self._turn():
+            pass
 
-    def pull(self, count: int, is_busy: bool, rescans: bool) -> float:
-        for host in self._hosts:
-            host.thaw()
-        self._client.call("connect", self._peer)  # A stopped session may have timed out.
-        for host in self._hosts:
-            host.call("set_busy", is_busy)
-            host.call("take_longest_call")
-        seconds: float = self._client.call("pull", self._peer, count, rescans)
-        for host in self._hosts:
-            host.call("set_busy", False)
-        self.longest_calls.append(max(host.call("take_longest_call")[0] for host in self._hosts))
-        self._stop()
+    def pull(self, count: int, is_busy: bool, rescans: bool) -> Cost:
+        with self._turn():
+            self._each("set_busy", is_busy)
+            self._each("take_cpu")
+            seconds = self._client.call("load", self._peer, count, rescans)
+            cpu_s = sum(self._each("take_cpu"))
+            self._each("set_busy", False)
+            self._client.call("check")
+        return Cost(seconds, cpu_s)
+
+    def longest_call(self, count: int) -> float:
+        with self._turn():
+            self._each("time_calls")
+            self._client.call("load", self._peer, count, False)
+            seconds = max(self._each("take_longest_call"))
+            self._client.call("check")
         return seconds
 
-    def _stop(self) -> None:
-        for host in self._hosts:
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        for host in self._pollers:
+            host.thaw()
+        self._client.call("connect", self._peer)  # A stopped session may have timed out.
+        yield
+        for host in self._pollers:
             host.freeze()
 
+    def _each(self, method: str, *arguments: object) -> list[float]:
+        for host in self._hosts:
+            host.begin(method, *arguments)
+        return [host.finish() for host in self._hosts]
 
-def run(options: Options) -> Iterator[Row]:
-    for block_bytes, counts in COUNTS.items():
-        fitting = [count for count in counts if count * block_bytes <= options.most_bytes]
-        for path in PATHS if fitting else ():
+
+def run(options: Options) -> Iterator[Row | Headline]:
+    names = [name for name in (*TIERS, CONNECTOR) if name == BASELINE or options.wants(name)]
+    for block_bytes, counts in options.counts(COUNTS).items():
+        for path in options.paths:
             with ExitStack() as stack:
                 pairs = {}
-                for name, (entry, sleeps) in CONTESTANTS.items():
-                    host = (VllmHost, entry, max(fitting), block_bytes, sleeps)
-                    server = stack.enter_context(Child(*host, environment=PATHS[path]))
-                    client = stack.enter_context(Child(*host, environment=PATHS[path]))
-                    pairs[name] = Pair(server, client, max(fitting))
-                for count in fitting:
-                    yield from _race(options, pairs, path, count, block_bytes)
+                for name in names:
+                    start = partial(_start_host, stack, name, path, counts[-1], block_bytes)
+                    pairs[name] = Pair(start(), start(), counts[-1], polls=name in TIERS)
+                for count in counts:
+                    is_headline = (path, count) == (options.paths[0], counts[-1])
+                    yield from _race(options, pairs, path, count, block_bytes, is_headline)
+
+
+def _start_host(stack: ExitStack, name: str, path: str, count: int, block_bytes: int) -> Child:
+    start = partial(Child, environment=VARIABLES[path])
+    if name in TIERS:
+        entry, sleeps = TIERS[name]
+        return stack.enter_context(start(VllmHost, entry, count, block_bytes, sleeps))
+    socket = Path(stack.enter_context(TemporaryDirectory())) / "node"
+    # An engine takes a step's worth of slots ahead, but never as many as an eighth of the pool.
+    slots = count + min(STEP_TOKENS // BLOCK_TOKENS, count // 8) + 1
+    stack.enter_context(start(Node, socket, slots * block_bytes, {})).call("address")
+    return stack.enter_context(start(AttachedHost, socket, block_bytes))
 
 
 def _race(
-    options: Options, pairs: dict[str, Pair], path: str, count: int, block_bytes: int
-) -> Iterator[Row]:
-    engines = {"idle": (False, False)}
-    if path == "CMA" and count * block_bytes >= min(BUSY_FROM_BYTES, options.most_bytes):
-        engines |= {"busy": (True, False), "busy and rescanning": (True, True)}
-    for engine, manner in engines.items():
-        pulls = {name: partial(pair.pull, count, *manner) for name, pair in pairs.items()}
-        seconds = take_turns(pulls, options.repeats, warm_ups=1)
-        case = f"{path}, {describe(count, block_bytes)}, {engine}"
-        yield from timings("vllm", case, seconds, "stock", count * block_bytes)
-        if engine == "idle":
-            calls = {name: pair.longest_calls[-options.repeats :] for name, pair in pairs.items()}
-            yield from timings("vllm", f"{case}, longest call", calls)
+    options: Options,
+    pairs: dict[str, Pair],
+    path: str,
+    count: int,
+    block_bytes: int,
+    is_headline: bool,
+) -> Iterator[Row | Headline]:
+    shape = describe(count, block_bytes)
+    headlined = HEADLINES if is_headline else {}
+    for manner in MANNERS if is_headline else ["idle"]:
+        pulls = {name: partial(pair.pull, count, *MANNERS[manner]) for name, pair in pairs.items()}
+        costs = take_turns(pulls, options.repeats, warm_ups=int(manner == "idle"))
+        case = f"{path}, {shape}, {manner}"
+        seconds = {name: [cost.seconds for cost in costs[name]] for name in costs}
+        for row in timings("vllm", case, seconds, BASELINE, count * block_bytes):
+            yield row
+            if row.contestant in headlined:
+                yield Headline.speed(f"{headlined[row.contestant]}, {manner}", row, shape)
+        cpu_s = {name: [cost.cpu_s for cost in costs[name]] for name in costs}
+        for row in timings("vllm", f"{case}, scheduler's CPU", cpu_s, BASELINE):
+            yield row
+            if is_headline and row.contestant == CONNECTOR:
+                yield Headline.cost(f"{CONNECTOR}'s scheduler, {manner}", row, "the CPU", shape)
+
+    calls = {name: partial(pair.longest_call, count) for name, pair in pairs.items()}
+    cpu_s = take_turns(calls, min(options.repeats, MOST_TIMED_TURNS), warm_ups=0)
+    for row in timings("vllm", f"{path}, {shape}, idle, longest call", cpu_s, BASELINE):
+        yield row
+        if row.contestant in headlined:
+            yield Headline.amount(f"{headlined[row.contestant]}'s longest call", row, shape)
