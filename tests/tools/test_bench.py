@@ -1,12 +1,19 @@
 """The benchmark runs and reports. How fast anything is, is not for a test to say."""
 
 import json
+import shutil
 
 import pytest
 
+from tests.release.trees import RELEASES, TODAY, Tree
 from tests.support.command import kvpeer, make_snapshot, serving
 
 QUICK = ("--repeats", 1, "--largest", "2MiB")
+ONE_SHAPE = ("--repeats", 1, "--shape", "16x32KiB", "--path", "CMA")
+STORES_OTHER_BYTES = """
+put = Tier.put
+Tier.put = lambda self, keys, blocks: put(self, keys, [~block for block in blocks])
+"""
 
 
 @pytest.mark.long
@@ -21,6 +28,39 @@ def test_a_sweep_compares_every_contestant_on_both_paths(tmp_path):
         assert racing["bare NIXL"]["ratio"] == 1
     assert {"two holders", "at once", "the small load"} <= {row["contestant"] for row in rows}
     assert "bare NIXL" in plot.read_text()
+
+
+@pytest.mark.long
+def test_the_headlines_are_the_rows_ratios_against_a_release_and_the_floors(tmp_path):
+    release = Tree.of_commit(RELEASES[0], tmp_path).root
+    sections = ("--only", "sweep", "--only", "latency", "--contestant", "kvpeer")
+    done = kvpeer("bench", *sections, *ONE_SHAPE, "--against", release, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    rows = {r["contestant"]: r for r in report["rows"] if r["case"] == "CMA, 16 x 32 KiB"}
+    assert set(rows) == {"bare NIXL", "other tree", "kvpeer"}
+    assert "threads" in rows["bare NIXL"]["detail"]
+
+    headlines = {(h["measure"], h["against"]): h["value"] for h in report["headlines"]}
+    for rival in ("bare NIXL", "other tree"):
+        ratio = rows[rival]["median"] / rows["kvpeer"]["median"]
+        assert headlines.pop(("Tier", rival)) == pytest.approx(ratio)
+    assert {measure for measure, _ in headlines} == {
+        "One warm block",
+        "A first load",
+        "An idle node",
+    }
+
+
+@pytest.mark.long
+def test_the_other_tree_is_the_one_that_runs_and_its_bytes_are_checked(tmp_path):
+    for package in ("tiering", "p2p", "transports"):
+        shutil.copytree(TODAY.root / package, tmp_path / package)
+    with (tmp_path / "tiering/__init__.py").open("a") as source:
+        source.write(STORES_OTHER_BYTES)
+    done = kvpeer("bench", "--only", "sweep", *ONE_SHAPE, "--against", tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "block 0 arrived with the wrong bytes" in done.stderr
 
 
 @pytest.mark.long
@@ -50,7 +90,18 @@ def test_a_link_is_measured_without_the_peers_keys(tmp_path):
     assert server.address in gone.stderr
 
 
-def test_bad_flags_are_refused_before_anything_runs():
-    done = kvpeer("bench", "--plot", "speeds.txt")
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (("--plot", "speeds.txt"), "speeds.txt"),
+        (("--shape", "2MiB"), "such as 512x2MiB"),
+        (("--shape", "8x1000"), "whole pages"),
+        (("--shape", "1024x2MiB"), "more than --largest"),
+        (("--against", "nowhere"), "not a source tree"),
+        (("--serve-args", "--enforce-eager"), "--only chat"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_runs(flags, complaint):
+    done = kvpeer("bench", *flags)
     assert (done.returncode, done.stdout) == (2, "")
-    assert "speeds.txt" in done.stderr
+    assert complaint in done.stderr

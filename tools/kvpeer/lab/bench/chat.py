@@ -57,7 +57,7 @@ def run(options: Options) -> Iterator[Row | Headline]:
             if name != ALONE:
                 yield from _cold_prompts(options, servers[0], writer, name)
 
-    case = f"{conversations} conversations of {TURNS} turns"
+    case = f"{conversations} x {TURNS} turns"
     later = {name: [r.first_token_s for r in replies[name][conversations:]] for name in replies}
     for row in timings("chat", f"{case}, first token of later turns", later, ALONE):
         yield row
