@@ -5,6 +5,7 @@ import time
 import numpy as np
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import init_none_hash
+from vllm.v1.kv_offload.base import ReqContext, StoreTrigger
 
 from kvpeer import contents
 from kvpeer.lab.vllm_host import VllmHost
@@ -46,6 +47,24 @@ class Host(VllmHost, Ledger):
         wait_until(lambda: self._slots_written() or self._pull.usable.done())
         freeze(pid)
         return 0 < self._slots_written() < count / 2
+
+    def store(self, key, byte, is_promotion=False):
+        """Fill a slot behind the tier's back, as the device or another tier does."""
+        pool, context = self.manager.primary_tier, ReqContext("store")
+        with self.manager.lock:
+            if is_promotion:
+                (slot,) = pool.prepare_write([key], context).store_spec.chunk_ids
+            else:
+                stored = pool.prepare_store([key], context, trigger=StoreTrigger.ON_COMPUTE)
+                (slot,) = stored.store_spec.chunk_ids
+            self.memory[slot] = byte
+            pool.complete_write([key], context)
+        return int(slot)
+
+    def hide_stores(self):
+        """As in a vLLM whose pool the tier cannot read."""
+        with self.manager.lock:
+            self.tier._pool._manager, self.tier._pool._store_of = None, lambda key: None
 
     def reset(self):
         """vLLM's cache reset, which calls `drain_jobs`. Returns the seconds that it took."""

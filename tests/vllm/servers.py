@@ -47,6 +47,11 @@ class _Server(servers.VllmServer):
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
 
+    def terminate(self):
+        """As Kubernetes does: SIGTERM to the first process alone."""
+        self._process.terminate()
+        self._process.wait(timeout=120)
+
     @contextmanager
     def frozen(self):
         try:

@@ -54,3 +54,7 @@ def test_the_cache_outlives_a_server_and_is_shared_near_and_far(vllm_variables, 
         wait_until(lambda: is_cached(far, *stored_by(successor)), timeout_s=90)  # CI may pause.
         wait_until(lambda: far.metric("kvpeer_blocks_total", direction="received") >= 4)
         assert inquire(there.address).status.counts["blocks_received"] >= 4
+        for server, source in ((successor, "pool"), (far, "peer")):
+            found = server.metric("kvpeer_tokens_found_total", source=source)
+            assert 4 * BLOCK_TOKENS <= found <= server.metric("kvpeer_tokens_asked_total")
+        assert inquire(there.address).status.gain.tokens_found["peer"] == found

@@ -11,7 +11,15 @@ from tests.support.command import serving
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
 from tests.vllm.nodes import TIERS, NodeError, assert_idle
-from tests.vllm.prompts import blocks, fetch_hint, handoff_from, loadable, prompt, pull_from
+from tests.vllm.prompts import (
+    BLOCK_TOKENS,
+    blocks,
+    fetch_hint,
+    handoff_from,
+    loadable,
+    prompt,
+    pull_from,
+)
 
 BLOCK_BYTES = 16384
 # The stand-in model computes faster than any pull, and CI's machine may pause for a second.
@@ -161,6 +169,64 @@ def test_a_router_hears_of_blocks_that_come_and_go(node, attached):
     assert neighbour.routable()
     process.kill()
     wait_until(lambda: neighbour.routable() == 0)
+
+
+def test_a_prompt_that_left_the_pool_comes_from_the_disk_even_after_a_restart(
+    node, attached, tmp_path
+):
+    flags = (*PATIENT, "--disk", tmp_path / "disk", "--disk-capacity", 512 * BLOCK_BYTES)
+    process = node(*flags, slots=64)
+    engine = attached(process.path)
+
+    def run_and_write(tokens):
+        engine.run(tokens)
+        wait_until(lambda: not engine.status().disk.unwritten)
+
+    run_and_write(tokens := prompt(20))
+    for _ in range(4):
+        run_and_write(prompt(20))
+    assert engine.reset(pool=False)
+    assert engine.run(tokens) == loadable(tokens)
+    assert engine.last_sources() == {"disk": loadable(tokens)}
+    wait_until(lambda: engine.status().gain.blocks_found == {"pool": 0, "disk": 20, "peer": 0})
+
+    process.kill()
+    wait_until(lambda: not engine.is_attached())
+    node(*flags, path=process.path, slots=64)
+    wait_until(engine.is_attached)
+    for source in ("disk", "host"):
+        assert engine.reset(pool=False)
+        assert engine.run(tokens) == loadable(tokens)
+        assert engine.last_sources() == {source: loadable(tokens)}
+
+
+@pytest.mark.parametrize("shape", [pytest.param("plain", marks=pytest.mark.long), "window"])
+@pytest.mark.parametrize("kind", ["PeerConnector", "PeerTier"])
+def test_each_request_counts_once_in_the_gain(node, attached, engine, kind, shape):
+    server = engine(**SHAPES[shape])
+    is_attached = kind == "PeerConnector"
+    client = (
+        attached(node(*PATIENT).path, **SHAPES[shape]) if is_attached else engine(**SHAPES[shape])
+    )
+    server.run([*(start := blocks(20)), 3])
+
+    def assert_gain(asked, pool, peer):
+        gain = wait_until(lambda: (g := client.status().gain).blocks_asked >= asked and g)
+        found = {"pool": pool, "disk": 0, "peer": peer}
+        assert (gain.blocks_asked, gain.blocks_found) == (asked, found)
+        assert gain.tokens_asked == asked * BLOCK_TOKENS
+        assert gain.tokens_found == {name: count * BLOCK_TOKENS for name, count in found.items()}
+        at_a_token_a_second = (pool + peer) * BLOCK_TOKENS
+        assert gain.seconds_saved == pytest.approx(at_a_token_a_second, rel=0.1)
+
+    client.run(tokens := start + prompt(10), pull_from(server.address()))
+    assert_gain(30, pool=0, peer=20)
+    client.run(tokens)  # The device has it, so it asks for nothing.
+    assert client.reset(pool=False)
+    client.run(tokens)
+    assert_gain(60, pool=30, peer=20)
+    client.run(tokens[:-1] + prompt(5))
+    assert_gain(65, pool=30, peer=20)
 
 
 def test_messages_do_not_grow_with_the_prompt(node, attached):

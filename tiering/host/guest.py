@@ -29,6 +29,8 @@ class Guest:
         """`tell` is called from any thread, and must not wait."""
         self._tier, self._pool, self._tell, self._is_alone = tier, pool, tell, is_alone
         self._held: dict[int, Lease | Load | Offer] = {}
+        self._tally = tier._service.loader.tally
+        self._tally.counts_loads = "group_tokens" not in tier.layout.fields  # Only vLLM states it.
 
     def handle(self, request: m.Request) -> object:
         """The value to reply with. Raises `ValueError` for a request that no engine would make."""
@@ -70,8 +72,10 @@ class Guest:
                 offer.abort() if aborted else offer.seal()
             case m.ReleaseRemote(_, remote):
                 tier.release(remote)
-            case m.Prefilled(_, tokens, seconds):
+            case m.Prefilled(_, tokens, seconds, reuse):
                 tier.record_prefill(tokens, seconds)
+                if reuse:
+                    tier._service.driver.call(partial(self._tally.add, reuse))
             case m.AskStatus():
                 return tier.status()
             case m.Clear():

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from p2p import Layout, Settings
 from p2p.interface import LONGEST_S, MAX_KEY_BYTES, MAX_KEYS, TURN_KEYS
 from tiering.handoff import Remote
+from tiering.loading.gain import Reuse
 from tiering.results import LoadResult, LookupResult
 
 VERSION = 1
@@ -139,6 +140,8 @@ class ReleaseRemote(Request):
 class Prefilled(Request):
     tokens: Annotated[int, Meta(ge=0, le=1 << 40)]
     seconds: float
+    # What a request did not have to prefill. An older node ignores a field, but not a new message.
+    reuse: Reuse | None = None
 
 
 class AskStatus(Request):

@@ -1,10 +1,26 @@
 """What the cache has been worth to its engines."""
 
 from collections import Counter, defaultdict
+from typing import Annotated
 
-from p2p.interface import Gain
+from msgspec import Meta, Struct
+
+from p2p.interface import LONGEST_S, Gain
 from tiering.loading.policy import PrefillRate
 from tiering.results import LoadResult
+
+Count = Annotated[int, Meta(ge=0, le=1 << 40)]  # The bounds check what an attached engine says.
+
+
+class Reuse(Struct, array_like=True):
+    """The blocks that one request asked for, and where those that it could use were found."""
+
+    asked: Count
+    pool: Count
+    disk: Count
+    peer: Count
+    tokens_per_key: Annotated[float, Meta(ge=0, le=1 << 40)]
+    load_s: Annotated[float, Meta(ge=0, le=LONGEST_S)]
 
 
 class Tally:
@@ -15,17 +31,24 @@ class Tally:
         self._blocks: Counter[str] = Counter()
         self._tokens: dict[str, float] = defaultdict(float)
         self._seconds_saved = 0.0
+        # One of vLLM's requests makes no load for what is in the pool, and may make several for
+        # the rest. So vLLM adds each request itself.
+        self.counts_loads = True
 
-    def add(self, load: LoadResult, tokens_per_key: float | None) -> None:
-        fetched = min(load.fetched, load.usable)
-        from_disk = min(load.from_disk, fetched)
-        counts = {"asked": load.requested, "pool": load.usable - fetched}
-        counts |= {"disk": from_disk, "peer": fetched - from_disk}
-        for name, count in counts.items():
+    def add_load(self, load: LoadResult, tokens_per_key: float | None) -> None:
+        if self.counts_loads:
+            fetched = min(load.fetched, load.usable)
+            from_disk = min(load.from_disk, fetched)
+            found = load.usable - fetched, from_disk, fetched - from_disk
+            self.add(Reuse(load.requested, *found, tokens_per_key or 0, load.seconds))
+
+    def add(self, reuse: Reuse) -> None:
+        found = {"pool": reuse.pool, "disk": reuse.disk, "peer": reuse.peer}
+        for name, count in {"asked": reuse.asked, **found}.items():
             self._blocks[name] += count
-            self._tokens[name] += count * (tokens_per_key or 0)
-        if recompute_s := self._rate.recompute_s(load.usable * (tokens_per_key or 0)):
-            self._seconds_saved += max(recompute_s - load.seconds, 0)  # A counter may not fall.
+            self._tokens[name] += count * reuse.tokens_per_key
+        if recompute_s := self._rate.recompute_s(sum(found.values()) * reuse.tokens_per_key):
+            self._seconds_saved += max(recompute_s - reuse.load_s, 0)  # A counter may not fall.
 
     def gain(self) -> Gain:
         blocks, tokens = dict(self._blocks), dict(self._tokens)

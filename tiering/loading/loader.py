@@ -63,7 +63,7 @@ class Loader:
             return
         if job.request.claim:
             self.release(job.request.claim)
-        self.tally.add(result, job.request.tokens_per_key)
+        self.tally.add_load(result, job.request.tokens_per_key)
         self.reasons[result.reason.value] += 1
         self.buckets[bisect_left(LOAD_SECONDS_BOUNDS, result.seconds)] += 1
         self.total_s += result.seconds

@@ -50,6 +50,12 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
     given = {name: value for name, value in entry.items() if value is not None}
     for name in WEIGHT_KEYS:
         given.pop(name, None)
+    for name in ("disk", "disk_capacity"):
+        if name in given:
+            raise ValueError(
+                f"PeerTier cannot use {name!r}, since its pool is vLLM's: for a disk, use "
+                "PeerConnector with `kvpeer serve --socket PATH --disk DIR`"
+            )
     host, port = given.pop("host", None), given.pop("port", None)
     if "listen" not in given:
         given["listen"] = _stock_address(host, port)
@@ -98,8 +104,7 @@ def describe_blocks(
     groups = config["kv_cache_groups"]
     fields["kv_cache_groups"] = f"{len(groups)}, with digest {_digest(groups)}"
     fields["group_tokens"] = ",".join(  # With the model, this is enough to derive a prompt's keys.
-        f"{group.group_id}:{group.tokens_per_block * spec.blocks_per_chunk}"
-        for group in spec.config.groups
+        f"{group}:{tokens}" for group, tokens in group_tokens(spec).items()
     )
     fields["group_windows"] = ",".join(
         f"{group.group_id}:{window}"
@@ -124,6 +129,11 @@ def _beyond_the_fingerprint(spec: OffloadingSpec, revision: object) -> dict[str,
     elif revision:
         fields["checkpoint"] = abridged(revision)
     return fields
+
+
+def group_tokens(spec: OffloadingSpec) -> dict[int, int]:
+    """The tokens in a block of each group."""
+    return {g.group_id: g.tokens_per_block * spec.blocks_per_chunk for g in spec.config.groups}
 
 
 def tokens_per_key(spec: OffloadingSpec) -> float | None:

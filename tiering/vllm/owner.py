@@ -6,23 +6,26 @@ from p2p import Status
 from p2p.interface import Claim, Fetch, Find
 from tiering.service import Service
 from tiering.vllm.lender import Lender
+from tiering.vllm.pool import EnginePool
 
 
 class EnginePoolOwner:
-    sums: "array[int] | None" = None
-
-    def __init__(self, service: Service, lender: Lender) -> None:
-        self._service, self._lender = service, lender
+    def __init__(self, service: Service, pool: EnginePool, lender: Lender) -> None:
+        self._service, self._pool, self._lender = service, pool, lender
+        self.sums: array[int] | None = pool.sums
 
     def find(self, request: Find) -> None:
         self._lender.finds.append(request)
 
     def recheck(self, keys: list[bytes]) -> None:
-        """With no sums kept, each block is summed as it is sent."""
+        self._pool.recheck(keys)
 
     def accept_push(self, claim: Claim, keys: list[bytes]) -> Fetch | None:
         return None  # Only vLLM gives out slots.
 
     def status(self) -> Status:
         tables = {"loads": len(self._service.loader), "engine_lookups": len(self._lender)}
-        return self._service.status(self._lender.pins, None, tables)
+        status = self._service.status(self._lender.pins, self._pool.stored, tables)
+        if rotten := self._pool.rotten:
+            status.counts["rotten_blocks"] = rotten
+        return status

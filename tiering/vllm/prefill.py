@@ -32,7 +32,7 @@ class PrefillTimer:
         elif self._running:
             self._policy.record_prefill(0, seconds)
         for id, (context, before) in list(self._prefilling.items()):
-            done = _prefilled(context)
+            done = prefilled(context)
             tokens += max(done - before, 0)
             self._prefilling[id] = (context, done)
             if done == context.num_prompt_tokens:
@@ -46,10 +46,10 @@ class PrefillTimer:
             self._beyond_s = 0.0
         for context in started:
             if context.num_prompt_tokens is not None:
-                self._prefilling[context.req_id] = (context, _prefilled(context))
+                self._prefilling[context.req_id] = (context, prefilled(context))
                 self._running.add(context.req_id)
 
 
-def _prefilled(context: ReqContext) -> int:
+def prefilled(context: ReqContext) -> int:
     done = (context.num_computed_tokens or 0) - (context.num_in_flight_tokens or 0)
     return min(done, context.num_prompt_tokens or 0)

@@ -46,6 +46,11 @@ class Weights:
         self._nonce = ""  # Set while the caches may hold KV of other weights.
         self._may_sleep = False  # The last reset was counted, and its pause has not ended.
 
+    @property
+    def are_mixed(self) -> bool:
+        """The caches may hold KV of other weights than those stated, so it is of use to nobody."""
+        return bool(self._nonce)
+
     def observe(self) -> None:
         """Call in each poll and step, before anything is lent or loaded."""
         engine = self._engine()

@@ -1,0 +1,90 @@
+"""vLLM's pool, as the desk lists and evicts it and as it is evacuated.
+
+These methods wait for the pool's chores, so they must not be called under vLLM's lock.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from vllm.v1.kv_offload.base import ReqContext
+from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
+
+from p2p import Layout, Reason
+from p2p.interface import MAX_ENTRIES, AdminReply, Entry, Evict, Fill, Promise, Workers, logger
+from tiering.moving.desk import refusal
+from tiering.moving.evacuation import evacuate
+from tiering.moving.mover import LIST_S
+from tiering.service import Service
+from tiering.store.ranking import ranked, with_all_that_extends
+from tiering.vllm.pool import EnginePool
+
+POLL_S = 0.001  # As often as vLLM's own thread polls.
+
+
+class EngineBlocks:
+    def __init__(
+        self,
+        service: Service,
+        pool: EnginePool,
+        layout: Callable[[], Layout],
+        running: Mapping[str, ReqContext],
+    ) -> None:
+        self._service, self._pool, self._layout, self._running = service, pool, layout, running
+
+    def ranked(self, timeout_s: float = LIST_S) -> list[Entry]:
+        return self._list(timeout_s)[0]
+
+    def fill(self, request: Fill) -> AdminReply:
+        why = "only vLLM can fill its pool: copy to a `kvpeer serve` that it has among its peers"
+        return refusal(Reason.INCOMPATIBLE, why)
+
+    def evict(self, request: Evict) -> AdminReply:
+        listed, stores = self._list(LIST_S)
+        if self._pool.stored is None:
+            why = "it cannot reach vLLM's pool: use /reset_prefix_cache?reset_external=true"
+            return refusal(Reason.INCOMPATIBLE, why)
+        if not request.everything:
+            age_s = request.unused_for_s
+            before = 0 if age_s is None else (time.time() - age_s) * 1e6
+            old = [entry.key for entry in listed if entry.used_at < before]
+            chosen = set(with_all_that_extends([*request.keys, *old], listed))
+            listed = [entry for entry in listed if entry.key in chosen]
+        self._finish(self._pool.drop([(e.key, stores[e.key]) for e in reversed(listed)]), LIST_S)
+        return AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
+
+    def evacuate(self, manager: Any) -> None:
+        """The engine takes no more steps, and vLLM's polling may be off, so this thread polls."""
+        timeout_s = self._service.context.settings.evacuate_timeout_s
+
+        def run() -> None:
+            listed = partial(self.ranked, timeout_s)
+            moved = evacuate(self._service, self._layout(), listed, timeout_s)
+            logger.info("PeerTier is stopping, and %s", moved)
+
+        (worker := Workers("evacuation")).put(run)
+        while not worker.close(wait_s=POLL_S):
+            if manager.lock.acquire(blocking=False):  # An engine that crashed may have kept it.
+                try:
+                    manager.poll_tiers()
+                finally:
+                    manager.lock.release()
+
+    def _list(self, timeout_s: float) -> tuple[list[Entry], dict[bytes, ChunkStatus]]:
+        for context in list(self._running.values()):  # The others were noted as they finished.
+            self._pool.note(context)
+        entries: list[Entry] = []
+        stores: dict[bytes, ChunkStatus] = {}
+        self._finish(self._pool.list_into(entries, stores), timeout_s)
+        return ranked(entries), stores
+
+    def _finish(self, chore: Iterator[None], timeout_s: float) -> None:
+        done: Promise[None] = Promise()
+
+        def run() -> Iterator[None]:
+            yield from chore
+            done.keep(None)
+
+        self._pool.later(run())
+        done.wait(timeout_s)
