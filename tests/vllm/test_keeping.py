@@ -96,7 +96,8 @@ def test_it_evacuates_to_a_blank_node_past_members_that_take_nothing(engine, bla
     assert bystander.run(tokens, pull_from(address)) == loadable(tokens)
 
 
-@pytest.mark.parametrize("why", [pytest.param("turned off", marks=pytest.mark.long), "new weights"])
+@pytest.mark.long
+@pytest.mark.parametrize("why", ["turned off", "new weights"])
 def test_some_nodes_give_nothing_away(engine, blank, why):
     address, entry = blank
     leaver = engine({**entry, "evacuate_timeout_s": 0} if why == "turned off" else entry)

@@ -19,7 +19,9 @@ def first_byte(node, key):
         return peer.get([key])[0][0] if reason is Reason.COMPLETE else reason
 
 
-@pytest.mark.parametrize("how", ["recomputed", "promoted", "reset"])
+@pytest.mark.parametrize(
+    "how", ["recomputed", pytest.param("promoted", marks=pytest.mark.long), "reset"]
+)
 def test_the_same_key_in_the_same_slot_with_other_bytes_gets_a_new_sum(host, how):
     holder = host(FIXED, num_slots=1)
     slot = holder.store(KEY, 1)
