@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvpeer.child import Child
+from kvpeer.lab import rolling
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
 from tests.support.handoff import BlockSide, prompt
 from tests.support.ports import reserved_ports
@@ -140,3 +141,10 @@ def test_an_attached_engine_has_nothing_to_evacuate_and_a_lone_tier_nowhere(open
     tier = open_tier(LAYOUT, 8 * BLOCK_BYTES)
     put(tier, A)
     assert (tier.evacuate().copied, intact(tier, A)) == (0, 8)
+
+
+@pytest.mark.slow
+def test_a_rolling_restart_under_traffic_keeps_the_hit_ratio_only_with_evacuation():
+    undisturbed = rolling.hit_ratio(restarts=False)
+    assert rolling.hit_ratio(restarts=True) >= 0.95 * undisturbed
+    assert rolling.hit_ratio(True, ["--evacuate-timeout-s", "0"]) < 0.95 * undisturbed

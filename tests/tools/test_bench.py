@@ -70,8 +70,10 @@ def test_the_other_tree_is_the_one_that_runs_and_its_bytes_are_checked(tmp_path)
     [
         ("host", {"pull", "neighbour", "bare round trip", "get and release"}),
         ("scale", {"10 x the peers", "1,000,000 slots", "longest step", "each key", "kvpeer"}),
+        ("disk", {"plain read", "kvpeer", "ready"}),
+        ("moving", {"during a copy", "undisturbed", "evacuating", "not evacuating"}),
     ],
-    ids=["host", "scale"],
+    ids=["host", "scale", "disk", "moving"],
 )
 def test_a_section_reports_its_contestants(section, contestants):
     done = kvpeer("bench", "--only", section, *QUICK, "--json", timeout=590)

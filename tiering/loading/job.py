@@ -11,18 +11,18 @@ ever aimed at a slot in quarantine.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from enum import Enum, auto
 from itertools import compress
 
 from p2p import Reason
 from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, Cause, Promise, Timer, pick
 from tiering.loading import plan
+from tiering.loading.needs import Needs
 from tiering.loading.policy import StopLoss
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.loading.search import Search
-from tiering.loading.sources import DISK, Sources
+from tiering.loading.sources import Sources
 from tiering.loading.store import Store
 from tiering.loading.transfer import Transfer
 from tiering.results import LoadResult
@@ -45,18 +45,7 @@ class State(Enum):
     ENDED = auto()
 
 
-@dataclass
-class _Wait:
-    """The blocks that a load still expects of one transfer."""
-
-    is_own: bool
-    positions: list[int] = field(default_factory=list)
-    collected: int = 0
-
-
 class Job:
-    """Positions count from the first block that was missing."""
-
     def __init__(
         self, sources: Sources, request: LoadRequest, store: Store, on_end: Callable[..., None]
     ) -> None:
@@ -64,16 +53,11 @@ class Job:
         self._sources, self._context = sources, sources.context
         self.request, self._store, self._on_end = request, store, on_end
         self.state = State.QUEUED
-        self.fetched = self._from_disk = 0
         self.result: Promise[LoadResult] = Promise()
         self.retired: Promise[None] = Promise()  # None of its slots is in quarantine any more.
         self.deadline_at = request.started_at + request.timeout_s
-        self._keys = request.distinct
-        self._skipped = 0  # The leading blocks that were here from the start.
-        self._missing, self._unasked = bytearray(), bytearray()
-        self._blocks_left = len(self._keys)
+        self._needs = Needs(request.distinct, store)
         self._scanned = 0
-        self._waits: dict[Transfer, _Wait] = {}
         self._unreleased = 0
         self._search: Search | None = None
         self._stop_loss: StopLoss | None = None
@@ -82,14 +66,16 @@ class Job:
         self._is_due = self._must_plan = False
         self._is_held = True  # Its caller still wants the blocks pinned.
 
+    @property
+    def fetched(self) -> int:
+        return self._needs.fetched
+
     # What its host asks
 
     def start_clock(self) -> None:
         self._deadline.set(self.deadline_at, self._time_out)
 
     def run(self) -> None:
-        self._missing = bytearray([True]) * len(self._keys)
-        self._unasked = self._missing.copy()
         self.state = State.SCANNING
         self._scan()
 
@@ -97,7 +83,7 @@ class Job:
         """Give up the slots that it has, but go on. A stock producer would not serve it again."""
         claim = self.request.claim
         if self.state is State.FETCHING and not (claim and self._sources.is_stock(claim.peer)):
-            for transfer in list(self._waits):
+            for transfer in list(self._needs.waits):
                 self._leave(transfer, CANCELLED)
             self._replan()
 
@@ -112,13 +98,13 @@ class Job:
         self.state = State.ENDED
         for timer in (self._deadline, self._patience, self._quiet):
             timer.cancel()
-        for transfer in list(self._waits):
+        for transfer in list(self._needs.waits):
             self._leave(transfer, CANCELLED if cause is COMPLETE else cause)
         if search := self._search:
             search.stop()
             self._search = None  # It refers to us, and our keys should not wait for a collection.
         self._store.load_ended()
-        self._finish(cause, self._missing.find(True) if self._missing else 0)
+        self._finish(cause, self._needs.missing.find(True))
 
     # Going forward
 
@@ -137,20 +123,20 @@ class Job:
             self._scan()
         elif self.state is State.FETCHING and self._search:
             self._collect(self._search)
-            if not self._blocks_left:
+            if not self._needs.left:
                 self.end(COMPLETE)
-            elif self._stop_loss and self._stop_loss.is_losing(self._blocks_left):
+            elif self._stop_loss and self._stop_loss.is_losing(self._needs.left):
                 self.end(_TOO_SLOW)
             elif self._must_plan:
                 self._plan(self._search)
 
     def _scan(self) -> None:
-        turn = range(self._scanned, min(self._scanned + TURN_KEYS, len(self._keys)))
+        turn = range(self._scanned, min(self._scanned + TURN_KEYS, len(self._needs.keys)))
         self._scanned = turn.stop
-        self._pin(list(compress(turn, self._missing[turn.start : turn.stop])))
-        if turn.stop < len(self._keys):
+        self._needs.pin(list(compress(turn, self._needs.missing[turn.start : turn.stop])))
+        if turn.stop < len(self._needs.keys):
             self.wake()
-        elif not self._blocks_left:
+        elif not self._needs.left:
             self.end(COMPLETE)
         else:
             self._begin_fetching()
@@ -160,11 +146,9 @@ class Job:
         block_s = None if request.claim else policy.recompute_s(request.tokens_per_key)
         self.state = State.FETCHING
         if self._search is None:
-            first = self._skipped = self._missing.index(True)
-            self._keys = self._keys[first:]
-            del self._missing[:first], self._unasked[:first]
+            self._needs.skip_leading()
             self._search = Search(
-                self._sources, self._keys, block_s, lambda: self.deadline_at, self._replan
+                self._sources, self._needs.keys, block_s, lambda: self.deadline_at, self._replan
             )
             self._start_search(self._search)
         if block_s:
@@ -178,58 +162,32 @@ class Job:
             search.start_with(request.claim.peer)
             return
         fleet = request.purpose in (Purpose.ENGINE, Purpose.LOOKUP)
-        tokens = request.tokens_per_key and request.tokens_per_key * self._blocks_left
+        tokens = request.tokens_per_key and request.tokens_per_key * self._needs.left
         has_choice = fleet and not request.hints and self._context.settings.peers
         if has_choice and not self._sources.policy.repays_search(tokens):
             fleet, search.failure = False, _TOO_SHORT
         is_copy = request.purpose is Purpose.COPY
-        trust_hint = is_copy or self._store.has_spare(self._blocks_left)
+        trust_hint = is_copy or self._store.has_spare(self._needs.left)
         search.start(request.hints, trust_hint, disk=not is_copy, fleet=fleet)
-
-    def _pin(self, positions: Sequence[int]) -> list[int]:
-        """Take in those that are here now, and return the others."""
-        is_here = self._store.pin(pick(self._keys, positions))
-        if True not in is_here:
-            return list(positions)
-        self._have(list(compress(positions, is_here)))
-        return [at for at in positions if self._missing[at]]
-
-    def _have(self, positions: list[int]) -> None:
-        plan.clear(self._missing, positions)
-        plan.clear(self._unasked, positions)
-        self._blocks_left -= len(positions)
 
     def _collect(self, search: Search) -> None:
         before, busy_at = self.fetched, self._busy_at()
-        for transfer, wait in list(self._waits.items()):
+        for transfer, wait in list(self._needs.waits.items()):
             cause, fetch = transfer.cause, transfer.fetch
-            if cause is None and transfer.arrivals > wait.collected:
-                due = wait.positions[: transfer.arrivals - wait.collected]
-                count = self._store.pin_leading(pick(self._keys, due))
-                self._have(wait.positions[:count])
-                del wait.positions[:count]
-                wait.collected += count
-                self._count(transfer, count)
+            if cause is None:
+                self._needs.collect(transfer)
             if cause or not wait.positions:
                 self._leave(transfer, CANCELLED)
                 self._must_plan = True
             if cause is None or cause is COMPLETE or transfer.is_push:
                 continue
             if wait.is_own or cause.reason not in _STARTERS_OWN:
-                search.drop(fetch, cause, self._blocks_left, self.request.skip_missing)
+                search.drop(fetch, cause, self._needs.left, self.request.skip_missing)
         if self._stop_loss and self.fetched > before:
             self._stop_loss.arrived(self.fetched - before, busy_at)
 
-    def _count(self, transfer: Transfer, arrived: int) -> None:
-        self.fetched += arrived
-        self._from_disk += arrived * (transfer.fetch.peer == DISK)
-
     def _leave(self, transfer: Transfer, cause: Cause) -> None:
-        positions = self._waits.pop(transfer).positions
-        lacking = self._pin(positions)
-        self._count(transfer, len(positions) - len(lacking))
-        for at in lacking:
-            self._unasked[at] = True
+        self._needs.stop_expecting(transfer)
         transfer.leave(self, cause)
         if not transfer.is_released and (transfer.cause or not transfer.waiters):
             self._unreleased += 1
@@ -240,35 +198,33 @@ class Job:
     def _plan(self, search: Search) -> None:
         self._must_plan = False
         self._leave_quiet_transfers(search)
-        if True in self._unasked and (self._start_a_share(search) or self._join_others(search)):
+        has_unasked = True in self._needs.unasked
+        if has_unasked and (self._start_a_share(search) or self._join_others(search)):
             self._replan()  # One share is a turn's work.
-        elif not self._waits:
+        elif not self._needs.waits:
             self._give_up_or_ask(search)
 
     def _start_a_share(self, search: Search) -> bool:
-        running = Counter(t.fetch.peer for t, wait in self._waits.items() if wait.is_own)
+        running = Counter(t.fetch.peer for t, wait in self._needs.waits.items() if wait.is_own)
         for peer in sorted(search.holders, key=running.__getitem__):
             if running[peer] >= plan.SHARES_IN_FLIGHT:
                 break
             size = self._share_size(search, peer)
-            if share := plan.next_share(self._unasked, search.holders, peer, size):
-                rest = self._join(search, self._pin(share))
+            if share := plan.next_share(self._needs.unasked, search.holders, peer, size):
+                rest = self._join(search, self._needs.pin(share))
                 return (bool(rest) and self._fetch(peer, rest)) or len(rest) < len(share)
         return False
 
     def _share_size(self, search: Search, peer: str) -> int:
         if self.request.claim and self._sources.is_stock(peer):
-            return len(self._keys)  # It serves a hand-off in one fetch.
+            return len(self._needs.keys)  # It serves a hand-off in one fetch.
         if len(search.holders) == 1 and search.is_over:
             return TURN_KEYS
-        return plan.share_blocks(self._context, peer, self._blocks_left, len(search.holders))
+        return plan.share_blocks(self._context, peer, self._needs.left, len(search.holders))
 
     def _fetch(self, peer: str, positions: list[int]) -> bool:
-        everything, skipped, claim = self.request.distinct, self._skipped, self.request.claim
-        keys, is_first = pick(self._keys, positions), not skipped + positions[0]
-        before = [skipped + at - 1 for at in positions[is_first:]]
-        parents: list[bytes | None] = [None] * is_first
-        parents += pick(everything, before)
+        keys, parents = pick(self._needs.keys, positions), self._needs.parents(positions)
+        claim = self.request.claim
         if (filling := self._store.reserve(keys, parents)) is None:
             return False
         del keys[len(filling.slots) :]
@@ -280,13 +236,10 @@ class Job:
 
     def _join_others(self, search: Search) -> bool:
         """With no holder of its own, a load can still have what other loads bring."""
-        if self._waits:
+        if self._needs.waits:
             return False
-        start = self._unasked.index(True)
-        turn = list(
-            compress(range(start, start + TURN_KEYS), self._unasked[start : start + TURN_KEYS])
-        )
-        return len(self._join(search, self._pin(turn))) < len(turn)
+        turn = self._needs.unasked_turn()
+        return len(self._join(search, self._needs.pin(turn))) < len(turn)
 
     def _join(self, search: Search, positions: list[int]) -> list[int]:
         """Wait for those that are already on their way, and return the others."""
@@ -295,11 +248,11 @@ class Job:
             return positions
         by_transfer: dict[Transfer | None, list[int]] = defaultdict(list)
         for at in positions:
-            by_transfer[incoming.get(self._keys[at])].append(at)
+            by_transfer[incoming.get(self._needs.keys[at])].append(at)
         for transfer, shared in by_transfer.items():
             if transfer and self._context.awake.now < self._leave_at(search, transfer):
                 self._wait_for(transfer, shared, is_own=False)
-        return [at for at in positions if self._unasked[at]]
+        return [at for at in positions if self._needs.unasked[at]]
 
     def _leave_at(self, search: Search, other: Transfer) -> float:
         """A load does not wait on another's producer, or on another's peer that has gone quiet."""
@@ -311,7 +264,7 @@ class Job:
 
     def _leave_quiet_transfers(self, search: Search) -> None:
         next_at = math.inf
-        for transfer in [t for t, wait in self._waits.items() if not wait.is_own]:
+        for transfer in [t for t, wait in self._needs.waits.items() if not wait.is_own]:
             if (leave_at := self._leave_at(search, transfer)) <= self._context.awake.now:
                 self._leave(transfer, CANCELLED)
             else:
@@ -320,24 +273,22 @@ class Job:
 
     def _wait_for(self, transfer: Transfer, positions: list[int], is_own: bool) -> None:
         transfer.waiters[self] = None
-        wait = self._waits.setdefault(transfer, _Wait(is_own))
-        wait.positions = sorted(wait.positions + positions) if wait.positions else positions
-        plan.clear(self._unasked, positions)
+        self._needs.expect(transfer, positions, is_own)
 
     def _give_up_or_ask(self, search: Search) -> None:
-        if not self._blocks_left:
+        if not self._needs.left:
             self.end(COMPLETE)
             return
-        first = self._unasked.find(True)
+        first = self._needs.unasked.find(True)
         is_held = any(True in hits[first : first + 1] for hits in search.holders.values())
         if is_held and not self._store.is_late:
             self.end(_NO_SPACE)
         elif not search.is_over:
             return
         elif self._store.is_late and (is_held or (search.holders and not self.fetched)):
-            self._await_slots(plan.located(self._unasked, search.holders))
+            self._await_slots(plan.located(self._needs.unasked, search.holders))
         elif self.request.skip_missing and first >= 0:
-            self._unasked[:] = plan.located(self._unasked, search.holders)
+            self._needs.unasked[:] = plan.located(self._needs.unasked, search.holders)
             self._replan()
         else:
             self.end(search.failure)
@@ -356,18 +307,19 @@ class Job:
         self.state = State.AWAITING_SLOTS
         self._deadline.cancel()
         self._patience.cancel()
-        self._store.ask_for_slots(list(compress(self._keys, wanted)), go_on)
+        self._store.ask_for_slots(list(compress(self._needs.keys, wanted)), go_on)
 
     # Ending
 
     def _busy_at(self) -> float:
         if self._stop_loss is None or self._search is None:
             return -math.inf
-        return min((transfer.busy_at for transfer in self._waits), default=self._search.busy_at)
+        times = (transfer.busy_at for transfer in self._needs.waits)
+        return min(times, default=self._search.busy_at)
 
     def _check_patience(self) -> None:
         assert self._stop_loss is not None
-        give_up_at = self._stop_loss.give_up_at(self._blocks_left, self._busy_at())
+        give_up_at = self._stop_loss.give_up_at(self._needs.left, self._busy_at())
         if self._is_due:  # Its news is yet to be read.
             give_up_at = max(give_up_at, self._context.awake.now + _NEWS_S)
         if give_up_at <= self._context.awake.now:
@@ -380,22 +332,22 @@ class Job:
         self.end(Cause(Reason.TIMEOUT, f"the load ran out of time waiting {waited}"))
 
     def _finish(self, cause: Cause, leading: int) -> None:
-        request = self.request
-        if leading < 0 or (cause.reason is Reason.TIMEOUT and not self._blocks_left):
-            leading, cause = len(self._keys), cause if self._blocks_left else COMPLETE
+        request, needs = self.request, self._needs
+        if leading < 0 or (cause.reason is Reason.TIMEOUT and not needs.left):
+            leading, cause = len(needs.keys), cause if needs.left else COMPLETE
         fell_short = cause.reason not in (Reason.COMPLETE, Reason.CANCELLED)
         is_fatal = bool(request.claim) and self._context.settings.failure_policy == "fail"
         failed = fell_short and is_fatal
-        if not failed and self._scanned <= leading < len(self._keys):  # These may be here too.
-            count = self._store.pin_leading(self._keys[leading : leading + TURN_KEYS])
+        if not failed and self._scanned <= leading < len(needs.keys):  # These may be here too.
+            count = self._store.pin_leading(needs.keys[leading : leading + TURN_KEYS])
             leading += count
             if count == TURN_KEYS:
                 self._context.soon(self._finish, cause, leading)
                 return
-        usable = 0 if failed else request.usable(self._skipped + leading)
+        usable = 0 if failed else request.usable(needs.skipped + leading)
         seconds = max(0.0, self._context.now - request.started_at)
         counts = len(request.keys), usable, self.fetched
-        result = LoadResult(*counts, seconds, *cause, failed, self._from_disk)
+        result = LoadResult(*counts, seconds, *cause, failed, needs.from_disk)
         if failed:
             self._store.release()
         self._on_end(self, result)

@@ -27,6 +27,8 @@ class Section(StrEnum):
     SHARING = "sharing"
     SCALE = "scale"
     HOST = "host"
+    DISK = "disk"
+    MOVING = "moving"
     VLLM = "vllm"
     MODEL = "model"
     CHAT = "chat"
