@@ -4,6 +4,7 @@ import atexit
 import math
 import threading
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -181,7 +182,10 @@ class Tier:
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
         timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
-        return self._start(checked_keys(keys), timeout_s, [], skip_missing, remote, in_turn)
+        keys = checked_keys(keys)
+        if "heads_per_group" in self.layout.fields and keys and len(keys[0]) == 32:  # A `Model`'s.
+            warnings.warn("`Staging` stores other keys than these: use `Ranks.claim`", stacklevel=2)
+        return self._start(keys, timeout_s, [], skip_missing, remote, in_turn)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.handoff import prompt
 from tests.support.paged import DIM, LAYERS, PAGES, TOKENS, paged, whole_kv
-from tiering import Layout, Shard, Tier
+from tiering import Layout, Ranks, Shard, Tier
 from tiering.staging import HEAD_MAJOR, LATENT, TOKEN_MAJOR, Staging
 
 BLOCK_FIRST = "block kv token head dim"
@@ -134,6 +134,21 @@ def test_a_full_pool_takes_whole_leading_blocks_and_an_offer_holds_them(tier_for
         assert source.gather(tier, prompt("other", 7), SOURCES) == 0
     assert target.scatter(tier, KEYS, TARGETS) == 3
     assert same_bits(layers, paged(KV, TARGETS[:3], TOKEN_MAJOR))
+
+
+def test_one_rank_claims_through_ranks_and_is_told_so_if_it_does_not(tier_for):
+    (_, source), (layers, target) = engine(KV, SOURCES), engine(KV, [])
+    producer, consumer = tier_for(source), tier_for(source, slots=63)
+    keys = source.model("test").keys(range(len(KEYS) * TOKENS))
+    with producer.offer() as first, producer.offer() as second:
+        for offer in (first, second):
+            source.gather(producer, keys, SOURCES, offer=offer)
+
+    with pytest.warns(UserWarning, match="use `Ranks.claim`"):
+        assert consumer.claim(first.remote, keys).result().usable == 0
+    with Ranks(consumer, target.shard).claim([second.remote], keys) as load:
+        assert load.agree().usable == target.scatter(consumer, keys, TARGETS) == len(keys)
+    assert same_bits(layers, paged(KV, TARGETS, TOKEN_MAJOR))
 
 
 @pytest.mark.gpu

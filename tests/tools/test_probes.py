@@ -1,6 +1,7 @@
 from urllib.error import HTTPError
 
 import pytest
+from msgspec.structs import replace
 
 from kvpeer.exporter import Exporter
 from kvpeer.peers import Deadline, meet
@@ -29,6 +30,13 @@ def test_the_probes_follow_a_node_from_start_to_stop():
         assert probes(exporter) == ("serving", 200, 200)
         assert "kvpeer_pool_slots 10" in get(exporter.url)
     assert probes(exporter) == ("stopped", 503, 503)
+
+
+def test_a_node_that_evacuates_is_alive_but_not_ready():
+    exporter = Exporter("127.0.0.1:0")
+    with Tier(Layout(64), 640) as tier:
+        exporter.export(lambda: replace(tier.status(), evacuating=True))
+        assert probes(exporter) == ("evacuating", 200, 503)
 
 
 def test_a_command_that_is_given_an_http_port_says_so():

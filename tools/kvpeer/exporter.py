@@ -47,10 +47,9 @@ class Exporter:
         if self._status is None:
             return "starting"
         try:
-            self._status()
+            return "evacuating" if self._status().evacuating else "serving"
         except (ValueError, ConnectionError):
             return "stopped"
-        return "serving"
 
 
 class _Server(ThreadingTCPServer):

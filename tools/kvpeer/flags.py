@@ -26,6 +26,10 @@ KeyFile = Annotated[
     Path | None,
     typer.Option("--keys", metavar="FILE", help="A snapshot, or text with one hex key a line."),
 ]
+Namespace = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="With redis://, the model's name in the directory."),
+]
 PromptModel = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="The model that reads --prompt-file.")
 ]

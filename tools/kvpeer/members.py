@@ -1,14 +1,17 @@
 """From the name of a fleet to its addresses, before there is a `Tier` to discover them."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from importlib.util import find_spec
 
 from kvpeer.console import BadInput, how_to_install, starting_node
+from kvpeer.flags import split_commas
 from p2p import PeerError, Reason
 from p2p.discovery import is_directory, open_discovery
 from p2p.discovery.store import Store, StoreError, is_address
 
+_RANGE = re.compile(r":\d+-\d")
 _ROSTER_SAMPLE = 8  # Any one of them can state the layout, and the rest are spares.
 _WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply.
 
@@ -27,6 +30,11 @@ class Visitor:
 
     def evicted(self, keys: Sequence[bytes]) -> None:
         pass
+
+
+def is_one_node(text: str) -> bool:
+    """As opposed to a list, a range of ports or a URL."""
+    return "://" not in text and len(set(split_commas(text))) <= 1 and not _RANGE.search(text)
 
 
 def list_members(fleet: str | Sequence[str], namespace: str | None = None) -> list[str]:

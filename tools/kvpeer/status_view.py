@@ -5,18 +5,25 @@ from collections.abc import Mapping
 import msgspec
 
 from kvpeer.console import say, say_beside, show_table
-from p2p import PeerInfo, Status
+from p2p import PeerError, PeerInfo, Status
 from p2p.core.layout import TABLE_SUFFIX, digest
+from p2p.core.status import DiskStatus, Gain
+from tiering.metrics import SOURCES
 from tiering.sizes import format_size
 
 
-def as_object(info: PeerInfo) -> dict[str, object]:
+def as_object(info: PeerInfo | PeerError) -> dict[str, object]:
+    if isinstance(info, PeerError):
+        return {"reason": info.reason, "detail": str(info)}
     status = msgspec.to_builtins(info.status) if info.status else {}
     layout = msgspec.to_builtins(info.layout)
     return {"address": info.address, "is_stock": info.is_stock, "layout": layout, **status}
 
 
-def show(info: PeerInfo) -> None:
+def show(info: PeerInfo | PeerError) -> None:
+    if isinstance(info, PeerError):
+        say(f"{info.reason}: {info}")
+        return
     layout = info.layout
     _line("node", f"{info.address} ({'stock vLLM' if info.is_stock else 'kvpeer'})")
     identity = {**layout.fields, "fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
@@ -37,11 +44,19 @@ def brief(name: str, value: str) -> str:
     return f"#{digest(value)[:8]}" if name.endswith(TABLE_SUFFIX) else value
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
 def _show_figures(status: Status) -> None:
     pool = status.pool
     stored = "" if pool.stored is None else f"{pool.stored} stored, "
     use = f"{stored}{pool.pinned} pinned, {pool.quarantined} in quarantine"
     _line("pool", f"{pool.slots} slots of {format_size(pool.block_bytes)}: {use}")
+    if status.disk:
+        _show_disk(status.disk)
+    if status.evacuating:
+        _line("stopping", "it is giving its blocks to its peers")
     if status.engines is not None:
         _line("engines", f"{status.engines} attached")
     _line("rounds", _nonzero(status.tables))
@@ -53,6 +68,29 @@ def _show_figures(status: Status) -> None:
     _line("totals", _nonzero(status.counts))
     if status.prefill_tokens_per_s:
         _line("prefill", f"{status.prefill_tokens_per_s:.0f} tokens/s")
+    if status.gain:
+        _show_gain(status.gain)
+
+
+def _show_disk(disk: DiskStatus) -> None:
+    text = f"{disk.slots} slots: {disk.stored} stored, {disk.unwritten} waiting to be written"
+    if disk.bytes_per_s:
+        text += f"; {format_size(disk.bytes_per_s)}/s"
+    _line("disk", f"{text}; out of use: {disk.trouble}" if disk.trouble else text)
+
+
+def _show_gain(gain: Gain) -> None:
+    _show_found("blocks", gain.blocks_asked, gain.blocks_found)
+    _show_found("tokens", gain.tokens_asked, gain.tokens_found)
+    if gain.seconds_saved:
+        _line("saved", f"about {duration(gain.seconds_saved)} of prefill")
+
+
+def _show_found(unit: str, asked: float, found: Mapping[str, float]) -> None:
+    if asked:
+        total = sum(found.values())
+        sources = ", ".join(f"{source} {found.get(source, 0):.0f}" for source in SOURCES)
+        _line("found", f"{total:.0f} of {asked:.0f} {unit} ({total / asked:.0%}): {sources}")
 
 
 def _show_peers(status: Status) -> None:

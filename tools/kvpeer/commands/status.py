@@ -1,81 +1,140 @@
-"""`kvpeer status`: what a live node says of itself."""
+"""`kvpeer status`: what a live node says of itself, or every member of a fleet."""
 
 import json
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, TypeGuard
 
 import typer
 
-from kvpeer.console import BadInput, Failure, say
-from kvpeer.flags import GivenSettings, Json, Timeout, with_settings
-from p2p import PeerError, PeerInfo
+from kvpeer.console import BadInput, Failure, Status, say
+from kvpeer.flags import GivenSettings, Json, Namespace, Timeout, with_settings
+from p2p import PeerError, PeerInfo, Reason
+
+# What one node said, or why nobody could be asked, or what each member of a fleet said.
+Reading = PeerInfo | PeerError | dict[str, PeerInfo | PeerError]
 
 WATCH_INTERVAL_S = 1.0
+MEMBER_TIMEOUT_S = 3.0  # Four stall timeouts. One frozen member holds up the table this long.
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 @with_settings
 def status(
-    peer: Annotated[str, typer.Argument(metavar="PEER", help="The node, as HOST:PORT.")],
+    peer: Annotated[
+        str,
+        typer.Argument(
+            metavar="PEER",
+            help="A node, as HOST:PORT, or HOST:PORT,... or dns://... or redis://...",
+        ),
+    ],
     as_json: Json = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")
     ] = False,
+    namespace: Namespace = None,
     timeout: Timeout = None,
     *,
     settings: GivenSettings,
 ) -> None:
-    """Show a live node: its identity, pool, peers, rounds and recent failures.
+    """Show a live node, or a row for each member of a fleet, and what the cache has saved.
 
-    Exits with 0 if the node answers, 1 if it does not, and 2 for bad input.
+    Exits with 0 if all answer, 3 if only some do, 1 if none does, and 2 for bad input.
     """
-    from kvpeer.peers import Deadline, meet, parse_peers
+    from kvpeer.members import is_one_node
 
-    if "://" in peer or len(peers := parse_peers(peer)) > 1 or "peers" in settings:
-        raise BadInput("status asks one node; name it as HOST:PORT")
-
-    def ask() -> PeerInfo | PeerError:
-        try:
-            return meet(peers, settings, Deadline(timeout))[0]
-        except PeerError as error:
-            return error
+    if "peers" in settings:
+        raise BadInput("name the fleet as PEER, not with --peers")
+    if is_one_node(peer):
+        readings = _read_node(peer, settings, timeout)
+    else:
+        settings = {"peer_timeout_s": timeout or MEMBER_TIMEOUT_S, **settings}
+        readings = _read_fleet(peer, namespace, settings, timeout)
 
     if watch:
         # A shell starts background jobs with SIGINT ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            _watch(ask, as_json)
+            _watch(readings, as_json)
         return
-    answer = ask()
-    if as_json or isinstance(answer, PeerInfo):
-        _show(answer, as_json)
-    if isinstance(answer, PeerError):
-        raise Failure(f"{answer.reason}: {answer}")
+    reading = next(readings)
+    if as_json or not isinstance(reading, PeerError):
+        _show(reading, as_json)
+    if isinstance(reading, PeerError):
+        raise Failure(f"{reading.reason}: {reading}")
+    if not isinstance(reading, PeerInfo):
+        is_up = [isinstance(answer, PeerInfo) for answer in reading.values()]
+        if not any(is_up):
+            raise Failure("no member answered")
+        if not all(is_up):
+            raise typer.Exit(Status.PARTIAL)
 
 
-def _watch(ask: Callable[[], PeerInfo | PeerError], as_json: bool) -> None:
-    """A node that stops answering is shown as such, and asked again."""
+def _read_node(peer: str, settings: GivenSettings, timeout_s: float | None) -> Iterator[Reading]:
+    from kvpeer.peers import Deadline, meet, parse_peers
+
+    peers = parse_peers(peer)
     while True:
-        answer = ask()
+        try:
+            yield meet(peers, settings, Deadline(timeout_s))[0]
+        except PeerError as error:
+            yield error
+
+
+def _read_fleet(
+    fleet: str, namespace: str | None, settings: GivenSettings, timeout_s: float | None
+) -> Iterator[Reading]:
+    """The fleet is listed again for each reading, since members come and go."""
+    from kvpeer.members import list_members
+    from kvpeer.peers import Deadline, ask_each
+
+    stock: dict[str, PeerInfo] = {}
+    while True:
+        try:
+            members = list_members(fleet, namespace)
+        except PeerError as error:
+            yield error
+            continue
+        answers: dict[str, PeerInfo | PeerError] = {
+            member: stock.get(member)
+            or PeerError(Reason.TIMEOUT, f"no answer in time from {member}")
+            for member in members
+        }
+        with suppress(TimeoutError):
+            asked = [member for member in members if member not in stock]
+            answers.update(ask_each(asked, settings, Deadline(timeout_s)))
+        stock = {member: answer for member, answer in answers.items() if _is_stock(answer)}
+        yield answers
+
+
+def _is_stock(reading: Reading) -> TypeGuard[PeerInfo]:
+    """A stock peer is asked once. It has nothing that changes, and logs an inquiry as an error."""
+    return isinstance(reading, PeerInfo) and reading.is_stock
+
+
+def _watch(readings: Iterator[Reading], as_json: bool) -> None:
+    """A node that stops answering is shown as such, and asked again."""
+    for reading in readings:
         if not as_json:
             print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
-        _show(answer, as_json)
-        if isinstance(answer, PeerInfo) and answer.is_stock:
-            return  # It has nothing that changes, and it logs every inquiry as an error.
+        _show(reading, as_json)
+        if _is_stock(reading):
+            return
         time.sleep(WATCH_INTERVAL_S)
 
 
-def _show(answer: PeerInfo | PeerError, as_json: bool) -> None:
-    from kvpeer.status_view import as_object, show
+def _show(reading: Reading, as_json: bool) -> None:
+    from kvpeer import fleet_view, status_view
 
-    if isinstance(answer, PeerError):
-        ending = {"reason": answer.reason, "detail": str(answer)}
-        say(json.dumps(ending) if as_json else f"{answer.reason}: {answer}")
+    if isinstance(reading, PeerInfo | PeerError):
+        if as_json:
+            say(json.dumps(status_view.as_object(reading)))
+        else:
+            status_view.show(reading)
     elif as_json:
-        say(json.dumps(as_object(answer)))
+        say(json.dumps(fleet_view.as_object(reading)))
     else:
-        show(answer)
+        fleet_view.show(reading)
