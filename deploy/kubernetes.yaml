@@ -71,6 +71,18 @@ spec:
   ports:
     - {name: control, port: 5710}
 ---
+# Prometheus finds the nodes here. A frozen node is not ready, and must still be scraped.
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvpeer-metrics
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: kvpeer}
+  ports:
+    - {name: metrics, port: 9710}
+---
 # The secret does not cover the blocks in transit, so only nodes may reach one another.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

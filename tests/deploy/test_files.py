@@ -8,6 +8,7 @@ from pathlib import Path
 
 import kubernetes_validate
 import pytest
+import yaml
 
 from p2p import Settings
 from p2p.parts import SECRET_VARIABLE
@@ -18,22 +19,22 @@ from tiering.sizes import parse_size
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("kind", MANIFESTS)
+@pytest.mark.parametrize("name", MANIFESTS)
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
-def test_each_manifest_fits_kubernetes_schema(kind, version):
-    assert kubernetes_validate.validate(MANIFESTS[kind], version, strict=True) == version
+def test_each_manifest_fits_kubernetes_schema(name, version):
+    assert kubernetes_validate.validate(MANIFESTS[name], version, strict=True) == version
 
 
 def test_the_schema_would_catch_a_misspelt_field():
-    service = MANIFESTS["Service"] | {"spec": {"clusterIp": "None"}}
+    service = MANIFESTS["Service/kvpeer"] | {"spec": {"clusterIp": "None"}}
     with pytest.raises(kubernetes_validate.ValidationError, match="clusterIp"):
         kubernetes_validate.validate(service, "1.37", strict=True)
 
 
 def test_the_manifests_agree_with_each_other_and_with_the_defaults():
-    service, policy = MANIFESTS["Service"], MANIFESTS["NetworkPolicy"]["spec"]
+    service, policy = MANIFESTS["Service/kvpeer"], MANIFESTS["NetworkPolicy/kvpeer"]["spec"]
     ports = {port["name"]: port["containerPort"] for port in NODE["ports"]}
-    [engine] = MANIFESTS["Deployment"]["spec"]["template"]["spec"]["containers"]
+    [engine] = MANIFESTS["Deployment/llm"]["spec"]["template"]["spec"]["containers"]
     settings, labels = Settings(), POD["metadata"]["labels"]
 
     assert service["spec"]["selector"] == policy["podSelector"]["matchLabels"] == labels
@@ -50,6 +51,15 @@ def test_the_manifests_agree_with_each_other_and_with_the_defaults():
     assert POD["spec"]["terminationGracePeriodSeconds"] > stopping_s
     memory = NODE["resources"]["requests"]["memory"]
     assert parse_size(f"{memory}B") > parse_size(FLAGS["--capacity"])
+
+
+def test_prometheus_still_finds_a_node_that_is_not_ready():
+    [job] = yaml.safe_load((DEPLOY / "prometheus.yaml").read_text())["scrape_configs"]
+    [dns] = job["dns_sd_configs"]
+    service = MANIFESTS[f"Service/{dns['names'][0].partition('.')[0]}"]["spec"]
+
+    assert service["publishNotReadyAddresses"] and service["selector"] == POD["metadata"]["labels"]
+    assert FLAGS["--metrics"].endswith(f":{dns['port']}")
 
 
 def test_the_dockerfile_copies_all_that_the_wheel_is_built_from():
