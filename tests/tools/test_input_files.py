@@ -90,6 +90,7 @@ def test_bad_prompts_are_refused(tmp_path):
         (b" \n", "the prompt is empty"),
         (b'{"messages": []}', "the prompt is empty"),
         (b'{"messages": [{"role": "user",}]}', "looks like a chat request, but is not JSON"),
+        (b'```json\n{"messages": [{"role": "user"}]}\n```', "looks like a chat request"),
         (b'{"messages": [{"content": [{"type": "image_url"}]}]}', "more than text"),
         (b'{"prompt": ["one", "two"]}', "not a request for one prompt"),
         (b'{"prompt": "\\ud800"}', "half of a surrogate pair"),

@@ -14,7 +14,8 @@ from kvpeer.files.textfile import read_pieces
 MAX_PROMPT_BYTES = 16 << 20
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_LOOKS_LIKE_A_CHAT = re.compile(r'\s*\{.*"messages"\s*:\s*\[', re.DOTALL)
+_CHAT_START = re.compile(r"\s*((```|//).*\n\s*)?\{")  # Perhaps after a fence or a comment.
+_MESSAGES = re.compile(r'"messages"\s*:\s*\[')
 _FUNCTION_FIELDS = dict.fromkeys(["name", "description", "parameters"])  # In vLLM's order.
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
@@ -58,8 +59,11 @@ def _as_request(text: str) -> Request | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if _LOOKS_LIKE_A_CHAT.match(text):  # As text, it would be a miss with no cause.
-            raise ValueError(f"looks like a chat request, but is not JSON: {error}") from None
+        if _CHAT_START.match(text) and _MESSAGES.search(text):  # As text, it would only miss.
+            raise ValueError(
+                f"looks like a chat request, but is not JSON ({error}); "
+                'if it is meant as text, give it as {"prompt": TEXT}'
+            ) from None
         return None
     if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
         value = {"messages": value}
