@@ -18,7 +18,7 @@ from tests.support.redis import RedisServer
 from tests.support.rogue import answer_as_stock, scripted_peer
 from tests.support.waiting import wait_until
 from tiering import Model, Tier
-from tiering.host.node import NO_MODEL
+from tiering.host.keeper import NO_MODEL
 
 MODEL = Model("tiny", 1024, 16, {"dtype": "float16"})
 OTHER = Model("tiny", 1024, 16, {"dtype": "float32"})
@@ -133,6 +133,13 @@ def test_members_that_state_little_or_no_model_hide_no_difference():
     members = fleet_view.as_object(answers)["members"]
 
     assert [member["member"] for member in members if member["differences"]] == ["old"]
+
+
+def test_a_node_that_has_no_model_and_no_blocks_is_empty_and_does_not_differ(fleet):
+    with Tier(Layout(64), 640) as blank:
+        report = json.loads(status(f"{blank.address},{fleet[1]}", "--json").stdout)
+
+    assert [member["state"] for member in report["members"]] == ["empty", "up"]
 
 
 def test_one_node_shows_its_gain(fleet):

@@ -10,7 +10,7 @@ from kvpeer import status_view
 from kvpeer.console import say, say_beside, show_table
 from p2p import Layout, PeerError, PeerInfo, Reason, Status
 from p2p.core.status import Gain
-from tiering.host.node import NO_MODEL
+from tiering.host.keeper import NO_MODEL
 
 Number = TypeVar("Number", int, float)
 Answers = Mapping[str, PeerInfo | PeerError]  # By the address that was asked.
@@ -81,7 +81,7 @@ def _statuses(answers: Answers) -> list[Status]:
 
 def _odd_ones(answers: Answers) -> dict[str, Differences]:
     """Those that cannot share blocks with the layout that most members can share with."""
-    layouts = {name: up.layout for name, up in _up(answers).items() if up.layout != NO_MODEL}
+    layouts = {name: up.layout for name, up in _up(answers).items() if not _is_blank(up)}
     kinds = {repr(layout): layout for layout in layouts.values()}
     if not kinds:
         return {}
@@ -95,6 +95,13 @@ def _odd_ones(answers: Answers) -> dict[str, Differences]:
     return {name: found for name, found in differences.items() if found}
 
 
+def _is_blank(info: PeerInfo) -> bool:
+    """It will take on the layout of its first engine, or of the first blocks that it is sent."""
+    is_unnamed = info.layout == Layout(info.layout.block_bytes)
+    is_empty = info.status is not None and info.status.pool.stored == 0
+    return info.layout == NO_MODEL or (is_unnamed and is_empty)
+
+
 def _state(answer: PeerInfo | PeerError, is_odd: bool) -> str:
     if isinstance(answer, PeerError):
         return "down"
@@ -104,7 +111,7 @@ def _state(answer: PeerInfo | PeerError, is_odd: bool) -> str:
         return "stock"
     if answer.status.evacuating:
         return "evacuating"
-    return "empty" if answer.layout == NO_MODEL else "up"
+    return "empty" if _is_blank(answer) else "up"
 
 
 def _add_up(statuses: list[Status]) -> Totals:

@@ -89,6 +89,18 @@ def meet(
     raise PeerError(errors[0].reason, "; ".join(map(str, errors)))
 
 
+def ask_all(
+    peers: Sequence[str], settings: GivenSettings, deadline: Deadline
+) -> dict[str, PeerInfo | PeerError]:
+    """What each says of itself, or why it does not, in the order given."""
+    answers: dict[str, PeerInfo | PeerError] = {
+        peer: PeerError(Reason.TIMEOUT, f"no answer in time from {peer}") for peer in peers
+    }
+    with suppress(TimeoutError):
+        answers.update(ask_each(peers, settings, deadline))
+    return answers
+
+
 def ask_each(
     peers: Sequence[str], settings: GivenSettings, deadline: Deadline
 ) -> Iterator[tuple[str, PeerInfo | PeerError]]:

@@ -12,7 +12,7 @@ import typer
 
 from kvpeer.console import BadInput, Failure, Status, say
 from kvpeer.flags import GivenSettings, Json, Namespace, Timeout, with_settings
-from p2p import PeerError, PeerInfo, Reason
+from p2p import PeerError, PeerInfo
 
 # What one node said, or why nobody could be asked, or what each member of a fleet said.
 Reading = PeerInfo | PeerError | dict[str, PeerInfo | PeerError]
@@ -89,7 +89,7 @@ def _read_fleet(
 ) -> Iterator[Reading]:
     """The fleet is listed again for each reading, since members come and go."""
     from kvpeer.members import list_members
-    from kvpeer.peers import Deadline, ask_each
+    from kvpeer.peers import Deadline, ask_all
 
     stock: dict[str, PeerInfo] = {}
     while True:
@@ -98,14 +98,9 @@ def _read_fleet(
         except PeerError as error:
             yield error
             continue
-        answers: dict[str, PeerInfo | PeerError] = {
-            member: stock.get(member)
-            or PeerError(Reason.TIMEOUT, f"no answer in time from {member}")
-            for member in members
-        }
-        with suppress(TimeoutError):
-            asked = [member for member in members if member not in stock]
-            answers.update(ask_each(asked, settings, Deadline(timeout_s)))
+        asked = [member for member in members if member not in stock]
+        fresh = ask_all(asked, settings, Deadline(timeout_s))
+        answers = {member: stock.get(member) or fresh[member] for member in members}
         stock = {member: answer for member, answer in answers.items() if _is_stock(answer)}
         yield answers
 

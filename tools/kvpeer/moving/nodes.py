@@ -1,12 +1,11 @@
 """The nodes that a command is to list, fill or evict."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvpeer.flags import GivenSettings
 from kvpeer.members import list_members
-from kvpeer.peers import Deadline, ask_each
+from kvpeer.peers import Deadline, ask_all
 from p2p import PeerError, PeerInfo, Reason
 
 
@@ -24,13 +23,8 @@ def meet_all(
     fleet: str, namespace: str | None, settings: GivenSettings, deadline: Deadline
 ) -> Nodes:
     """Raises `PeerError` if the fleet has no members."""
-    names, nodes = list_members(fleet, namespace), Nodes()
-    answers: dict[str, PeerInfo | PeerError] = {
-        name: PeerError(Reason.TIMEOUT, f"no answer in time from {name}") for name in names
-    }
-    with suppress(TimeoutError):
-        answers.update(ask_each(names, settings, deadline))
-    for name, answer in answers.items():
+    nodes = Nodes()
+    for name, answer in ask_all(list_members(fleet, namespace), settings, deadline).items():
         if isinstance(answer, PeerError):
             nodes.errors.append(answer)
         elif answer.status is None or answer.status.evacuating is None:
