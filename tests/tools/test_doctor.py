@@ -15,6 +15,7 @@ from p2p import Layout, Settings, open_transport
 from tests.support.command import kvpeer, serving
 from tests.support.rogue import Tripwire, answer_as_stock, scripted_peer
 from tiering import Model, Parts, Tier
+from tiering.host.keeper import NO_MODEL
 from transports import Completion, Outcome
 from transports.nixl import NixlTransport
 
@@ -198,3 +199,9 @@ def test_no_setting_is_advised_between_vllm_and_a_node_of_another_kind():
 
     assert (finding.verdict, finding.check) == (FAILED, "kind")
     assert "only the second has vLLM's keys" in finding.text
+
+
+def test_a_node_that_waits_for_its_first_engine_is_not_of_another_kind():
+    [finding] = compare_layouts(NO_MODEL, Layout(128, "abc", "0"))
+
+    assert finding.text == "the first has no model yet"

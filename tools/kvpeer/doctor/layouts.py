@@ -7,6 +7,7 @@ from kvpeer.status_view import brief
 from kvpeer.vllm_keys import is_vllm
 from p2p import Layout
 from p2p.core.layout import TABLE_SUFFIX
+from tiering.host.keeper import NO_MODEL
 
 _FIXES = {
     "block_bytes": "use the same model, block size, KV dtype and parallelism on both",
@@ -20,6 +21,10 @@ _FIXES = {
 
 def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
     """A failure for exactly those differences that make the two refuse each other."""
+    if (first == NO_MODEL) != (second == NO_MODEL):
+        text = f"the {'first' if first == NO_MODEL else 'second'} has no model yet"
+        yield failed("model", text, "attach an engine to it, and it takes on that engine's model")
+        return
     if is_vllm(first) != is_vllm(second):
         yield _other_kinds("first" if is_vllm(first) else "second")
         return
