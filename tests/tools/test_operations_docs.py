@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client import REGISTRY
 
 from p2p import Reason, Status
-from p2p.core import layout, messages
+from p2p.core import admin, layout, messages
 from p2p.core.server import offers
 from tiering.host import guest
 from tiering.loading import loader
@@ -72,5 +72,6 @@ def test_the_stated_limits_are_those_enforced():
         "Loads running in one tier": loader.MAX_LOADS,
         "Hand-offs waiting for room in one tier": owner.MAX_QUEUED_HANDOFFS,
         "Open offers": offers.MAX_OFFERS,
+        "Requests to list, fill or evict, at once": admin.MAX_SERVING,
         "Leases, loads and offers of one attached engine": guest.MAX_HANDLES,
     }
