@@ -91,6 +91,7 @@ def test_a_block_that_lands_after_its_failed_checksum_meets_a_fence(world):
         s suffers late_done
         s → c  slice_done
         s → c  transfer_done
+        c → s  lookup
         c has 0 blocks: corrupt
         c fences
         """,

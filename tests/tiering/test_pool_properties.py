@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tiering.blocks import Reservation
 from tiering.store.pool import Pool
+from tiering.store.ranking import ranked
 
 SLOTS = 8
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -82,6 +83,19 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(which=st.integers(0, 9))
     def unpin(self, which):
         self.pool.unpin(self.held.pop(which % len(self.held))[2])
+
+    @rule(keys=prompts, start=st.integers(0, 3), stop=st.integers(1, 6))
+    def forget(self, keys, start, stop):
+        keys = keys[start:stop]
+        assert self.pool.forget(keys) == [key for key in keys if key in set(self.before)]
+        assert self.pool.find(keys) == [None] * len(keys)
+
+    @invariant()
+    def the_ranking_has_every_block_once_and_after_its_parent(self):
+        self.before = [entry.key for entry in ranked(self.pool.entries())]
+        assert sorted(self.before) == sorted(self.listed)
+        for at, key in enumerate(self.before):
+            assert key[:-1] not in self.before[at:]
 
     @rule()
     def drop_a_lease(self):

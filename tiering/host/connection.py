@@ -111,16 +111,7 @@ class Connection:
     def call(self, request: m.Request) -> Any:
         """The node's answer, or None if it is gone or silent."""
         with self._lock:
-            began_at, request.serial = time.monotonic(), next(self._serials)
-            try:
-                if self._unsent or self._dropped:
-                    self._flush(began_at)
-                self._send(request, began_at)
-                while (reply := self._read_reply()) is None or reply.serial != request.serial:
-                    self._wait_ms(began_at)
-            except _GaveUp:
-                return None
-            return reply.value
+            return self._exchange(request)
 
     def fail(self, handle: Handle) -> None:
         """Its request was not sent, so no event will come."""
@@ -182,6 +173,18 @@ class Connection:
                 listener(trouble)
 
     # Under the lock
+
+    def _exchange(self, request: m.Request) -> Any:
+        began_at, request.serial = time.monotonic(), next(self._serials)
+        try:
+            if self._unsent or self._dropped:
+                self._flush(began_at)
+            self._send(request, began_at)
+            while (reply := self._read_reply()) is None or reply.serial != request.serial:
+                self._wait_ms(began_at)
+        except _GaveUp:
+            return None
+        return reply.value
 
     def _try_to_flush(self) -> None:
         try:  # noqa: SIM105 (`suppress` costs a microsecond, and every release comes here)

@@ -16,8 +16,11 @@ from sortedcontainers import SortedList
 from p2p.interface import Entry
 
 # A dict grows by copying itself whole, which would stall a large pool. One of this many keys does
-# it in a third of a millisecond, and just fits a power of two.
-KEYS_PER_DICT = 10_600
+# it in a third of a millisecond.
+KEYS_PER_DICT = 8192
+# A dict of that size has 10,922 entries, and never reuses one. Copying it before they run out keeps
+# Python from doubling it, which would add 20 bytes a key.
+EVICTIONS_PER_COPY = 2048
 
 Parents = Sequence[bytes | None]
 
@@ -30,6 +33,7 @@ class Index:
         self._dicts: list[dict[bytes, int]] = [{} for _ in range(-(-num_slots // KEYS_PER_DICT))]
         self._parent_of = np.empty(num_slots, object)  # The garbage collector does not walk these.
         self._last_used = array("q", [0]) * num_slots
+        self._evictions = 0
         self._now = 0  # In microseconds. It rises with every use, whatever the clock does.
         self.rebuild([])
 
@@ -204,6 +208,9 @@ class Index:
         if slot is not None:
             leaves.add(self._rank(slot))
         self.stored, self.idle = self.stored - len(keys), self.idle - len(keys)
+        before, self._evictions = self._evictions, self._evictions + len(keys)
+        for turn in range(before // EVICTIONS_PER_COPY, self._evictions // EVICTIONS_PER_COPY):
+            self._dicts[turn % len(self._dicts)] = dict(self._dicts[turn % len(self._dicts)])
         return keys, slots
 
     def forget(self, keys: Iterable[bytes]) -> tuple[list[bytes], list[int]]:
