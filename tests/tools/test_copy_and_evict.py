@@ -183,7 +183,7 @@ def test_a_second_signal_ends_an_evacuation_at_once(tmp_path):
             assert server.wait(60) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ten_times_the_commands_memory_goes_to_a_file_and_back_through_an_interruption(
     node, tmp_path
 ):
