@@ -34,24 +34,27 @@ class EngineBlocks:
         self._service, self._pool, self._layout, self._running = service, pool, layout, running
 
     def ranked(self, timeout_s: float = LIST_S) -> list[Entry]:
-        return self._list(timeout_s)[0]
+        return ranked(self._list(timeout_s)[0])
 
     def fill(self, request: Fill) -> AdminReply:
         why = "only vLLM can fill its pool: copy to a `kvpeer serve` that it has among its peers"
         return refusal(Reason.INCOMPATIBLE, why)
 
     def evict(self, request: Evict) -> AdminReply:
-        listed, stores = self._list(LIST_S)
+        entries, stores = self._list(LIST_S)
         if self._pool.stored is None:
             why = "it cannot reach vLLM's pool: use /reset_prefix_cache?reset_external=true"
             return refusal(Reason.INCOMPATIBLE, why)
+        listed = ranked(entries)
+        store_of = {entry.key: store for entry, store in zip(entries, stores, strict=True)}
         if not request.everything:
             age_s = request.unused_for_s
             before = 0 if age_s is None else (time.time() - age_s) * 1e6
             old = [entry.key for entry in listed if entry.used_at < before]
             chosen = set(with_all_that_extends([*request.keys, *old], listed))
             listed = [entry for entry in listed if entry.key in chosen]
-        self._finish(self._pool.drop([(e.key, stores[e.key]) for e in reversed(listed)]), LIST_S)
+        tails_first = [(entry.key, store_of[entry.key]) for entry in reversed(listed)]
+        self._finish(self._pool.drop(tails_first), LIST_S)
         return AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
 
     def evacuate(self, manager: Any) -> None:
@@ -71,13 +74,13 @@ class EngineBlocks:
                 finally:
                     manager.lock.release()
 
-    def _list(self, timeout_s: float) -> tuple[list[Entry], dict[bytes, ChunkStatus]]:
+    def _list(self, timeout_s: float) -> tuple[list[Entry], list[ChunkStatus]]:
         for context in list(self._running.values()):  # The others were noted as they finished.
             self._pool.note(context)
         entries: list[Entry] = []
-        stores: dict[bytes, ChunkStatus] = {}
+        stores: list[ChunkStatus] = []
         self._finish(self._pool.list_into(entries, stores), timeout_s)
-        return ranked(entries), stores
+        return entries, stores
 
     def _finish(self, chore: Iterator[None], timeout_s: float) -> None:
         done: Promise[None] = Promise()
