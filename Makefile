@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 VLLM_VENV := .venv-vllm
+SGLANG_VENV := .venv-sglang
+# Each engine's tests run in an environment of its own.
+NO_ENGINES := --ignore tests/vllm --ignore tests/sglang
 
 # Tests and the demo keep their data plane on loopback.
 export UCX_NET_DEVICES := lo
 # Importing torch without cached bytecode takes many seconds, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-chaos test-install test-long test-slow test-vllm lint demo
+.PHONY: install test test-chaos test-install test-long test-sglang test-slow test-vllm lint demo
 
 install: $(VENV)/installed
 
@@ -19,10 +22,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(BIN)/pytest --ignore tests/vllm --numprocesses 2 --dist worksteal -m "not slow and not long"
+	$(BIN)/pytest $(NO_ENGINES) --numprocesses 2 --dist worksteal -m "not slow and not long"
 
 test-slow: install
-	$(BIN)/pytest --ignore tests/vllm --ignore tests/chaos --numprocesses 2 --dist worksteal -m "slow and not long"
+	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --numprocesses 2 --dist worksteal -m "slow and not long"
 
 # Every chaos scenario on loopback, proof that they can fail, and a network partition (which needs root),
 # with the other tests that are long by nature.
@@ -33,19 +36,23 @@ test-chaos: install
 test-install:
 	PYTHON=$(PYTHON) tests/install/check.sh
 
-# vLLM pins its own versions of many packages, so its tests have their own environment.
-$(VLLM_VENV)/installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
-	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt torch
-	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-deps -r tests/vllm/requirements.txt -e .
+# An engine pins its own versions of many packages.
+.venv-%/installed: pyproject.toml constraints.txt tests/%/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt torch
+	$(@D)/bin/pip install --quiet --no-compile --no-deps -r tests/$*/requirements.txt -e .
 	touch $@
 
 test-vllm: $(VLLM_VENV)/installed
 	$(VLLM_VENV)/bin/pytest tests/vllm -m "not long"
 
+# SGLang compiles its hash function at its first start, which needs g++ and OpenSSL's headers.
+test-sglang: $(SGLANG_VENV)/installed
+	$(SGLANG_VENV)/bin/pytest tests/sglang
+
 # What does not fit in CI's half hour on two cores. Run it before a release.
 test-long: install $(VLLM_VENV)/installed
-	$(BIN)/pytest --ignore tests/vllm -m long
+	$(BIN)/pytest $(NO_ENGINES) -m long
 	PYTHON=$(PYTHON) tests/install/check.sh --lowest
 	$(VLLM_VENV)/bin/pytest tests/vllm -m long
 

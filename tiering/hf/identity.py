@@ -1,6 +1,7 @@
 """What names a model: two share keys only if all of this is equal."""
 
 import json
+from collections.abc import Container
 from pathlib import Path
 
 import torch
@@ -16,21 +17,28 @@ _IRRELEVANT_CONFIG = {
 
 
 def name_of(model: PreTrainedModel) -> str:
+    return short_name(model.name_or_path) if model.name_or_path else model.config.model_type
+
+
+def short_name(name_or_path: str) -> str:
     """A local model goes by its folder's name, since its path differs from node to node."""
-    name = model.name_or_path or model.config.model_type
-    return Path(name).resolve().name if model.name_or_path and Path(name).is_dir() else name
+    return Path(name_or_path).resolve().name if Path(name_or_path).is_dir() else name_or_path
+
+
+def relevant_config(value: object, also_not: Container[str] = ()) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {
+        str(name): relevant_config(entry, also_not)
+        for name, entry in value.items()
+        if entry is not None and name not in _IRRELEVANT_CONFIG and name not in also_not
+    }
 
 
 def config_digest(model: PreTrainedModel) -> str:
-    def relevant(value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        kept = (name for name in value if name not in _IRRELEVANT_CONFIG)
-        return {str(name): relevant(value[name]) for name in kept if value[name] is not None}
-
     # `model.half()` rounds the RoPE tables too, which loading in float16 does not.
     tables = {str(buffer.dtype) for buffer in model.buffers() if buffer.is_floating_point()}
-    described = [relevant(model.config.to_dict()), sorted(tables)]
+    described = [relevant_config(model.config.to_dict()), sorted(tables)]
     return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
 
 

@@ -1,0 +1,138 @@
+"""Real SGLang servers with a real model, and default settings but for addresses. Two at a time."""
+
+import itertools
+import random
+import shutil
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+from p2p import inquire
+from tests.sglang.ranks import hints
+from tests.sglang.servers import MODEL, START_LIMIT_S, Server
+from tests.support.command import serving
+from tests.support.ports import reserved_ports
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.timeout(2 * START_LIMIT_S)
+
+LEAST_TOKENS = 256  # SGLang fetches no fewer.
+TRIES = 5  # Default timeouts give up on a peer that a busy machine has left waiting.
+WORDS = "the old river city keeps a small red boat near every stone bridge and green hill"
+_seeds = itertools.count()
+
+
+def story():
+    """A new prompt of a little over `LEAST_TOKENS`."""
+    return " ".join(random.Random(next(_seeds)).choices(WORDS.split(), k=LEAST_TOKENS + 20))
+
+
+def stored_by(server):
+    """A new prompt and its text. It is then in storage, and in none of SGLang's own caches."""
+    text, loaded = server.complete(prompt := story())
+    assert loaded == 0
+    server.flush()
+    return prompt, text
+
+
+def comes_from_storage(server, prompt, text, **fields):
+    again, loaded = server.complete(prompt, **fields)
+    assert again == text
+    return loaded >= LEAST_TOKENS
+
+
+def shares(holder, reader, **fields):
+    return any(comes_from_storage(reader, *stored_by(holder), **fields) for _ in range(TRIES))
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+@pytest.fixture(scope="class")
+def start(launcher, checkpoint, tmp_path_factory):
+    with ExitStack() as stack:
+
+        def start(*entries):
+            new = partial(Server, launcher, checkpoint)
+            servers = [new(tmp_path_factory.mktemp("log"), entry) for entry in entries]
+            for server in servers:
+                stack.callback(server.kill)
+            for server in servers:
+                server.wait_until_ready()
+            return servers
+
+        yield start
+
+
+class TestEmbedded:
+    """These share two servers, and run in order. `first` names no peer, and `second` names it."""
+
+    @pytest.fixture(scope="class")
+    def servers(self, start):
+        with reserved_ports(2) as port:
+            first, second = (f"127.0.0.1:{port + n}" for n in range(2))
+            yield start({"listen": first}, {"listen": second, "peers": first})
+
+    def test_the_second_gives_the_same_text_from_storage(self, servers):
+        first, second = servers
+        assert shares(first, second)
+        assert inquire(second.address).status.gain.blocks_found["peer"] > 0
+
+    def test_a_request_s_hint_names_the_peer(self, servers):
+        first, second = servers
+        assert shares(second, first, kv_hints=hints(second.address))
+
+    def test_the_text_is_the_same_with_the_first_frozen(self, servers):
+        first, second = servers
+        prompt, text = stored_by(first)
+        with first.frozen():
+            assert second.complete(prompt) == (text, 0)
+        assert shares(first, second)
+
+    def test_a_weight_update_never_brings_old_kv_back(self, servers, checkpoint, tmp_path):
+        first, second = servers
+        tensors = load_file(checkpoint / "model.safetensors")
+        for name in [name for name in tensors if "v_proj" in name]:
+            tensors[name] = -tensors[name]
+        save_file(tensors, tmp_path / "model.safetensors")
+        shutil.copy(checkpoint / "config.json", tmp_path)
+
+        prompt, old_text = stored_by(first)
+        assert comes_from_storage(first, prompt, old_text)  # A flush alone loses nothing.
+        first.flush()
+        first.post("/update_weights_from_disk", model_path=str(tmp_path))
+        text, loaded = first.complete(prompt)
+        assert (loaded, text == old_text) == (0, False)
+
+        first.post("/update_weight_version", new_version="v2")
+        first.flush()
+        assert first.complete(prompt) == (text, 0)
+        first.flush()
+        assert second.complete(prompt)[0] == old_text
+        second.flush()
+        second.post("/update_weights_from_disk", model_path=str(tmp_path), weight_version="v2")
+        assert comes_from_storage(second, prompt, text) or shares(first, second)
+        (tmp_path / "model.safetensors").unlink()
+
+    def test_a_server_that_is_stopped_leaves_its_blocks_to_its_peer(self, servers):
+        first, second = servers
+        prompt, text = stored_by(second)
+        second.stop()
+        assert comes_from_storage(first, prompt, text), second.log()[-4000:]
+
+
+def test_an_attached_server_keeps_its_cache_through_a_kill(start, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "node"
+    with serving("--socket", path) as node:
+        [first] = start({"attach": str(path)})
+        prompt, text = stored_by(first)
+        first.kill()
+        wait_until(lambda: inquire(node.address).status.engines == 0)
+        [second] = start({"attach": str(path)})
+        assert comes_from_storage(second, prompt, text)

@@ -1,0 +1,190 @@
+"""A HiCache storage back end over a `Tier`.
+
+SGLang cannot quarantine a slot, so peers write only to our pool, and a get copies from there.
+Lookups, gets and sets each have one thread in SGLang, and none waits for another here.
+"""
+
+import atexit
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from typing import NoReturn, TypeAlias
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+)
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.runtime_context import get_memory
+
+from p2p.interface import logger, printable
+from tiering.load import Load
+from tiering.params import parse_params
+from tiering.sglang import identity
+from tiering.sglang.config import Entry
+from tiering.sglang.pages import Pages
+from tiering.sglang.ranks import Rank
+from tiering.sglang.weights import Weights
+from tiering.sizes import format_size
+from tiering.tier import Tier
+
+PREFIX_BYTES = 16
+QUIET_S = 10.0  # Any request can carry a bad hint, so they must not flood the log.
+
+Info: TypeAlias = HiCacheStorageExtraInfo | None
+
+
+class PeerStorage(HiCacheStorage):  # type: ignore[misc]
+    tier: Tier  # It opens once SGLang has registered its pools, which give a block's size.
+
+    def __init__(self, config: HiCacheStorageConfig, options: object = None) -> None:
+        if get_memory().hicache_storage_backend is None:
+            raise ValueError(
+                "kvpeer must be named when SGLang is launched: attached later, it could not "
+                "know whether the weights had changed"
+            )
+        self._config, self._entry = config, Entry.parse(config.extra_config or {})
+        self._rank, self._weights = Rank.of(config), Weights()
+        self._is_open = False
+        self._ahead: dict[Load, int] = {}  # Those that lookups started, with their blocks.
+        self._quiet_until = 0.0
+
+    # Start and end
+
+    def register_mem_pool_host(self, mem_pool_host: HostKVCache) -> None:
+        self._pool, self._pages = mem_pool_host, Pages(mem_pool_host)
+
+    def register_mem_host_pool_v2(self, host_pool: HostKVCache, host_pool_name: str) -> None:
+        if host_pool is not self._pool:
+            raise ValueError(
+                f"kvpeer stores one pool of KV, but this server also has a '{host_pool_name}' "
+                "pool. Sliding windows, recurrent state, sparse indexers and drafts with a pool "
+                "of their own are not supported"
+            )
+
+    def on_host_pools_registered(self) -> None:
+        block_bytes, revision = self._pages.block_bytes, self._entry.revision
+        layout = identity.describe(self._config, self._pool, block_bytes, revision)
+        self.tier, self._is_open = self._entry.open_tier(layout, self._rank), True
+        atexit.register(self.close)  # Otherwise the tier would close before it had evacuated.
+        size = format_size(self.tier.num_slots * block_bytes)
+        logger.info("PeerStorage is reached at %s, with a pool of %s", self.tier.address, size)
+
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        atexit.unregister(self.close)
+        with self.tier:
+            if self._rank.is_writer and not self._entry.attach:
+                self.tier.evacuate()
+
+    def clear(self) -> None:
+        self.tier.clear()
+
+    # Pages
+
+    def batch_exists(self, keys: list[str], extra_info: Info = None) -> int:
+        """Waits for peers to answer, but not for their blocks, which start on their way."""
+        ours = self._keys(keys)
+        if (here := self.tier.match(ours)) == len(ours):
+            return here
+        peer = self._hinted_peer(extra_info)
+        hits = self.tier.lookup(ours[here:], peer, fleet=True).result().hits
+        found = here + [*hits, False].index(False)
+        self._load_ahead(ours[:found], here, peer)
+        return found
+
+    def batch_get_v1(
+        self, keys: list[str], host_indices: torch.Tensor, extra_info: Info = None
+    ) -> list[bool]:
+        """Its load joins the one that a lookup started, if that is still running."""
+        ours, pages = self._keys(keys), self._pages.numbers(host_indices)
+        done = self._copy_out(ours, pages)
+        most = max(self.tier.num_slots // 2, 1)  # The other half is for loads ahead.
+        while part := ours[done : done + most]:
+            with self.tier.load(part, self._hinted_peer(extra_info)) as load:
+                load.result()
+                done += (copied := self._copy_out(part, pages[done:]))
+            if copied < len(part):
+                break
+        return _leading(done, keys)
+
+    def batch_set_v1(
+        self, keys: list[str], host_indices: torch.Tensor, extra_info: Info = None
+    ) -> list[bool]:
+        # Knowing the page before these lets the pool evict a prompt's tail before its head.
+        parent = (extra_info.prefix_keys or [])[-1:] if extra_info else []
+        if not (ours := self._keys(parent + keys)):
+            return _leading(0, keys)
+        pages, start = self._pages.numbers(host_indices), len(parent)
+        with self.tier.reserve(ours, start) as reservation:
+            absent = [pages[index - start] for index in reservation.indexes]
+            self._pages.copy_to(self.tier.memory, reservation.slots, absent)
+        return _leading(reservation.stored, keys)
+
+    def _load_ahead(self, keys: list[bytes], here: int, peer: str | None) -> None:
+        """Its get may never come, so it pins nothing once it ends. All leave room for a get."""
+        self._ahead = {load: count for load, count in self._ahead.items() if not load.done()}
+        room = self.tier.num_slots // 2 - sum(self._ahead.values())
+        start = max(here - 1, 0)  # With their parent, so that the pool knows the chain.
+        if here < min(len(keys), start + room):
+            load = self.tier.load(part := keys[start : start + room], peer)
+            load.add_done_callback(lambda _: load.release())
+            self._ahead[load] = len(part)
+
+    def _copy_out(self, keys: list[bytes], pages: list[int]) -> int:
+        with self.tier.get(keys) as blocks:
+            self._pages.copy_from(self.tier.memory, blocks.slots, pages[: len(blocks)])
+            return len(blocks)
+
+    def _keys(self, page_hashes: Sequence[str]) -> list[bytes]:
+        """There are none while nobody can say which weights the KV is from."""
+        if (version := self._weights.use()) is None:
+            return []
+        heads = 0 if self._config.is_rank_replicated else self._config.tp_rank
+        shard = json.dumps([version, heads, self._pool.start_layer, self._pool.end_layer])
+        prefix = hashlib.sha256(shard.encode()).digest()[:PREFIX_BYTES]
+        return [prefix + bytes.fromhex(page_hash) for page_hash in page_hashes]
+
+    # Routers
+
+    def consumes_kv_hints(self) -> bool:
+        return True
+
+    def get_kv_hint_source(self) -> dict[str, object] | None:
+        if self._rank.position:
+            return None
+        return {
+            "dp_rank": self._rank.replica,
+            "capabilities": ["router_hint"],
+            "source_control_endpoint": f"tcp://{self.tier.address}",
+        }
+
+    def _hinted_peer(self, info: Info) -> str | None:
+        hints = (info.extra_info or {}).get("kv_hints") if info else None
+        params = parse_params(None, hints=hints)
+        problems = params.problems
+        if params.pull:
+            try:  # A host's node holds every rank's blocks.
+                return params.pull if self._entry.attach else self._rank.counterpart(params.pull)
+            except ValueError as error:
+                problems = (f"kv_hints: {error}",)
+        if problems and (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + QUIET_S
+            logger.warning("ignoring a bad hint: %s", printable(problems[0]))
+        return None
+
+    # SGLang requires these, and never calls them with `interface_v1`.
+
+    def _not_called(self, *arguments: object, **options: object) -> NoReturn:
+        raise NotImplementedError("PeerStorage has only the calls of interface_v1")
+
+    get = set = exists = batch_get = batch_set = _not_called
+
+
+def _leading(count: int, keys: Sequence[str]) -> list[bool]:
+    return [index < count for index in range(len(keys))]
