@@ -100,8 +100,8 @@ def _watch_sglang() -> None:
     )
 
 
-def _discards_weights(manager: object, request: Any) -> bool:
-    is_released = not request.tags or "weights" in request.tags
+def _discards_weights(manager: object, recv_req: Any) -> bool:
+    is_released = not recv_req.tags or "weights" in recv_req.tags
     return is_released and not get_context().config_leaf("enable_weights_cpu_backup")
 
 
