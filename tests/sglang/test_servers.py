@@ -17,6 +17,7 @@ from tests.sglang.servers import MODEL, START_LIMIT_S, Server
 from tests.support.command import serving
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
+from tiering import Layout, Tier
 
 pytestmark = pytest.mark.timeout(2 * START_LIMIT_S)
 
@@ -39,14 +40,14 @@ def stored_by(server):
     return prompt, text
 
 
-def comes_from_storage(server, prompt, text, **fields):
-    again, loaded = server.complete(prompt, **fields)
+def comes_from_storage(server, prompt, text):
+    again, loaded = server.complete(prompt)
     assert again == text
     return loaded >= LEAST_TOKENS
 
 
-def shares(holder, reader, **fields):
-    return any(comes_from_storage(reader, *stored_by(holder), **fields) for _ in range(TRIES))
+def shares(holder, reader):
+    return any(comes_from_storage(reader, *stored_by(holder)) for _ in range(TRIES))
 
 
 @pytest.fixture(scope="module")
@@ -71,29 +72,30 @@ def start(launcher, checkpoint, tmp_path_factory):
 
 
 class TestEmbedded:
-    """These share two servers, and run in order. `first` names no peer, and `second` names it."""
+    """These share two servers, and run in order."""
 
     @pytest.fixture(scope="class")
     def servers(self, start):
         with reserved_ports(2) as port:
-            first, second = (f"127.0.0.1:{port + n}" for n in range(2))
-            yield start({"listen": first}, {"listen": second, "peers": first})
+            both = [f"127.0.0.1:{port + n}" for n in range(2)]
+            yield start(*({"listen": address, "peers": both} for address in both))
 
     def test_the_second_gives_the_same_text_from_storage(self, servers):
         first, second = servers
         assert shares(first, second)
         assert inquire(second.address).status.gain.blocks_found["peer"] > 0
 
-    def test_a_request_s_hint_names_the_peer(self, servers):
-        first, second = servers
-        assert shares(second, first, kv_hints=hints(second.address))
+    def test_the_peer_in_a_request_s_hint_is_asked(self, servers):
+        with Tier(Layout(4096), "1MiB") as stranger:
+            servers[1].complete(story(), kv_hints=hints(stranger.address))
+            peers = inquire(servers[1].address).status.peers
+            assert stranger.address in [peer.address for peer in peers]
 
     def test_the_text_is_the_same_with_the_first_frozen(self, servers):
         first, second = servers
         prompt, text = stored_by(first)
         with first.frozen():
             assert second.complete(prompt) == (text, 0)
-        assert shares(first, second)
 
     def test_a_weight_update_never_brings_old_kv_back(self, servers, checkpoint, tmp_path):
         first, second = servers

@@ -80,7 +80,9 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         atexit.unregister(self.close)
         with self.tier:
             if self._rank.is_writer and not self._entry.attach:
-                self.tier.evacuate()
+                moved = self.tier.evacuate()
+                if moved.listed:
+                    logger.info("PeerStorage %s", printable(str(moved)))
 
     def clear(self) -> None:
         self.tier.clear()
