@@ -5,12 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, process_model_config
 
 from tests.sglang.ranks import hashes, tiny_model
 from tests.support.waiting import wait_until
+from tiering.sglang.identity import describe
 
 KEYS = hashes(8)
 LONG_ROPE = {
@@ -71,6 +73,29 @@ def test_the_context_length_counts_with_long_rope(rank, tmp_path):
     holder = rank(model=model, context_length=512)
     reader = rank({"peers": holder.tier.address}, model, context_length=2048)
     assert "compute.context_length" in refusal(holder, reader)
+
+
+def test_drafts_scales_adapters_and_media_settings_count(rank, tmp_path):
+    """No CPU server can have these, so they are set after the rank is built."""
+    server = rank(model=with_weights(tmp_path / "target", 1.0), load_format="auto")
+    process_model_config().is_multimodal = True
+    for scale in "12":
+        (tmp_path / scale).write_text(scale)
+
+    def layout(**flags):
+        get_context().override("test", **flags)
+        return describe(server.storage._config, server.pool, 8192, None)
+
+    layout(speculative_algorithm="EAGLE", enable_lora=True)
+    drafts = [str(with_weights(tmp_path / f"draft {value}", value)) for value in (2.0, 3.0)]
+    for flag, values, field in [
+        ("speculative_draft_model_path", drafts, "draft.checkpoint"),
+        ("quantization_param_path", [tmp_path / "1", tmp_path / "2"], "compute.kv_scales"),
+        ("lora_target_modules", [{"q_proj"}, {"k_proj"}], "lora.lora_target_modules"),
+        ("mm_process_config", [{"fps": 1}, {"fps": 2}], "multimodal.mm_process_config"),
+    ]:
+        one, other = (layout(**{flag: value}) for value in values)
+        assert field in one.differences(other)
 
 
 def test_servers_launched_with_different_weight_versions_share_nothing(rank):
@@ -139,6 +164,6 @@ def test_a_trainer_may_flush_first_if_no_request_runs_until_it_ends(rank, runs_m
     fail_in(WeightUpdater.begin_weight_update)
     set_version(weights, "v2")
     if runs_meanwhile:
-        assert server.store(KEYS, "half updated") == [False] * 8
+        fail_in(Scheduler.run_batch, None)
     fail_in(WeightUpdater.end_weight_update)
     assert server.store(KEYS, "new") == [not runs_meanwhile] * 8

@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from kvpeer.lab.bench.tiers import Throttle
-from tests.sglang.ranks import hashes, hinting, info
+from tests.sglang.ranks import hashes, hinting, info, tiny_model
 from tests.support.command import serving
 from tests.support.waiting import wait_until
 from tiering import Reason
@@ -171,3 +171,8 @@ def test_a_bad_configuration_is_refused_with_its_cause(rank, entry, options, mes
 def test_a_hybrid_model_s_second_pool_is_refused(rank):
     with pytest.raises(ValueError, match="also has a 'swa' pool"):
         rank().storage.register_mem_host_pool_v2(rank().pool, "swa")
+
+
+def test_a_pool_whose_keys_and_values_lie_apart_is_refused(rank, tmp_path):
+    with pytest.raises(ValueError, match="cannot copy the pages of SGLang's AsymmetricMHA"):
+        rank(model=tiny_model(tmp_path / "uneven", v_head_dim=16))

@@ -46,7 +46,7 @@ def _copy(target: Memory, to: Sequence[int], source: Memory, origins: Sequence[i
 def _view(pool: HostKVCache, page_bytes: int) -> Memory:
     """Indexed by page, piece and byte. The pool itself says where its first two pages lie."""
     refusal = ValueError(
-        f"kvpeer cannot copy the pages of a {type(pool).__name__} with layout {pool.layout!r}: "
+        f"kvpeer cannot copy the pages of SGLang's {type(pool).__name__} ({pool.layout}): "
         "it needs ordinary attention or MLA, with all of its KV in one buffer"
     )
     buffer = getattr(pool, "kv_buffer", None)

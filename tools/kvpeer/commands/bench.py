@@ -28,6 +28,7 @@ class Section(StrEnum):
     SCALE = "scale"
     HOST = "host"
     VLLM = "vllm"
+    SGLANG = "sglang"
     MODEL = "model"
     CHAT = "chat"
 
@@ -46,7 +47,12 @@ class Contestant(StrEnum):
 
 
 _MODULES = {Section.VLLM: "engine", Section.MODEL: "first_token"}
-_NEEDS = {Section.VLLM: "vllm", Section.MODEL: "transformers", Section.CHAT: "vllm"}
+_NEEDS = {
+    Section.VLLM: "vllm",
+    Section.SGLANG: "sglang",
+    Section.MODEL: "transformers",
+    Section.CHAT: "vllm",
+}
 _ON_REQUEST = {Section.CHAT}  # Each of their servers takes a minute or more to start.
 
 

@@ -171,4 +171,6 @@ def _device_pool(is_mla: bool) -> Any:
     if is_mla:
         return MLATokenToKVPool(kv_lora_rank=model.head_dim, qk_rope_head_dim=8, **common)
     heads = model.get_num_kv_heads(parallel.attn_tp_size)
-    return MHATokenToKVPool(head_num=heads, head_dim=model.head_dim, **common)
+    return MHATokenToKVPool(
+        head_num=heads, head_dim=model.head_dim, v_head_dim=model.v_head_dim, **common
+    )
