@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -89,6 +90,7 @@ class Server:
         for name, value in CPU_FLAGS.items():
             flags += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
         self._log.touch()
+        self._leftovers = set()  # Files in /dev/shm that SGLang does not remove.
         self._process = psutil.Process(launcher.start(flags, folder))
 
     def wait_until_ready(self):
@@ -97,6 +99,8 @@ class Server:
             return "ready to roll" in self.log()
 
         wait_until(is_ready, START_LIMIT_S)
+        mapped = (each.path for child in self._process.children() for each in child.memory_maps())
+        self._leftovers = {Path(path) for path in mapped if "/sglang_loads_" in path}
 
     def is_running(self):
         return self._process.status() != psutil.STATUS_ZOMBIE
@@ -143,3 +147,5 @@ class Server:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         wait_until(lambda: not self.is_running())
+        for path in self._leftovers:
+            path.unlink(missing_ok=True)
