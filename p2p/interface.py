@@ -31,7 +31,7 @@ from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
 from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
 from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
-from p2p.discovery import Discovery, open_discovery
+from p2p.discovery import Discovery, is_directory, open_discovery
 from p2p.discovery.contract import Selective
 from p2p.discovery.replicas import finding_replicas
 from p2p.driver import Driver
@@ -47,6 +47,6 @@ __all__ = [
     "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
     "Promise", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble", "Unpin", "Workers",
-    "abridged", "completed", "digest", "finding_replicas", "logger", "objection_to",
-    "open_discovery", "pick", "printable", "sums_of", "table",
+    "abridged", "completed", "digest", "finding_replicas", "is_directory", "logger",
+    "objection_to", "open_discovery", "pick", "printable", "sums_of", "table",
 ]  # fmt: skip

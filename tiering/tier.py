@@ -210,14 +210,20 @@ class Tier:
         return self._while_open(partial(self._service.ask, self._owner.status)).wait()()
 
     def clear(self) -> None:
-        """Cancel every load and offer and forget every block. No peer writes here afterwards."""
+        """Cancel every load and offer and forget every block. No peer writes here afterwards.
+
+        Raises `OSError` if a disk could not be erased, so that a restart would find its blocks.
+        """
         refuse_to_wait(self._driver.is_current_thread, "clear it")
+        if disk := self._while_open(lambda: self._storage.disk):
+            disk.clear()  # A large one takes seconds, which the driver cannot spare.
         done = self._while_open(partial(self._service.reset, self._storage.clear))
         try:
             done.wait(RESET_TIMEOUT_S)
         except TimeoutError:
             self._storage.clear()  # What is still pinned or in quarantine stays so.
-        self._storage.flush(RESET_TIMEOUT_S)
+        if disk and not self._storage.flush(RESET_TIMEOUT_S):
+            raise OSError(f"cannot erase the disk at {disk.folder}: {disk.trouble or 'it is slow'}")
 
     def evacuate(self, timeout_s: float | None = None) -> Moved:
         """Before closing, give the blocks that only this tier holds to its `peers`."""

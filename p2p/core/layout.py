@@ -53,6 +53,13 @@ class Layout:
             pairs["fingerprint"] = (self.fingerprint, other.fingerprint)
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
+    def strict_differences(self, other: "Layout") -> dict[str, tuple[object, object]]:
+        """For blocks that will be passed on as ours, so an empty fingerprint matches no other."""
+        differences = self.differences(other)
+        if self.fingerprint != other.fingerprint:
+            differences["fingerprint"] = (self.fingerprint, other.fingerprint)
+        return differences
+
 
 def table(entries: Mapping[str, object]) -> str:
     """Many values as one field: a JSON object, with digests for what does not fit."""

@@ -249,7 +249,7 @@ class AdminReply(Message, tag="admin_reply"):
     fetched: Number = 0
     room: Number = 0  # Unused slots.
     busy: bool = False  # It has loads to run or to serve, which come first.
-    again: bool = False  # It is starting afresh with the fill's layout, so ask again.
+    again: bool = False  # It is taking on the fill's layout, or has dropped the list: start again.
 
     def cause(self, node: str) -> Cause:
         reason = _FAILURES.get(self.reason, Reason.TRANSFER_FAILED)

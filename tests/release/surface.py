@@ -32,6 +32,7 @@ class Surface:
                 parts = file.relative_to(source.parent).with_suffix("").parts
                 module = ".".join(parts).removesuffix(".__init__")
                 is_wanted = module.startswith("tiering.vllm") == in_vllm
+                is_wanted &= not module.startswith("tiering.sglang")
                 if is_wanted and re.search(r"^__all__\b", file.read_text(), re.MULTILINE):
                     exports[module] = importlib.import_module(module).__all__
         return sorted(

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -110,6 +111,17 @@ def test_clearing_a_tier_clears_its_disk_for_good(node, folder):
     tier.close()
     tier = node(8, **on(folder))
     assert (load(tier, A).usable, load(tier, B).usable) == (0, 8)
+
+
+def test_a_clear_that_cannot_erase_the_disk_says_so_and_erases_it_later(node, folder, monkeypatch):
+    tier = node(8, **on(folder))
+    store(tier, A)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "ftruncate", Mock(side_effect=OSError(errno.EIO, "broken")))
+        with pytest.raises(OSError, match=r"cannot erase the disk at .*: broken"):
+            tier.clear()
+    tier.close()
+    assert load(node(8, **on(folder)), A).usable == 0
 
 
 def test_the_first_format_still_opens(node, folder):

@@ -126,6 +126,14 @@ def test_a_blank_node_takes_on_the_layout_of_the_first_blocks_that_it_is_sent(no
         assert load(restarted.tier, A).from_disk == 8
 
 
+def test_a_node_that_waits_for_an_engine_takes_no_model_from_an_evacuation(node, port):
+    with Keeper(1 << 20, None, peers=[f"127.0.0.1:{port}"]) as waiting:
+        leaver = node(8, listen=f"127.0.0.1:{port}", peers=[waiting.tier.address])
+        put(leaver, A)
+        assert "from its first engine" in leaver.evacuate().detail
+        assert waiting.settle(newer := Layout(64, "newer")).layout is newer
+
+
 def test_with_no_secret_only_a_peer_may_evacuate_to_a_node(node, tmp_path):
     (secret := tmp_path / "secret").write_text("shared")
     for settings, copied in [({}, 0), ({"secret_file": secret}, 8)]:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ from tests.support.handoff import BlockSide, prompt
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout
+from tiering.moving import mover
+from tiering.store.disk import Disk
 
 A, B, C = (prompt(name) for name in ("a", "bb", "ccc"))
 
@@ -53,6 +56,23 @@ def test_a_fleet_warms_a_new_member_with_its_best_blocks_and_then_with_the_rest(
     assert [intact(new, keys) for keys in (A, B, C)] == [0, 3, 8]
     assert counts(fleet, new.address) == (0, 24, 13, 11)
     assert [intact(new, keys) for keys in (A, B, C)] == [8, 8, 8]
+
+
+def test_a_list_that_its_node_has_dropped_is_read_again(node, monkeypatch):
+    monkeypatch.setattr(mover, "PIECE_BLOCKS", 5)
+    old = filled(node(16), A, B)
+    pages = mover.Mover(node(1)._service, LAYOUT, None).pages(old.address)
+    first = next(pages)
+    old._desk._listings.clear()
+    assert [entry.key for page in [first, *pages] for entry in page.entries] == [*B, *A]
+
+
+def test_a_snapshot_that_is_replaced_while_it_is_read_keeps_its_own_blocks(tmp_path):
+    _, blocks = make_snapshot(tmp_path / "dump")
+    snapshot = Snapshot(tmp_path / "dump")
+    make_snapshot(tmp_path / "newer", seed=1)
+    (tmp_path / "newer").replace(tmp_path / "dump")
+    assert (list(snapshot.blocks()) == blocks).all()
 
 
 def test_an_old_node_is_emptied_into_its_fleet_as_far_as_that_has_room(node):
@@ -95,6 +115,8 @@ def test_a_copy_that_fails_says_why_and_replaces_no_file(node, tmp_path):
     tier, other = filled(node(8), A), node(8, Layout(BLOCK_BYTES, fields={"model": "b"}))
     status, problem = run("copy", tier.address, other.address)
     assert (status, "model is 'b' there and 'a' here" in problem) == (1, True)
+    vague = node(8, Layout(BLOCK_BYTES))  # It would pass the blocks on to any model.
+    assert "fingerprint is '' there" in run("copy", tier.address, vague.address)[1]
     (out := tmp_path / "dump").write_text("precious")
     status, problem = run("copy", f"{tier.address},127.0.0.1:1", out)
     assert (status, problem.startswith("unreachable"), out.read_text()) == (1, True, "precious")
@@ -137,6 +159,25 @@ def test_evicting_a_prompt_takes_all_that_extends_it_from_every_member_and_disk(
     assert A[3] not in (tmp_path / "disk" / "kvpeer-records").read_bytes()
     assert run("evict", heads.address, "--all")[1]["evicted"] == 10
     assert not (tmp_path / "disk" / "kvpeer-blocks").read_bytes().strip(b"\0")
+
+
+def test_a_load_that_is_reading_the_disk_does_not_undo_an_evict(node, tmp_path, monkeypatch):
+    def paused(disk, *arguments):
+        is_good = read(disk, *arguments)
+        has_read.set()
+        return goes_on.wait() and is_good
+
+    read, has_read, goes_on = Disk.read, threading.Event(), threading.Event()
+    disk = {"disk": tmp_path, "disk_capacity": "1MiB"}
+    filled(node(8, **disk), A).close()
+    monkeypatch.setattr(Disk, "read", paused)
+    tier = node(8, stall_timeout_s=60, **disk)
+    with tier.load(A) as loading:
+        has_read.wait()
+        assert run("evict", tier.address, "--all")[1]["evicted"] == 8
+        goes_on.set()
+        assert loading.wait_until_retired(60)
+    assert tier._storage.keys() == []
 
 
 def test_evicting_by_age_spares_the_head_of_a_prompt_that_is_in_use(node, tmp_path):

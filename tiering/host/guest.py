@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from p2p.interface import MAX_KEYS
+from p2p.interface import MAX_KEYS, logger
 from tiering.handoff import Offer
 from tiering.host import messages as m
 from tiering.load import Load
@@ -77,7 +77,7 @@ class Guest:
             case m.Clear():
                 self.stop_work()
                 if self._is_alone():  # One engine does not wipe what its neighbours use.
-                    tier.clear()
+                    self._clear()
         return None
 
     def stop_work(self) -> None:
@@ -93,6 +93,12 @@ class Guest:
         self.stop_work()
         while self._held:
             self._release(self._held.popitem()[1])
+
+    def _clear(self) -> None:
+        try:
+            self._tier.clear()
+        except OSError as error:  # The disk's fault, and not the engine's.
+            logger.error("%s", error)
 
     def _start_load(self, request: m.StartLoad) -> None:
         tier, keys, handle = self._tier, request.keys, request.handle

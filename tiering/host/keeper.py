@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from p2p import Layout, Reason, Settings, Status
-from p2p.interface import AdminReply, logger, printable
+from p2p.interface import AdminReply, Fill, logger, printable
 from tiering.moving.desk import refusal
 from tiering.parts import Parts
 from tiering.store.disk_files import DiskFiles, stored_layout
@@ -27,7 +27,7 @@ class SharedTier(Tier):
         self,
         layout: Layout,
         capacity: int,
-        on_fill: Callable[[Layout], AdminReply] | None = None,
+        on_fill: Callable[[Fill], AdminReply] | None = None,
         **settings: Any,
     ) -> None:
         self.fd = os.memfd_create("kvpeer-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -131,8 +131,11 @@ class Keeper:
             self.tier = self._open(None)
             raise
 
-    def _on_fill(self, layout: Layout) -> AdminReply:
-        problem, self._problem = self._problem, ""
+    def _on_fill(self, request: Fill) -> AdminReply:
+        if request.evacuation and self._blank is NO_MODEL:
+            # While a fleet changes its model, the nodes that leave have the old one.
+            return refusal(Reason.INCOMPATIBLE, "it takes its model from its first engine")
+        layout, problem, self._problem = request.layout, self._problem, ""
         try:
             self._require_room(layout)
         except ValueError as error:

@@ -22,8 +22,8 @@ from p2p.interface import (
 from tiering.service import Service
 
 THREADS = 4  # So that a long list or a slow source holds up no other request.
-MAX_LISTINGS = 4  # Each takes about 70 bytes a block.
-LISTING_S = 60.0  # How long one is kept after its last page. Reading a page takes far less.
+MAX_LISTINGS = 8  # For nodes that warm at once. Each takes about 70 bytes a block.
+LISTING_S = 60.0  # How long one is kept after a page. A slower reader starts again.
 BUSY_S = 1.0  # A node that moved blocks for an engine this lately probably will again.
 
 
@@ -84,7 +84,7 @@ class Desk:
     def _list(self, request: ListBlocks) -> AdminReply:
         listed = self._listings.pop(request.listing, None)
         if listed is None and request.start:
-            return refusal(Reason.OVERLOADED, "it has dropped this list for newer ones")
+            return AdminReply("", Reason.OVERLOADED, "it has dropped this list", again=True)
         listed = self._holder.ranked() if listed is None else listed
         if (stop := request.start + request.count) < len(listed):
             self._listings[request.listing] = listed

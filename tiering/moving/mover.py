@@ -100,18 +100,23 @@ class Mover:
         return self._wait(self._begin(peer, request, timeout_s), timeout_s)
 
     def pages(self, peer: str) -> Iterator[Page]:
-        """Raises `PeerError`."""
-        request = ListBlocks("", uuid.uuid4().hex, 0, self.piece_blocks)
+        """Raises `PeerError`. If the peer drops a list that is read slowly, it makes another."""
+        listing, start, seen_before = uuid.uuid4().hex, 0, -1
+        seen: set[bytes] = set()
         while True:
-            reply = self.ask(
-                peer, request, self._settings.peer_timeout_s if request.start else LIST_S
-            )
-            if isinstance(reply, Cause) or reply.reason:
-                cause = reply if isinstance(reply, Cause) else reply.cause(peer)
-                raise PeerError(*cause)
-            yield Page(peer, reply.entries, reply.total, reply.busy)
-            request = ListBlocks("", request.listing, request.start + request.count, request.count)
-            if request.start >= reply.total or not reply.entries:
+            request = ListBlocks("", listing, start, self.piece_blocks)
+            reply = self.ask(peer, request, self._settings.peer_timeout_s if start else LIST_S)
+            if isinstance(reply, Cause):
+                raise PeerError(*reply)
+            if reply.again and len(seen) > seen_before:
+                start, seen_before = 0, len(seen)
+                continue
+            if reply.reason:
+                raise PeerError(*reply.cause(peer))
+            entries = [entry for entry in reply.entries if entry.key not in seen]
+            seen.update(entry.key for entry in entries)
+            yield Page(peer, entries, reply.total, reply.busy)
+            if (start := start + self.piece_blocks) >= reply.total or not reply.entries:
                 return
 
     def meet(self, members: Sequence[str], patience_s: float) -> Receivers:

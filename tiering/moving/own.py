@@ -15,6 +15,7 @@ from tiering.results import LoadResult
 from tiering.service import RESET_TIMEOUT_S, Service
 from tiering.store.owner import OwnPoolOwner
 from tiering.store.ranking import with_all_that_extends
+from tiering.store.shelf import turns
 from tiering.store.storage import Storage
 
 # A copy to the disk passes through this share of the pool, whose own blocks are on the disk too.
@@ -29,7 +30,7 @@ class OwnBlocks:
         self._service, self._owner, self._storage, self._layout = service, owner, storage, layout
         self._pool, self._disk = storage.pool, storage.disk
         # A node that has no model yet answers fills itself, until it returns None.
-        self.take_on: Callable[[Layout], AdminReply | None] = lambda layout: None
+        self.take_on: Callable[[Fill], AdminReply | None] = lambda request: None
 
     def ranked(self) -> list[Entry]:
         return self._storage.ranked()
@@ -53,9 +54,9 @@ class OwnBlocks:
             pool.release(lease)
 
     def fill(self, request: Fill) -> AdminReply:
-        if reply := self.take_on(request.layout):
+        if reply := self.take_on(request):
             return reply
-        if differences := self._layout.differences(request.layout):
+        if differences := self._layout.strict_differences(request.layout):
             said = (f"{n} is {a!r} there and {b!r} here" for n, (a, b) in differences.items())
             return refusal(Reason.INCOMPATIBLE, "; ".join(said))
         reply, entries = AdminReply(""), request.entries
@@ -76,12 +77,20 @@ class OwnBlocks:
                 keys = keys + [entry.key for entry in listed if entry.used_at < before]
             chosen = set(with_all_that_extends(keys, listed))
             listed = [entry for entry in listed if entry.key in chosen]
-        storage.forget([entry.key for entry in reversed(listed)])
+        keys = [entry.key for entry in reversed(listed)]
+        storage.forget(keys)
+        self._stop_arrivals([*keys, *request.keys])
+        storage.forget(keys)  # Some may have arrived meanwhile.
         reply = AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
         if not storage.flush(FLUSH_S):
             reply.reason = Reason.TRANSFER_FAILED
             reply.detail = "its disk is failing, so the blocks may be back after a restart"
         return reply
+
+    def _stop_arrivals(self, keys: list[bytes]) -> None:
+        """A load that is reading them from the disk would store them again."""
+        for turn in turns(len(keys)):
+            self._service.ask(partial(self._owner.turn_away, keys[turn])).wait(RESET_TIMEOUT_S)
 
     def _room_on_disk(self) -> int:
         return self._disk.shelf.count().unused if self._disk and not self._disk.trouble else 0

@@ -8,6 +8,7 @@ from typing import Any, Self
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 
 from p2p import Layout, Settings
+from p2p.interface import is_directory
 from tiering.host.attached import attach, refuse_node_settings
 from tiering.parts import Parts
 from tiering.sglang.ranks import Rank
@@ -55,7 +56,7 @@ class Entry:
             return Tier(layout, self.capacity, **self.settings)
 
         settings, capacity, parts = dict(self.settings), self.capacity, Parts()
-        if not _is_directory(settings.get("peers", ())):
+        if not is_directory(Settings.parse(settings).peers):
             if not Address.parse(settings["listen"], default_port=0).port:
                 raise ValueError("bad setting 'listen': several ranks need a port other than 0")
             parts = Parts(discovery=rank.open_discovery)
@@ -68,11 +69,6 @@ class Entry:
         elif "disk" in settings:
             settings["disk"] = str(Path(settings["disk"]) / f"rank-{rank.index}")
         return Tier(layout, capacity, parts=parts, **settings)
-
-
-def _is_directory(peers: object) -> bool:
-    url = str(peers[0] if isinstance(peers, list | tuple) and peers else peers).strip().lower()
-    return "://" in url and not url.startswith("dns://")
 
 
 def _take_text(entry: dict[str, Any], name: str) -> str | None:

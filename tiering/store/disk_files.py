@@ -1,4 +1,4 @@
-"""The files in a disk's folder. docs/keeping.md describes the format.
+"""The files in a disk's folder. docs/wire.md describes the format.
 
 Nothing here depends on the order in which writes reach the device. A record that is torn fails its
 own check, and a block that is torn, or has been replaced, fails the sum in its record.
@@ -94,7 +94,8 @@ class DiskFiles:
                 cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
                 raise ValueError(f"cannot use {folder} as a disk: {cause}") from None
             stored = stored_layout(folder)
-            if stored and (said := _differences(layout, stored)):
+            if stored and (differences := layout.strict_differences(stored).items()):
+                said = "; ".join(f"{n} is {a!r} here and {b!r} there" for n, (a, b) in differences)
                 raise ValueError(
                     f"{folder} holds another model's blocks: {printable(said, 2000)}. "
                     "Give this model a folder of its own, or delete that one's files"
@@ -188,16 +189,6 @@ class DiskFiles:
 
     def _create(self, name: str) -> int:
         return os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=self._lock)
-
-
-def _differences(ours: Layout, stored: Layout) -> str:
-    """Unlike a peer's, a stored fingerprint that is empty matches only another."""
-    differences = ours.differences(stored)
-    if ours.fingerprint != stored.fingerprint:
-        differences["fingerprint"] = (ours.fingerprint, stored.fingerprint)
-    return "; ".join(
-        f"{name} is {a!r} here and {b!r} there" for name, (a, b) in differences.items()
-    )
 
 
 def _record(entry: Entry, slot: int, sum: int) -> bytes:

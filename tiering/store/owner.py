@@ -8,6 +8,7 @@ from functools import partial
 from p2p import Reason, Status
 from p2p.interface import (
     CANCELLED,
+    MISS,
     NO_ROOM,
     TURN_KEYS,
     Cause,
@@ -78,6 +79,11 @@ class OwnPoolOwner:
         by_key = dict(zip(keys, entries, strict=True))
         store = ValuedStore(self._pool, self._incoming, by_key, spares_newer)
         return self._loader.new_job(request, store)
+
+    def turn_away(self, keys: list[bytes]) -> None:
+        """End the transfers that are bringing any of these."""
+        for transfer in dict.fromkeys(filter(None, map(self._incoming.get, keys))):
+            transfer.cancel(MISS)
 
     def close(self) -> None:
         """Once the driver has stopped."""

@@ -230,6 +230,8 @@ class Shelf:
         self.on_evicted(keys)
         for glimpse in self._glimpses:
             glimpse.intact.clear()
+        if not any(pinned or taken for pinned, taken in list(self._holdings.values())):
+            self._never_used = 0  # So that no slot needs to be visited.
         self._recover(was_interrupted=True)
 
     @_atomic

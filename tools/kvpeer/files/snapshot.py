@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import struct
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -46,8 +47,10 @@ class Snapshot:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            path.open("rb").close()  # Names the cause better than safetensors does.
-            self._file = cast(Any, safe_open(path, framework="numpy"))
+            # It is opened once, since a newer dump may take its name while it is being read.
+            self._raw = raw = path.open("rb")
+            weakref.finalize(self, raw.close)
+            self._file = cast(Any, safe_open(f"/proc/self/fd/{raw.fileno()}", framework="numpy"))
             num_keys, key_bytes = self._shape("keys")
             num_blocks, block_bytes = self._shape("blocks")
             if num_keys != num_blocks:
@@ -60,9 +63,8 @@ class Snapshot:
                 num_blocks,
                 metadata.get("format_version") == DUMP_VERSION,
             )
-            with path.open("rb") as file:
-                self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                self._data_at = file.tell()
+            self._header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+            self._data_at = raw.tell()
             if self.is_dump:
                 self._check_dump(key_bytes)
         except SafetensorError as error:
@@ -80,7 +82,7 @@ class Snapshot:
     def entries(self) -> Iterator[Entry]:
         """In format 1 each block follows the last, and all were used when the file was written."""
         if not self.is_dump:
-            parent, used_at = None, max(self.path.stat().st_mtime_ns // 1000, 0)
+            parent, used_at = None, max(os.fstat(self._raw.fileno()).st_mtime_ns // 1000, 0)
             for key in self._rows("keys"):
                 yield Entry(key, parent, used_at)
                 parent = key
@@ -107,14 +109,13 @@ class Snapshot:
         tensor = self._header[name]
         count, width = tensor["shape"][0], tensor["shape"][1] * _ITEM_BYTES[tensor["dtype"]]
         step = max(1, min(_PIECE_ROWS, _PIECE_BYTES // width))
+        at = self._data_at + tensor["data_offsets"][0]
         try:
-            with self.path.open("rb") as file:
-                file.seek(self._data_at + tensor["data_offsets"][0])
-                for start in range(0, count, step):
-                    piece = np.empty((min(step, count - start), width), np.uint8)
-                    if file.readinto(piece.data) < piece.size:
-                        raise BadInput(f"{self.path}: it has shrunk since it was opened")
-                    yield piece
+            for start in range(0, count, step):
+                piece = np.empty((min(step, count - start), width), np.uint8)
+                if os.preadv(self._raw.fileno(), [piece.data], at + start * width) < piece.size:
+                    raise BadInput(f"{self.path}: it has shrunk since it was opened")
+                yield piece
         except OSError as error:
             raise BadInput(f"{self.path}: {cause(error)}") from None
 

@@ -133,7 +133,8 @@ class Copy:
                 own = pages.setdefault(page.source, Page(page.source, [], 0, page.is_busy))
                 own.entries.append(entry)
             yield from pages.values()
-        self._total = count  # Now that those held twice are known.
+        if not self._errors:
+            self._total = count  # Now that those held twice are known.
 
     def _entries(self, pages: Iterator[Page]) -> Iterator[tuple[Entry, Page]]:
         try:
