@@ -108,14 +108,14 @@ class Driver(ABC):
         context.clock.now, self._step_at = now, now
         context.awake.now = max(context.awake.now, now - self._paused_s)
         self._apply_effects()  # Only a bug leaves any.
-        self._take_turn(partial(_run_next, self._calls))
+        self._run_queue(self._calls)
         if not self._arrivals:
             self._read_inbox()
-        self._take_turn(partial(_run_next, self._arrivals))
+        self._run_queue(self._arrivals)
         context.is_behind = bool(self._arrivals)
         self._take_turn(context.clock.fire_next)
         self._take_turn(context.awake.fire_next)
-        self._take_turn(partial(_run_next, context.chores))
+        self._run_queue(context.chores)
         if not (self._calls or self._arrivals or context.chores):
             wait_s = min(context.clock.wait_s, context.awake.wait_s)
             self._step_at = now + max(wait_s, SHORTEST_SLEEP_S) if wait_s > 0 else now
@@ -132,6 +132,10 @@ class Driver(ABC):
         self.transport.close()
         self.link.close()
         self._pool.release()  # Its owner may want to unmap it.
+
+    def _run_queue(self, actions: deque[Action]) -> None:
+        if actions:
+            self._take_turn(partial(_run_next, actions))
 
     def _take_turn(self, do_one: Callable[[], bool]) -> None:
         """One thing at a time, so that a bug in one loses none of the rest."""

@@ -13,11 +13,11 @@ TURN_KEYS = 8192
 T = TypeVar("T")
 
 
-def pick(items: Sequence[T], rising: Sequence[int]) -> list[T]:
+def pick(items: Sequence[T], rising: Sequence[int], shift: int = 0) -> list[T]:
     """The items at these places. They nearly always have no gaps, and then a slice will do."""
     if rising and rising[-1] - rising[0] == len(rising) - 1:
-        return list(items[rising[0] : rising[-1] + 1])
-    return [items[at] for at in rising]
+        return list(items[rising[0] + shift : rising[-1] + shift + 1])
+    return [items[at + shift] for at in rising]
 
 
 @dataclass(eq=False)

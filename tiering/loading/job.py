@@ -219,7 +219,9 @@ class Job:
         if self.request.claim and self._sources.is_stock(peer):
             return len(self._needs.keys)  # It serves a hand-off in one fetch.
         if len(search.holders) == 1 and search.is_over:
-            return TURN_KEYS
+            is_first = not (self.fetched or self._needs.waits or self.request.claim)
+            is_long = self._needs.left > 2 * plan.HEAD_START_KEYS
+            return plan.HEAD_START_KEYS if is_first and is_long else TURN_KEYS
         return plan.share_blocks(self._context, peer, self._needs.left, len(search.holders))
 
     def _fetch(self, peer: str, positions: list[int]) -> bool:

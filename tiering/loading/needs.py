@@ -44,8 +44,7 @@ class Needs:
 
     def parents(self, positions: list[int]) -> list[bytes | None]:
         is_first = not self.skipped + positions[0]
-        before = [self.skipped + at - 1 for at in positions[is_first:]]
-        return [*[None] * is_first, *pick(self._all_keys, before)]
+        return [*[None] * is_first, *pick(self._all_keys, positions[is_first:], self.skipped - 1)]
 
     def pin(self, positions: Sequence[int]) -> list[int]:
         """Take in those that are here now, and return the others."""

@@ -17,6 +17,8 @@ SHARE_S = 0.05
 FIRST_SHARE_BYTES = (
     2 << 20
 )  # Enough to show a holder's speed, and little to wait for if it is slow.
+# A lone holder gets this many first, and writes them while both sides prepare the rest.
+HEAD_START_KEYS = 1024
 SHARES_IN_FLIGHT = 2  # So that a holder has its next share before it has finished the last.
 
 Holders = Mapping[str, bytearray]

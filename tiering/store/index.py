@@ -164,14 +164,18 @@ class Index:
         self, keys: Sequence[bytes], parent: bytes | None, slots: Sequence[int], times: list[int]
     ) -> None:
         dicts, children, pins, last_used = self._dicts, self._children, self._pins, self._last_used
-        key_at, parent_of, count = self._key_at, self._parent_of, len(dicts)
         parent, above = self._adopt(parent)
         if above is not None:
             children[above] += 1
+        if len(keys) == 1:
+            self._parent_of[slots[0]], self._key_at[slots[0]] = parent, keys[0]
+        else:  # Numpy keeps the GIL for an array of objects.
+            chain, places = np.fromiter((parent, *keys), object), np.array(slots)
+            self._parent_of[places], self._key_at[places] = chain[:-1], chain[1:]
+        count = len(dicts)
         for key, slot, at in zip(keys, slots, times, strict=True):
-            parent_of[slot], key_at[slot], last_used[slot] = parent, key, at
-            children[slot] = pins[slot] = 1
-            dicts[hash(key) % count][parent := key] = slot
+            last_used[slot], children[slot], pins[slot] = at, 1, 1
+            dicts[hash(key) % count][key] = slot
         children[slots[-1]] = 0
         if self._orphans:
             for key, slot in zip(keys, slots, strict=True):

@@ -104,6 +104,8 @@ class Outbox:
             elif way is not None:
                 self._lose(way, Loss.REFUSED, answer.failure)
         self._read_reports()
+        if not (self._free_at or self._retry_at or self._connect_by):
+            return
         for peer in _expired(self._free_at):
             self._free(self._ways[peer])
         for peer in _expired(self._retry_at):

@@ -36,7 +36,9 @@ class Holder:
         self._tier = Tier(Layout(block_bytes), (slots or count) * block_bytes, parts=parts)
         keys = contents.keys_of(count)
         for number in contents.scattered(count):
-            self._tier.put([keys[number]], [contents.block_for(keys[number], block_bytes)])
+            with_parent = keys[max(number - 1, 0) : number + 1]  # They are one prompt.
+            block = contents.block_for(keys[number], block_bytes)
+            self._tier.put(with_parent, [block], len(with_parent) - 1)
 
     def address(self) -> str:
         return self._tier.address
