@@ -27,8 +27,8 @@ test: install
 test-slow: install
 	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --numprocesses 2 --dist worksteal -m "slow and not long"
 
-# Every chaos scenario on loopback, proof that they can fail, and a network partition (which needs root),
-# with the other tests that are long by nature.
+# The chaos scenarios on loopback, proof that they can fail, and a network partition (which needs root).
+# One that has a form for each data path runs over TCP here, and over CMA in test-long.
 test-chaos: install
 	$(BIN)/pytest tests/chaos -m "slow and not long"
 

@@ -7,7 +7,7 @@ clocks. `import-linter` keeps `tiering` out of everything else. These names are 
 
 from p2p.checksums import UNKNOWN, completed, sums_of
 from p2p.core.admin import Caller
-from p2p.core.clock import Timer
+from p2p.core.clock import UNSET, Timer
 from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 from p2p.core.health import Meter, Peer, Trouble
 from p2p.core.layout import TABLE_SUFFIX, abridged, digest, table
@@ -43,7 +43,8 @@ from p2p.workers import Workers
 __all__ = [
     "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ENTRIES", "MAX_ID_CHARS",
     "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "NO_ROOM", "TABLE_SUFFIX", "TURN_KEYS",
-    "UNKNOWN", "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
+    "UNKNOWN", "UNSET",
+    "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
     "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
     "Promise", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble", "Unpin", "Workers",

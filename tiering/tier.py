@@ -260,7 +260,13 @@ class Tier:
         now, claim = self._driver.now(), remote._claim() if remote else None
         must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
         request = LoadRequest(
-            tuple(keys), now, timeout_s, self._tokens_per_key(keys), hints, claim, skip_missing
+            tuple(keys),
+            now,
+            timeout_s,
+            self._tokens_per_key(keys),
+            tuple(hints),
+            claim,
+            skip_missing,
         )
         job, lease = self._owner.new_job(request)
         load = Load(EmbeddedLoad(self._driver, job, self._pool, lease))  # So it is never ownerless.

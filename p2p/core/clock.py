@@ -21,6 +21,15 @@ class Clock:
         """How long until the next deadline."""
         return self._entries[0][0] - self.now if self._entries else math.inf
 
+    def reset(self, timer: "Timer", at: float, action: Action) -> "Timer":
+        """Set a timer that may still be `UNSET`, and return it or the one made in its place."""
+        if timer is UNSET:
+            if at == math.inf:
+                return UNSET
+            timer = Timer(self)
+        timer.set(at, action)
+        return timer
+
     def fire_next(self) -> bool:
         """Act on the earliest deadline, if it has passed."""
         if self.wait_s > 0:
@@ -61,3 +70,7 @@ class Timer:
         if self._entry:
             self._clock._entries.remove(self._entry)
             self._entry = None
+
+
+# In place of a timer that is seldom needed. Thousands of them would lengthen each collection.
+UNSET = Timer(Clock())

@@ -48,7 +48,7 @@ class FetchListener(Protocol):
         """The other slots can be reused."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Fetch:
     """Bring distinct `keys` from one peer into `slots`, in order, up to the first miss."""
 

@@ -47,6 +47,7 @@ def test_bad_flags_name_their_cause(flags, cause):
     assert cause in run.stderr
 
 
+@pytest.mark.slow
 def test_the_table_gives_a_verdict_for_each_scenario():
     run = kvpeer("chaos", "--scenario", "client-resets", "--scenario", "corrupt/flipped-bit/tcp")
     assert run.returncode == 0, run.stderr
@@ -75,14 +76,18 @@ def test_what_needs_namespaces_is_refused_or_left_out_by_name_without_iproute2(m
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "needs_hosts",
-    [False, pytest.param(True, marks=pytest.mark.long)],
-    ids=["loopback", "namespaces"],
+    "group",
+    ["loopback", *(pytest.param(name, marks=pytest.mark.long) for name in ("cma", "namespaces"))],
 )
-def test_every_scenario_passes(request, needs_hosts):
-    if needs_hosts:
+def test_every_scenario_passes(request, group):
+    def group_of(scenario):
+        if scenario.needs_hosts:
+            return "namespaces"
+        return "cma" if scenario.name.endswith("/cma") else "loopback"
+
+    if group == "namespaces":
         request.getfixturevalue("namespaces")
-    flags = [f"--scenario={s.name}" for s in SCENARIOS if s.needs_hosts == needs_hosts]
+    flags = [f"--scenario={s.name}" for s in SCENARIOS if group_of(s) == group]
     run = subprocess.run([*KVPEER, "chaos", "--json", *flags], stdout=subprocess.PIPE, text=True)
     reports = json.loads(run.stdout)["scenarios"]
     assert [report for report in reports if not report["passed"]] == []

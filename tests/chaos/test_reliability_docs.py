@@ -12,6 +12,7 @@ PAGE = (DOCS / "reliability.md").read_text()
 
 
 @pytest.mark.parametrize("example", examples("reliability.md"), ids=["faults", "conformance"])
+@pytest.mark.slow
 def test_the_examples_pass_their_own_assertions(example, monkeypatch):
     monkeypatch.setattr(Tier, "__init__", partialmethod(Tier.__init__, stall_timeout_s=60))
     assert "assert " in example

@@ -115,6 +115,7 @@ def _fields(path, value):
             yield from _fields(f"{path}.{name}", inner)
 
 
+@pytest.mark.long
 def test_a_prompt_cache_shares_its_kv(pair, tmp_path):
     config = transformers.LlamaConfig(
         vocab_size=256, hidden_size=64, intermediate_size=64, num_hidden_layers=2, head_dim=4

@@ -81,6 +81,7 @@ def test_a_section_reports_its_contestants(section, contestants):
     assert contestants <= {row["contestant"] for row in json.loads(done.stdout)["rows"]}
 
 
+@pytest.mark.long
 def test_a_link_is_measured_without_the_peers_keys(tmp_path):
     make_snapshot(tmp_path / "kv.safetensors")
     with serving("--listen", "127.0.0.1:0", "--load", tmp_path / "kv.safetensors") as server:

@@ -43,6 +43,7 @@ def test_a_killed_engines_successor_finds_its_blocks(tmp_path):
     assert rows == {"recompute": (0, "-", "yes"), "after a restart": (240, "complete", "yes")}
 
 
+@pytest.mark.long
 def test_a_model_that_cannot_be_downloaded_points_to_the_built_in_one(tmp_path):
     done = kvpeer("demo", env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})
     assert done.returncode == 1

@@ -16,7 +16,7 @@ from enum import Enum, auto
 from itertools import compress
 
 from p2p import Reason
-from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, Cause, Promise, Timer, pick
+from p2p.interface import CANCELLED, COMPLETE, TURN_KEYS, UNSET, Cause, Promise, Timer, pick
 from tiering.loading import plan
 from tiering.loading.needs import Needs
 from tiering.loading.policy import StopLoss
@@ -62,7 +62,7 @@ class Job:
         self._search: Search | None = None
         self._stop_loss: StopLoss | None = None
         self._deadline = Timer(self._context.clock)
-        self._patience, self._quiet = Timer(self._context.awake), Timer(self._context.awake)
+        self._patience = self._quiet = UNSET  # Most loads never need these.
         self._is_due = self._must_plan = False
         self._is_held = True  # Its caller still wants the blocks pinned.
 
@@ -85,7 +85,7 @@ class Job:
         if self.state is State.FETCHING and not (claim and self._sources.is_stock(claim.peer)):
             for transfer in list(self._needs.waits):
                 self._leave(transfer, CANCELLED)
-            self._replan()
+            self.replan()
 
     def let_go(self) -> None:
         self._is_held = False
@@ -113,7 +113,7 @@ class Job:
             self._is_due = True
             self._context.soon(self._advance)
 
-    def _replan(self) -> None:
+    def replan(self) -> None:
         self._must_plan = True
         self.wake()
 
@@ -147,9 +147,7 @@ class Job:
         self.state = State.FETCHING
         if self._search is None:
             self._needs.skip_leading()
-            self._search = Search(
-                self._sources, self._needs.keys, block_s, lambda: self.deadline_at, self._replan
-            )
+            self._search = Search(self._sources, self._needs.keys, block_s, self)
             self._start_search(self._search)
         if block_s:
             self._stop_loss = StopLoss(self._context, block_s)
@@ -191,7 +189,7 @@ class Job:
         transfer.leave(self, cause)
         if not transfer.is_released and (transfer.cause or not transfer.waiters):
             self._unreleased += 1
-            transfer.on_released.append(self._transfer_released)
+            transfer.on_released += (self._transfer_released,)
 
     # Planning
 
@@ -200,7 +198,7 @@ class Job:
         self._leave_quiet_transfers(search)
         has_unasked = True in self._needs.unasked
         if has_unasked and (self._start_a_share(search) or self._join_others(search)):
-            self._replan()  # One share is a turn's work.
+            self.replan()  # One share is a turn's work.
         elif not self._needs.waits:
             self._give_up_or_ask(search)
 
@@ -271,7 +269,7 @@ class Job:
                 self._leave(transfer, CANCELLED)
             else:
                 next_at = min(next_at, leave_at)
-        self._quiet.set(next_at, self._replan)
+        self._quiet = self._context.awake.reset(self._quiet, next_at, self.replan)
 
     def _wait_for(self, transfer: Transfer, positions: list[int], is_own: bool) -> None:
         transfer.waiters[self] = None
@@ -291,7 +289,7 @@ class Job:
             self._await_slots(plan.located(self._needs.unasked, search.holders))
         elif self.request.skip_missing and first >= 0:
             self._needs.unasked[:] = plan.located(self._needs.unasked, search.holders)
-            self._replan()
+            self.replan()
         else:
             self.end(search.failure)
 
@@ -327,7 +325,8 @@ class Job:
         if give_up_at <= self._context.awake.now:
             self.end(_TOO_SLOW)
         else:
-            self._patience.set(give_up_at, self._check_patience)
+            awake = self._context.awake
+            self._patience = awake.reset(self._patience, give_up_at, self._check_patience)
 
     def _time_out(self) -> None:
         waited = "for capacity" if self.state is State.QUEUED else "for its blocks"

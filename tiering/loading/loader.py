@@ -25,6 +25,7 @@ class Loader:
         self._sources, self._context = sources, sources.context
         self.release = release  # However a claim ends, this tells its producer.
         self.on_result: Callable[[LoadResult], None] = lambda result: None
+        self._on_end = self._ended  # Made once. Each object that a load has lengthens a collection.
         self._jobs: dict[Job, None] = {}
         self.tally = Tally(sources.policy)
         self.reasons: Counter[str] = Counter()
@@ -36,7 +37,7 @@ class Loader:
         return len(self._jobs)
 
     def new_job(self, request: LoadRequest, store: Store) -> Job:
-        return Job(self._sources, request, store, self._ended)
+        return Job(self._sources, request, store, self._on_end)
 
     def accept(self, job: Job, num_slots: int | None, queued: int = 0) -> bool:
         """Start its clock, or end it at once. `queued` of the jobs are not running yet."""

@@ -1,10 +1,11 @@
 """Finding who holds a load's blocks: the disk first, then the caller's hints, then the fleet."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 from p2p import Reason
-from p2p.interface import CANCELLED, MISS, TURN_KEYS, Cause, Fetch, Probe, Timer
+from p2p.interface import CANCELLED, MISS, TURN_KEYS, UNSET, Cause, Fetch, Probe
 from tiering.loading.sources import DISK, Sources
 
 # Shares of a stall timeout. Once one peer can serve the load's first block, the others get only
@@ -20,20 +21,22 @@ TRUE_HINT_SHARE = 0.9
 _ABSENT = (Reason.UNREACHABLE, Reason.STALLED, Reason.PEER_DOWN)
 
 
+class Searcher(Protocol):
+    deadline_at: float
+
+    def replan(self) -> None:
+        """There is news."""
+
+
 class Search:
-    """`on_change` is called after any news. Positions are those of `keys`."""
+    """Positions are those of `keys`."""
 
     def __init__(
-        self,
-        sources: Sources,
-        keys: Sequence[bytes],
-        block_s: float | None,
-        deadline_at: Callable[[], float],
-        on_change: Callable[[], None],
+        self, sources: Sources, keys: Sequence[bytes], block_s: float | None, load: Searcher
     ) -> None:
         self._sources, self._context, self._clock = sources, sources.context, sources.context.awake
         self._keys, self._block_s = keys, block_s
-        self._deadline_at, self._on_change = deadline_at, on_change
+        self._load = load
         self.holders: dict[str, bytearray] = {}  # A flag for each key answered so far.
         self.failure = MISS  # Why to say that the load fell short.
         self._hints: Sequence[str] = ()
@@ -42,7 +45,7 @@ class Search:
         self._left_at_gap: dict[str, int] = {}  # The load's missing blocks at a peer's last gap.
         self._probes: dict[Probe, None] = {}
         self._awaited: dict[Probe, float] = {}  # Those worth waiting for, and until when.
-        self._patience, self._widening = Timer(self._clock), Timer(self._clock)
+        self._patience = self._widening = UNSET
         self._unasked_hints: Sequence[str] = ()
         self._may_widen = self._is_discovering = self._trusts_hint = False
         self._producer: str | None = None
@@ -72,7 +75,7 @@ class Search:
         if len(self._keys) <= TURN_KEYS or self._sources.is_stock(producer) is not None:
             self._assume(producer)
         else:  # Whether it may be cut into turns depends on the kind of peer, so shake hands first.
-            self._ask(Probe(producer, (), self._deadline_at(), self._answered, True), math.inf)
+            self._ask(Probe(producer, (), self._load.deadline_at, self._answered, True), math.inf)
 
     def drop(self, fetch: Fetch, cause: Cause, blocks_left: int, skip_missing: bool) -> None:
         """A peer let this fetch down. Others may still serve the load."""
@@ -94,7 +97,6 @@ class Search:
     def stop(self) -> None:
         self._may_widen = self._is_discovering = False
         self._unasked_hints = ()
-        self._on_change = lambda: None
         self._patience.cancel()
         self._widening.cancel()
         probes, self._probes, self._awaited = self._probes, {}, {}
@@ -129,7 +131,7 @@ class Search:
         return blocks_left < before
 
     def _probe(self, peer: str, patience_s: float) -> None:
-        self._ask(Probe(peer, self._keys, self._deadline_at(), self._answered), patience_s)
+        self._ask(Probe(peer, self._keys, self._load.deadline_at, self._answered), patience_s)
 
     def _ask(self, probe: Probe, patience_s: float) -> None:
         self._probes[probe] = None
@@ -156,7 +158,7 @@ class Search:
             elif was_awaited:
                 is_named = probe.peer in self._hints or probe.peer == self._producer
                 self._let_down(probe.peer, cause, is_named or cause.reason not in _ABSENT)
-        self._on_change()
+        self._load.replan()
 
     def _found(self, peer: str, hits: bytearray) -> None:
         if peer == self._producer and not hits:  # That was only the handshake.
@@ -196,7 +198,8 @@ class Search:
             self.failure = cause
 
     def _stop_waiting_in_time(self) -> None:
-        self._patience.set(min(self._awaited.values(), default=math.inf), self._lose_patience)
+        at = min(self._awaited.values(), default=math.inf)
+        self._patience = self._clock.reset(self._patience, at, self._lose_patience)
 
     def _lose_patience(self) -> None:
         """A member that says that it is only busy is waited for, unless another can serve."""
@@ -208,7 +211,7 @@ class Search:
             if give_up_at <= now:
                 del self._awaited[probe]
         self._stop_waiting_in_time()
-        self._on_change()
+        self._load.replan()
 
     def _is_served(self) -> bool:
         return any(hits[0] for hits in self.holders.values())
@@ -222,7 +225,8 @@ class Search:
         else:
             for peer in hints:
                 self._probe(peer, math.inf)
-            self._widening.set_in(self._stalls(STRAGGLER_STALLS), self._widen)
+            at = self._clock.now + self._stalls(STRAGGLER_STALLS)
+            self._widening = self._clock.reset(self._widening, at, self._widen)
 
     def _widen(self) -> None:
         if self._unasked_hints:
@@ -240,4 +244,4 @@ class Search:
         for peer in filter(self._is_worth_asking, peers):
             # A silent member is asked, so that we notice its return, but it is not waited for.
             self._probe(peer, 0 if self._context.health.is_silent(peer) else patience_s)
-        self._on_change()
+        self._load.replan()

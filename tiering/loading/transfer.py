@@ -50,7 +50,7 @@ class Transfer:
         self.is_push = self.is_released = False
         self.arrivals = 0
         self.waiters: dict[Waiter, None] = {}
-        self.on_released: list[Callable[[], None]] = []
+        self.on_released: tuple[Callable[[], None], ...] = ()
         self._moved_at = sources.context.awake.now
         incoming.update(dict.fromkeys(keys, self))
 
@@ -98,9 +98,11 @@ class Transfer:
 
     def released(self) -> None:
         self.is_released = True
+        del self.fetch.listener  # Or the two would keep each other until a full collection.
         self._filling.give_back()
-        while self.on_released:
-            self.on_released.pop()()
+        callbacks, self.on_released = self.on_released, ()
+        for callback in callbacks:
+            callback()
 
     def _unlist(self) -> None:
         incoming = self._incoming

@@ -14,7 +14,7 @@ from tiering.moving.desk import refusal
 from tiering.results import LoadResult
 from tiering.service import RESET_TIMEOUT_S, Service
 from tiering.store.owner import OwnPoolOwner
-from tiering.store.ranking import with_all_that_extends
+from tiering.store.ranking import chosen_by
 from tiering.store.shelf import turns
 from tiering.store.storage import Storage
 
@@ -69,14 +69,7 @@ class OwnBlocks:
     def evict(self, request: Evict) -> AdminReply:
         storage = self._storage
         storage.flush(FLUSH_S, is_durable=False)  # So that the disk knows of every use.
-        listed = storage.ranked(even_if_unreadable=True)
-        if not request.everything:
-            keys = request.keys
-            if request.unused_for_s is not None:
-                before = (time.time() - request.unused_for_s) * 1e6
-                keys = keys + [entry.key for entry in listed if entry.used_at < before]
-            chosen = set(with_all_that_extends(keys, listed))
-            listed = [entry for entry in listed if entry.key in chosen]
+        listed = chosen_by(request, storage.ranked(even_if_unreadable=True))
         keys = [entry.key for entry in reversed(listed)]
         storage.forget(keys)
         self._stop_arrivals([*keys, *request.keys])

@@ -1,20 +1,22 @@
 """A load and an offer in this process, as their callers hold them."""
 
-import weakref
 from functools import partial
 
 from p2p.interface import CANCELLED, Driver
 from tiering.loading.job import Job
 from tiering.store.pool import Pool
 from tiering.store.shelf import Lease, turns
-from transports.forks import Home
 
 
 class EmbeddedLoad:
     def __init__(self, driver: Driver, job: Job, pool: Pool, lease: Lease) -> None:
         self._driver, self._job, self._pool, self._lease = driver, job, pool, lease
         self.home, self.result, self.retired = pool.home, job.result, job.retired
-        self._let_go = weakref.finalize(self, _let_go, driver, job, pool.home)
+        self._is_released = False
+
+    def __del__(self) -> None:
+        if not getattr(self, "_is_released", True) and self.home.is_here:
+            self._driver.call(self._job.let_go)
 
     @property
     def fetched(self) -> int:
@@ -32,12 +34,7 @@ class EmbeddedLoad:
             self._pool.unpin(self._lease)
         else:
             self._driver.call(partial(self._job.end, CANCELLED), self._job.let_go)
-        self._let_go.detach()  # Last, so that it still runs if the above is interrupted.
-
-
-def _let_go(driver: Driver, job: Job, home: Home) -> None:
-    if home.is_here:
-        driver.call(job.let_go)
+        self._is_released = True  # Last, in case the above is interrupted.
 
 
 class EmbeddedOffer:

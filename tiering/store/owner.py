@@ -155,7 +155,7 @@ class OwnPoolOwner:
         )
         push.is_push = True
         self._pushes.setdefault(offer, []).append(push)
-        push.on_released.append(partial(self._push_released, offer, push))
+        push.on_released += (partial(self._push_released, offer, push),)
         return push.fetch
 
     def status(self) -> Status:

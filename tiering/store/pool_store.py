@@ -18,7 +18,7 @@ class PoolFilling:
         spares_newer: bool = False,
     ) -> None:
         self._pool, self._lease = pool, pool.lease(is_use=used_at is None)
-        self._keys, self._parents, self._used_at = keys, parents, used_at
+        self._keys, self._parents, self._used_at = keys, tuple(parents), used_at
         self.slots = pool.take(self._lease, len(keys), used_at if spares_newer else None)
 
     def commit(self, indexes: Sequence[int]) -> None:

@@ -1,10 +1,11 @@
 """The order in which blocks are worth keeping: the reverse of that in which they are evicted."""
 
+import time
 from collections.abc import Iterable
 
 import numpy as np
 
-from p2p.interface import Entry
+from p2p.interface import Entry, Evict
 
 
 def ranked(entries: Iterable[Entry]) -> list[Entry]:
@@ -39,3 +40,13 @@ def with_all_that_extends(keys: Iterable[bytes], listed: Iterable[Entry]) -> lis
             chosen.add(entry.key)
             found.append(entry.key)
     return found
+
+
+def chosen_by(request: Evict, listed: list[Entry]) -> list[Entry]:
+    if request.everything:
+        return listed
+    age_s = request.unused_for_s
+    before = 0 if age_s is None else (time.time() - age_s) * 1e6
+    old = [entry.key for entry in listed if entry.used_at < before]
+    chosen = set(with_all_that_extends([*request.keys, *old], listed))
+    return [entry for entry in listed if entry.key in chosen]

@@ -108,6 +108,7 @@ class Shelf:
         self._never_used = 0  # This slot and all after it are free too.
         self._holdings: dict[weakref.ref[Lease], tuple[array[int], set[int]]] = {}
         self._dropped: deque[weakref.ref[Lease]] = deque()
+        self._on_drop = self._dropped.append
         self._glimpses: list[Glimpse] = []
 
     @_atomic
@@ -134,7 +135,7 @@ class Shelf:
         self.home.require()
         lease = Lease(is_use)
         # The callback runs no Python, so it can neither be interrupted nor meet the lock.
-        self._holdings[weakref.ref(lease, self._dropped.append)] = (lease.pinned, lease.taken)
+        self._holdings[weakref.ref(lease, self._on_drop)] = (lease.pinned, lease.taken)
         return lease
 
     def pin(self, lease: Lease, keys: Sequence[bytes]) -> list[int | None]:

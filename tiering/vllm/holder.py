@@ -3,7 +3,6 @@
 These methods wait for the pool's chores, so they must not be called under vLLM's lock.
 """
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from tiering.moving.desk import refusal
 from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import LIST_S
 from tiering.service import Service
-from tiering.store.ranking import ranked, with_all_that_extends
+from tiering.store.ranking import chosen_by, ranked
 from tiering.vllm.pool import EnginePool
 
 POLL_S = 0.001  # As often as vLLM's own thread polls.
@@ -45,14 +44,8 @@ class EngineBlocks:
         if self._pool.stored is None:
             why = "it cannot reach vLLM's pool: use /reset_prefix_cache?reset_external=true"
             return refusal(Reason.INCOMPATIBLE, why)
-        listed = ranked(entries)
+        listed = chosen_by(request, ranked(entries))
         store_of = {entry.key: store for entry, store in zip(entries, stores, strict=True)}
-        if not request.everything:
-            age_s = request.unused_for_s
-            before = 0 if age_s is None else (time.time() - age_s) * 1e6
-            old = [entry.key for entry in listed if entry.used_at < before]
-            chosen = set(with_all_that_extends([*request.keys, *old], listed))
-            listed = [entry for entry in listed if entry.key in chosen]
         tails_first = [(entry.key, store_of[entry.key]) for entry in reversed(listed)]
         self._finish(self._pool.drop(tails_first), LIST_S)
         return AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))

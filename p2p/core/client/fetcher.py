@@ -5,6 +5,7 @@ that were healthy ask for the rest of their blocks through the new window.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -48,7 +49,7 @@ from transports import Endpoint
 
 @dataclass(eq=False)
 class _Progress:
-    unsent: list[int]  # Indexes into the fetch that no round has asked for.
+    unsent: Sequence[int]  # Indexes into the fetch that no round has asked for.
     timer: Timer
     rounds: list[ClientRound] = field(default_factory=list)
     waiter: Waiter | None = None
@@ -79,14 +80,14 @@ class Fetcher:
     # What the caller asks
 
     def start(self, fetch: Fetch) -> None:
-        self._track(fetch).unsent = list(range(len(fetch.keys)))
+        self._track(fetch).unsent = range(len(fetch.keys))
         if problem := too_long_for_a_frame(fetch.keys):
             self._fall_short(fetch, Cause(Reason.TOO_LARGE, problem))
         self._review(fetch)
 
     def adopt(self, fetch: Fetch, session: Session, id: str, verify: bool) -> None:
         """Receive a round that the server has started by itself."""
-        self._track(fetch).unsent = list(range(len(fetch.keys)))
+        self._track(fetch).unsent = range(len(fetch.keys))
         self._open_round(fetch, session, id, len(fetch.keys), State.FETCHING).verify = verify
 
     def stop(self, fetch: Fetch, cause: Cause) -> None:
@@ -200,7 +201,7 @@ class Fetcher:
         held = [*answer.hits[: len(round.indexes)], False].index(False)
         if held < len(round.indexes):
             self._fall_short(round.fetch, MISS)
-            del round.indexes[held:], round.confirmed[held:]
+            round.indexes, round.confirmed = round.indexes[:held], round.confirmed[:held]
         if held:
             self._ask(round)
         self._happen(round, Event.ASKED if held else Event.GAVE_UP)
@@ -229,7 +230,7 @@ class Fetcher:
             self._happen(round, Event.WRITES_ENDED)
 
     def _checked(
-        self, round: ClientRound, indexes: list[int], theirs: bytes, ours: bytes | None
+        self, round: ClientRound, indexes: Sequence[int], theirs: bytes, ours: bytes | None
     ) -> None:
         round.checks -= 1
         if ours is None:
@@ -252,7 +253,7 @@ class Fetcher:
         self._arrived(round.fetch, good)
         self._review(round.fetch)
 
-    def _arrived(self, fetch: Fetch, indexes: list[int]) -> None:
+    def _arrived(self, fetch: Fetch, indexes: Sequence[int]) -> None:
         self._context.counts["blocks_received"] += len(indexes)
         if not fetch.is_background:
             self._context.foreground_at = self._context.now

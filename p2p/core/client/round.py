@@ -5,6 +5,7 @@ quarantine until there is evidence: the server's word that its writes have ended
 A broken session is not evidence.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -58,7 +59,7 @@ class ClientRound:
     id: str
     session: Session
     fetch: Fetch
-    indexes: list[int]  # Into the fetch.
+    indexes: Sequence[int]  # Into the fetch.
     verify: bool
     state: State
     confirmed: bytearray  # A flag for each of `indexes`.
