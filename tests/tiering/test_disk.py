@@ -158,6 +158,10 @@ def test_damage_costs_only_the_blocks_that_it_touches(node, folder, damage, lost
     with node(8, **on(folder)) as tier:
         put(tier, A)
     damage(folder)
+    if len(lost) == 1:  # Some are read from the device, and some from the kernel's cache.
+        with (folder / BLOCKS).open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     tier = node(8, **on(folder))
     assert [at for at, key in enumerate(A) if not load(tier, [key]).usable] == lost
     assert (healthy(tier), tier.status().disk.stored) == (1, 8 - len(lost))

@@ -1,6 +1,9 @@
 """SGLang's host pool as an array of pages, and the copies between it and our pool."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -11,6 +14,10 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
 Memory = NDArray[np.uint8]
+
+# One core copies pages at about half the speed of one long copy, which bypasses its cache.
+COPY_THREADS = min(len(os.sched_getaffinity(0)), 4)
+THREAD_BYTES = 8 << 20  # A millisecond's work, which repays starting a thread.
 
 
 class Pages:
@@ -36,9 +43,20 @@ class Pages:
 
 
 def _copy(target: Memory, to: Sequence[int], source: Memory, origins: Sequence[int]) -> None:
+    moves = sorted(zip(origins, to, strict=True))
+    threads = min(COPY_THREADS, len(moves) * source[:1].size // THREAD_BYTES)
+    if threads < 2:
+        _copy_runs(target, source, moves)
+        return
+    size = -(-len(moves) // threads)
+    parts = [moves[start : start + size] for start in range(0, len(moves), size)]
+    with ThreadPoolExecutor(threads, "kvpeer-copy") as copiers:
+        list(copiers.map(partial(_copy_runs, target, source), parts))
+
+
+def _copy_runs(target: Memory, source: Memory, moves: list[tuple[int, int]]) -> None:
     """One call for each run of source rows. After each, a busy scheduler may keep the GIL 5 ms."""
-    moves = enumerate(sorted(zip(origins, to, strict=True)))
-    for _, run in groupby(moves, lambda move: move[1][0] - move[0]):
+    for _, run in groupby(enumerate(moves), lambda move: move[1][0] - move[0]):
         rows, places = zip(*(move for _, move in run), strict=True)
         target[list(places)] = source[rows[0] : rows[-1] + 1]
 

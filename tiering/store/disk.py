@@ -5,6 +5,7 @@ comes back when a write works again.
 """
 
 import math
+import operator
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from p2p import Layout
-from p2p.interface import DiskStatus, Workers, logger
+from p2p.interface import UNKNOWN, DiskStatus, Workers, logger
 from tiering.store.disk_files import DiskFiles
 from tiering.store.pool import Pool
 from tiering.store.shelf import Glimpse, Lease, Shelf, turns
@@ -90,17 +91,20 @@ class Disk:
         """Fill taken slots of the pool, and say which are good. Raises `OSError`."""
         shelf, pool, lease = self.shelf, self._pool, self.shelf.lease(is_use=False)
         try:
-            with shelf.glimpse(keys) as seen:
-                slots = shelf.pin_leading(lease, keys)
-                keys, into = keys[: len(slots)], into[: len(slots)]
-                self._files.read_blocks(slots, self._rows(into))
-                sums = pool.sums_now(keys, into)
-                is_good = [sum == shelf.sums[at] for sum, at in zip(sums, slots, strict=True)]
-                for slot, sum in zip(into, sums, strict=True):
-                    pool.sums[slot] = sum
-                if bad := [key for key, good in zip(keys, is_good, strict=True) if not good]:
-                    self.rotten += len(self._forget(bad, seen))
-                return is_good
+            slots = shelf.pin_leading(lease, keys)
+            keys, into = keys[: len(slots)], into[: len(slots)]
+            self._files.read_blocks(slots, self._rows(into))
+            sums, kept = pool.sums_now(keys, into), [shelf.sums[slot] for slot in slots]
+            for slot, sum in zip(into, sums, strict=True):
+                pool.sums[slot] = sum
+            if sums == kept:
+                return [True] * len(keys)
+            is_good = list(map(operator.eq, sums, kept))
+            with self._lock:  # A key that has another slot by now has been stored afresh.
+                found = zip(keys, is_good, slots, shelf.find(keys), strict=True)
+                bad = [key for key, good, slot, now in found if not good and slot == now]
+                self.rotten += len(self._forget(bad))
+            return is_good
         finally:
             shelf.release(lease)
 
@@ -133,10 +137,10 @@ class Disk:
         else:
             self.fail(f"{self._unwritten} blocks were not written in {CLOSE_S:g} s")
 
-    def _forget(self, keys: Sequence[bytes], unless_changed: Glimpse | None = None) -> list[bytes]:
+    def _forget(self, keys: Sequence[bytes]) -> list[bytes]:
         with self._lock:
             slot_of = dict(zip(keys, self.shelf.find(keys), strict=True))
-            gone = self.shelf.forget(keys, unless_changed)
+            gone = self.shelf.forget(keys)
             if self._unerased is not None:
                 self._unerased.update(s for key in gone if (s := slot_of[key]) is not None)
         if gone:
@@ -186,6 +190,8 @@ class Disk:
     def _write(self, keys: Sequence[bytes]) -> None:
         shelf, lease = self.shelf, self.shelf.lease(is_use=False)
         self._write_touches()
+        if UNKNOWN not in (sums := shelf.kept_sums(keys)) and sums == self._pool.kept_sums(keys):
+            return  # Most likely they have just been loaded from here.
         try:
             with self._pool.glimpse(keys) as seen:
                 self._pool.sum(seen)

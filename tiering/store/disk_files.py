@@ -5,7 +5,9 @@ own check, and a block that is torn, or has been replaced, fails the sum in its 
 """
 
 import ctypes
+import errno
 import fcntl
+import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +20,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from p2p import Layout
 from p2p.interface import Entry, printable
 from transports import forks
-from transports.pages import libc
+from transports.pages import PROT_NONE, libc
 
 FORMAT_VERSION = 1
 # Without its header no block could be trusted, so there are two copies.
@@ -36,6 +38,8 @@ _NO_PARENT = 0xFFFF
 _RECORDS_PER_READ = 8192
 _MAX_BUFFERS = 1024  # In one call of the kernel's.
 _PUNCH_HOLE = 1 | 2  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
+
+_mincore = ctypes.PyDLL(None).mincore  # It keeps the GIL, which could take 5 ms to get back.
 
 Transfer = Callable[[int, list[memoryview], int], int]
 
@@ -78,7 +82,7 @@ class DiskFiles:
     def __init__(self, folder: str, layout: Layout, num_slots: int) -> None:
         """Raises `ValueError`, having changed nothing, if the folder cannot be this node's."""
         self._folder, self._layout, self._num_slots = Path(folder), layout, num_slots
-        self._records = self._blocks = -1
+        self._records = self._blocks = self._direct = -1
         with ExitStack() as stack:
             try:
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -122,6 +126,8 @@ class DiskFiles:
                 if os.fstat(fd).st_size > self._num_slots * size:  # Its capacity has been cut.
                     os.ftruncate(fd, self._num_slots * size)
             os.fsync(self._lock)
+            with suppress(OSError):  # Not every file system has direct reads.
+                self._open_direct(stack)
             self._records, self._blocks = fds
             self._cleanup.enter_context(stack.pop_all())
 
@@ -167,7 +173,8 @@ class DiskFiles:
 
     def read_blocks(self, slots: Sequence[int], rows: list[memoryview]) -> None:
         """A block past the end of the file is left as it was, and so fails its sum."""
-        _move(os.preadv, self._blocks, slots, rows)
+        is_direct = self._direct >= 0 and slots and not self._is_cached(slots[0])
+        _move(self._read_directly if is_direct else os.preadv, self._blocks, slots, rows)
 
     def write_blocks(self, slots: Sequence[int], rows: list[memoryview]) -> None:
         _whole(_move(os.pwritev, self._blocks, slots, rows), slots)
@@ -186,6 +193,31 @@ class DiskFiles:
     def sync(self) -> None:
         for fd in (self._blocks, self._records):
             os.fdatasync(fd)
+
+    def _open_direct(self, stack: ExitStack) -> None:
+        if self._layout.block_bytes % mmap.PAGESIZE:
+            return
+        fd = os.open(BLOCKS, os.O_RDONLY | os.O_DIRECT, dir_fd=self._lock)
+        stack.callback(os.close, fd)
+        size = self._num_slots * self._layout.block_bytes
+        self._mapping: int = libc.mmap(None, size, PROT_NONE, mmap.MAP_SHARED, fd, 0)
+        if self._mapping != -1:  # It is never touched. It only lets us ask what is cached.
+            stack.callback(libc.munmap, self._mapping, size)
+            self._direct = fd
+
+    def _is_cached(self, slot: int) -> bool:
+        at, resident = self._mapping + slot * self._layout.block_bytes, ctypes.c_ubyte()
+        failed = _mincore(ctypes.c_void_p(at), ctypes.c_size_t(1), ctypes.byref(resident))
+        return bool(failed or resident.value & 1)
+
+    def _read_directly(self, fd: int, rows: list[memoryview], at: int) -> int:
+        """What the kernel has not cached goes straight to the pool, which saves it a copy."""
+        try:
+            return os.preadv(self._direct, rows, at)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # That is only some other rule of alignment.
+                raise
+        return os.preadv(fd, rows, at)
 
     def _create(self, name: str) -> int:
         return os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=self._lock)

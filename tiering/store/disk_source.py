@@ -26,7 +26,7 @@ from tiering.loading.sources import DISK
 from tiering.store.disk import Disk
 
 READERS = 4  # Enough to keep an SSD busy while others sum what they have read.
-SLICE_BYTES, SLICE_BLOCKS = 4 << 20, 1024  # Still in the cache when summed, and a short step.
+SLICE_BYTES, SLICE_BLOCKS = 8 << 20, 1024  # Still in the cache when summed, and a short step.
 STALLS = 4  # Stall timeouts in which no read ends. A hard disk seeks 300 times in that long.
 
 

@@ -127,6 +127,10 @@ class Shelf:
         self.home.require()
         return self._index.find(keys)  # It needs no lock, since the answer is only good for now.
 
+    def kept_sums(self, keys: Sequence[bytes]) -> list[int]:
+        sums = self.sums
+        return [UNKNOWN if slot is None else sums[slot] for slot in self.find(keys)]
+
     def count_unpinned(self, keys: Sequence[bytes]) -> int:
         """How much room it would take to hold all of these pinned."""
         return sum(slot is None or not self._index.is_pinned(slot) for slot in self.find(keys))
