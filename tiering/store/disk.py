@@ -93,7 +93,7 @@ class Disk:
         try:
             slots = shelf.pin_leading(lease, keys)
             keys, into = keys[: len(slots)], into[: len(slots)]
-            self._files.read_blocks(slots, self._rows(into))
+            self._files.read_blocks(slots, pool.bytes, into)
             sums, kept = pool.sums_now(keys, into), [shelf.sums[slot] for slot in slots]
             for slot, sum in zip(into, sums, strict=True):
                 pool.sums[slot] = sum
@@ -213,7 +213,7 @@ class Disk:
         entries, sums = [seen.entries[at] for at in fresh], [seen.sums[at] for at in fresh]
         sources = [seen.slots[at] for at in fresh]
         self._files.erase_records(slots)
-        self._files.write_blocks(slots, self._rows(sources))
+        self._files.write_blocks(slots, self._pool.bytes, sources)
         self._files.write_records(entries, slots, sums)
         with self._lock:  # An evict that came meanwhile has spoiled the glimpse, or comes after.
             kept = [at for at, source in enumerate(sources) if source in seen.intact]
@@ -249,7 +249,3 @@ class Disk:
                 is_all = slots is None or self._unerased is None
                 self._unerased = None if is_all else {*(slots or ()), *(self._unerased or ())}
             raise
-
-    def _rows(self, slots: Sequence[int]) -> list[memoryview]:
-        memory, size = self._pool.bytes, self._pool.block_bytes
-        return [memory[slot * size : (slot + 1) * size] for slot in slots]

@@ -142,7 +142,7 @@ class DiskFiles:
     def read_records(self) -> tuple[list[Entry], list[int], list[int]]:
         """Those that are whole, with their slots and their sums."""
         entries, slots, sums = [], [], []
-        unpack, head = _RECORD_HEAD.unpack_from, _RECORD_HEAD.size
+        unpack, head, key = _RECORD_HEAD.unpack_from, _RECORD_HEAD.size, b""
         whole_blocks = os.fstat(self._blocks).st_size // self._layout.block_bytes
         for first in range(0, whole_blocks, _RECORDS_PER_READ):
             count = min(_RECORDS_PER_READ, whole_blocks - first)
@@ -156,7 +156,8 @@ class DiskFiles:
                 end = middle if parent_bytes == _NO_PARENT else middle + parent_bytes
                 if check == xxh3_64_intdigest(data[at + _CHECK.size : end], slot):
                     parent = None if parent_bytes == _NO_PARENT else data[middle:end]
-                    entries.append(Entry(data[at + head : middle], parent, used_at))
+                    parent = key if parent == key else parent  # One copy of most keys.
+                    entries.append(Entry(key := data[at + head : middle], parent, used_at))
                     slots.append(slot)
                     sums.append(sum)
         return entries, slots, sums
@@ -164,20 +165,23 @@ class DiskFiles:
     def write_records(
         self, entries: Sequence[Entry], slots: Sequence[int], sums: Sequence[int]
     ) -> None:
-        records = [memoryview(record) for record in map(_record, entries, slots, sums)]
-        _whole(_move(os.pwritev, self._records, slots, records), slots)
+        self._write_records(slots, b"".join(map(_record, entries, slots, sums)))
 
     def erase_records(self, slots: Sequence[int]) -> None:
-        blanks = [memoryview(bytes(RECORD_BYTES))] * len(slots)
-        _whole(_move(os.pwritev, self._records, slots, blanks), slots)
+        for start in range(0, len(slots), _RECORDS_PER_READ):
+            part = slots[start : start + _RECORDS_PER_READ]
+            self._write_records(part, bytes(len(part) * RECORD_BYTES))
 
-    def read_blocks(self, slots: Sequence[int], rows: list[memoryview]) -> None:
+    def read_blocks(self, slots: Sequence[int], memory: memoryview, into: Sequence[int]) -> None:
         """A block past the end of the file is left as it was, and so fails its sum."""
         is_direct = self._direct >= 0 and slots and not self._is_cached(slots[0])
-        _move(self._read_directly if is_direct else os.preadv, self._blocks, slots, rows)
+        read = self._read_directly if is_direct else os.preadv
+        self._move_blocks(read, slots, memory, into)
 
-    def write_blocks(self, slots: Sequence[int], rows: list[memoryview]) -> None:
-        _whole(_move(os.pwritev, self._blocks, slots, rows), slots)
+    def write_blocks(
+        self, slots: Sequence[int], memory: memoryview, origins: Sequence[int]
+    ) -> None:
+        _require(self._move_blocks(os.pwritev, slots, memory, origins))
 
     def discard_blocks(self, slots: Sequence[int]) -> None:
         """Take their bytes out of the file, if the file system can."""
@@ -193,6 +197,15 @@ class DiskFiles:
     def sync(self) -> None:
         for fd in (self._blocks, self._records):
             os.fdatasync(fd)
+
+    def _write_records(self, slots: Sequence[int], records: bytes) -> None:
+        rows = memoryview(records), range(len(slots)), RECORD_BYTES
+        _require(_move(os.pwritev, self._records, slots, *rows))
+
+    def _move_blocks(
+        self, transfer: Transfer, slots: Sequence[int], memory: memoryview, rows: Sequence[int]
+    ) -> bool:
+        return _move(transfer, self._blocks, slots, memory, rows, self._layout.block_bytes)
 
     def _open_direct(self, stack: ExitStack) -> None:
         if self._layout.block_bytes % mmap.PAGESIZE:
@@ -241,22 +254,28 @@ def _runs(slots: Sequence[int]) -> Iterator[tuple[int, int]]:
             start = at
 
 
-def _move(transfer: Transfer, fd: int, slots: Sequence[int], rows: list[memoryview]) -> int:
-    """Returns how many rows were moved whole."""
-    moved = 0
+def _move(
+    transfer: Transfer,
+    fd: int,
+    slots: Sequence[int],
+    memory: memoryview,
+    rows: Sequence[int],
+    size: int,
+) -> bool:
+    """Between a file's slots and rows of memory. False if some fell short."""
+    is_whole = True
     for start, stop in _runs(slots):
-        size = len(rows[start])
-        done = 0
-        while done < (stop - start) * size:  # A write that falls short says why the next time.
-            first, offset = divmod(done, size)
-            rest = [rows[start + first][offset:], *rows[start + first + 1 : stop]]
-            if not (count := transfer(fd, rest, slots[start] * size + done)):
-                break
-            done += count
-        moved += done // size
-    return moved
+        own, at = rows[start:stop], slots[start] * size
+        buffers = [memory[own[a] * size : (own[b - 1] + 1) * size] for a, b in _runs(own)]
+        while buffers and (count := transfer(fd, buffers, at)):  # A short write says why next time.
+            at += count
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            buffers[:1] = [rest[count:] for rest in buffers[:1]]
+        is_whole = is_whole and not buffers
+    return is_whole
 
 
-def _whole(moved: int, slots: Sequence[int]) -> None:
-    if moved < len(slots):
+def _require(is_whole: bool) -> None:
+    if not is_whole:
         raise OSError("a write fell short")

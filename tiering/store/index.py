@@ -9,6 +9,7 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 from sortedcontainers import SortedList
@@ -48,19 +49,22 @@ class Index:
         for slot in pinned:
             self.pinned += not self._pins[slot]
             self._pins[slot] += 1
-        entries = [entry for slots in self._dicts for entry in slots.items()]
-        for key, slot in entries:
-            self._key_at[slot], self._is_idle[slot] = key, not self._pins[slot]
-        for _, slot in entries:
-            if (parent := self._parent_of[slot]) is None:
-                continue
-            if (above := self._find(parent)) is None:
-                self._orphans[parent] += 1
-            else:
-                self._children[above] += 1
-                self._parent_of[slot] = self._key_at[above]  # One copy of each key.
-        self.stored, self.idle = len(entries), self._is_idle.count(1)
-        leaves = (slot for _, slot in entries if self._is_idle[slot] and not self._children[slot])
+        pins, children, is_idle = self._pins, self._children, self._is_idle
+        for slots in filter(None, self._dicts):
+            places = list(slots.values())
+            self._key_at[places] = np.fromiter(slots, object, len(slots))
+            self.stored += len(places)
+            for slot in places:
+                is_idle[slot] = not pins[slot]
+            parents = [parent for parent in self._parent_of[places].tolist() if parent is not None]
+            for parent, above in zip(parents, self.find(parents), strict=True):
+                if above is None:
+                    self._orphans[parent] += 1
+                else:
+                    children[above] += 1
+        self.idle = is_idle.count(1)
+        idle = compress(range(is_idle.rfind(1) + 1), is_idle)
+        leaves = (slot for slot in idle if not children[slot])
         self._leaves: SortedList[int] = SortedList(map(self._rank, leaves))
 
     def forget_all(self) -> None:
