@@ -2,6 +2,7 @@ import gzip
 import json
 import tracemalloc
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -11,6 +12,8 @@ from kvpeer.files import textfile
 from kvpeer.replay import fleet, routing
 from kvpeer.replay.trace import MAX_REQUEST_BLOCKS, read_trace
 from tests.support.command import kvpeer
+
+gzipped = partial(gzip.compress, mtime=0)  # Its bytes name a test, which each worker must agree on.
 
 CLEAN = '{"timestamp": 0, "hash_ids": [0, 1]}\n{"timestamp": 5, "hash_ids": [0, 2, 3]}\n'
 
@@ -135,8 +138,8 @@ def test_affinity_does_not_send_one_hot_prompt_to_one_node():
         CLEAN.replace("5", '"caf\xe9"').encode("cp1252"),
         ("# Exported on Monday\n" + CLEAN.replace("5", "NaN")).encode(),
         json.dumps([json.loads(line) for line in CLEAN.splitlines()], indent=2).encode(),
-        gzip.compress(CLEAN[:9].encode()) + gzip.compress(CLEAN[9:].encode()),
-        gzip.compress(CLEAN.encode("utf-16")),
+        gzipped(CLEAN[:9].encode()) + gzipped(CLEAN[9:].encode()),
+        gzipped(CLEAN.encode("utf-16")),
         CLEAN.replace("\n", '\n{"timestamp": 9}\n{"hash_ids": null, "event": "x"}\n').encode(),
     ],
 )
@@ -164,14 +167,14 @@ def test_dynamos_records_are_read_and_its_other_events_are_counted(tmp_path):
         ended(2**64 - 1, 6),
     ]
     path = tmp_path / "trace.jsonl.gz"
-    path.write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    path.write_bytes(gzipped("\n".join(map(json.dumps, records)).encode()))
     assert (shape(path), read_trace(path).skipped) == ([[0, 1], [0, 2]], 2)
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (gzip.compress(CLEAN.encode())[:-9], "not a complete gzip file"),
+        (gzipped(CLEAN.encode())[:-9], "not a complete gzip file"),
         (b'[{"hash_ids": [0]}, {"hash_ids": [1', "request 2: not JSON"),
         (b'[{"hash_ids": [0]}]\n[{"hash_ids": [1]}]', "more follows the end of its array"),
         (b'{"hash_id": [0]}', "holds no request with any hash_ids"),
@@ -186,7 +189,7 @@ def test_a_trace_that_cannot_be_read_whole_is_refused(tmp_path, data, cause):
 
 def test_an_endless_line_is_refused_before_it_is_all_in_memory(tmp_path):
     path = tmp_path / "trace.gz"
-    path.write_bytes(gzip.compress(b'{"hash_ids": [') + 200 * gzip.compress(b"0," * (1 << 19)))
+    path.write_bytes(gzipped(b'{"hash_ids": [') + 200 * gzipped(b"0," * (1 << 19)))
     tracemalloc.start()
     try:
         with pytest.raises(BadInput, match="line 1: longer than the limit of 16 MiB"):
