@@ -25,6 +25,8 @@ from tiering import Layout
 from tiering.moving import mover
 from tiering.store.disk import Disk
 
+pytestmark = pytest.mark.slow  # Each test runs several commands.
+
 A, B, C = (prompt(name) for name in ("a", "bb", "ccc"))
 
 
@@ -196,7 +198,6 @@ def test_evicting_by_age_spares_the_head_of_a_prompt_that_is_in_use(node, tmp_pa
     assert (status, problem.endswith("evicted 15 blocks from 1 node")) == (1, True)
 
 
-@pytest.mark.slow
 def test_serve_takes_on_a_layout_evacuates_on_sigterm_and_keeps_its_disk(node, tmp_path):
     disk = ["--disk", tmp_path, "--disk-capacity", "1MiB", "--capacity", "1MiB"]
     with reserved_ports(1) as port:
@@ -210,7 +211,6 @@ def test_serve_takes_on_a_layout_evacuates_on_sigterm_and_keeps_its_disk(node, t
         assert load(node(8), A, server.address).usable == 8
 
 
-@pytest.mark.slow
 def test_a_second_signal_ends_an_evacuation_at_once(tmp_path):
     make_snapshot(tmp_path / "blocks")
     patient = ["--stall-timeout-s", 600, "--peer-timeout-s", 600, "--evacuate-timeout-s", 600]

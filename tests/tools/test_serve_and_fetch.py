@@ -19,6 +19,8 @@ from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 from tiering import Layout, Model, Reason, Tier
 
+pytestmark = pytest.mark.slow  # Each test runs several commands.
+
 PATIENT = ("--stall-timeout-s", 60)
 MODEL = Model("builtin", block_bytes=1024, block_tokens=4, fields={"dtype": "float16"})
 PROMPT = "Thirty-two bytes make 8 blocks.."
@@ -150,7 +152,6 @@ def test_a_terminal_gets_a_progress_bar_and_dns_finds_the_peer(holder, tmp_path)
     assert b"8/8" in shown
 
 
-@pytest.mark.slow
 def test_a_directory_finds_the_peer_under_the_namespace_that_lookup_prints(tmp_path):
     with RedisServer(tmp_path) as redis, Tier(MODEL, "1MiB", peers=redis.url) as tier:
         tier.put(KEYS, BLOCKS)
@@ -197,7 +198,6 @@ def test_a_prompt_for_another_model_is_refused(tmp_path):
     assert r"serves '[red]other\x1b[0m', not 'builtin'" in done.stderr
 
 
-@pytest.mark.slow
 def test_serve_prefills_prompts_for_fetch_to_find(tmp_path):
     (tmp_path / "first").write_text("Another prompt, served too.")
     (tmp_path / "second").write_text(PROMPT)

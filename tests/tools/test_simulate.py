@@ -109,7 +109,7 @@ def without_letting_go(patch):
 
 def without_releasing(patch):
     """Releasing a load leaves its blocks pinned."""
-    patch.setattr(EmbeddedLoad, "release", lambda self: self._let_go.detach())
+    patch.setattr(EmbeddedLoad, "release", lambda self: setattr(self, "_is_released", True))
 
 
 @pytest.mark.parametrize(
