@@ -24,13 +24,21 @@ MOST_REPEATS = 3
 
 
 class _TimedDriver(ThreadedDriver):
-    longest_step_s = 0.0
+    """Python's collections run inside whichever thread allocates, so they are also timed apart."""
+
+    longest_step_s = longest_work_s = _collecting_s = 0.0
 
     def step(self) -> float:
-        began_at = time.thread_time()
+        began_at, self._collecting_s = time.thread_time(), 0.0
         step_at = super().step()
-        self.longest_step_s = max(self.longest_step_s, time.thread_time() - began_at)
+        took_s = time.thread_time() - began_at
+        self.longest_step_s = max(self.longest_step_s, took_s)
+        self.longest_work_s = max(self.longest_work_s, took_s - self._collecting_s)
         return step_at
+
+    def on_collection(self, phase: str, _: object) -> None:
+        if self.is_current_thread:
+            self._collecting_s += time.thread_time() * (1 if phase == "stop" else -1)
 
 
 def prompts_for(work: str, count: int) -> list[list[bytes]]:
@@ -69,7 +77,9 @@ class Side:
 
     def start_timing(self) -> None:
         gc.freeze()  # As `serve` and vLLM do after start-up. What the work itself makes is walked.
-        self._driver.longest_step_s, self._began_at = 0.0, time.process_time()
+        gc.callbacks.append(self._driver.on_collection)
+        self._driver.longest_step_s = self._driver.longest_work_s = 0.0
+        self._began_at = time.process_time()
 
     def ask(self, peer: str, timeout_s: float | None = None) -> None:
         for number, keys in enumerate(self._prompts):
@@ -95,12 +105,13 @@ class Side:
                 raise Failure(f"a load ended with {result.reason}: {result.detail}")
             load.release()
 
-    def cost(self) -> tuple[float, float]:
-        """The CPU of this process and of its driver's longest step, in seconds."""
-        return time.process_time() - self._began_at, self._driver.longest_step_s
+    def cost(self) -> tuple[float, float, float]:
+        """Seconds of CPU: in all, and in the driver's longest step with and without collections."""
+        driver = self._driver
+        return time.process_time() - self._began_at, driver.longest_step_s, driver.longest_work_s
 
 
-def exercise(work: str, server: Child, client: Child) -> dict[str, tuple[float, float]]:
+def exercise(work: str, server: Child, client: Child) -> dict[str, tuple[float, float, float]]:
     sides = {"client": client} if work == "gets" else {"client": client, "server": server}
     if work != "claims":
         (client if work == "gets" else server).call("fill")
@@ -130,7 +141,7 @@ def run(options: Options) -> Iterator[Row]:
     share = min(options.most_bytes / FULL_SIZE_BYTES, 1)
     for work, largest in LARGEST.items():
         most = max(int(largest * share), 10)
-        costs: dict[int, list[dict[str, tuple[float, float]]]] = {most // 10: [], most: []}
+        costs: dict[int, list[dict[str, tuple[float, float, float]]]] = {most // 10: [], most: []}
         for _ in range(min(options.repeats, MOST_REPEATS)):
             for count, samples in costs.items():
                 with Child(Side, work, count) as server, Child(Side, work, count) as client:
@@ -141,7 +152,8 @@ def run(options: Options) -> Iterator[Row]:
             yield from timings("scale", case, cpu)
             few, many = map(statistics.median, cpu.values())
             yield figure("scale", case, "ten times as many", "x", many / few)
-            longest_s = max(cost[side][1] for cost in costs[most])
-            yield figure("scale", case, "longest step", "ms", 1e3 * longest_s)
+            for at, name in [(1, "longest step"), (2, "the same, less collections")]:
+                longest_s = max(cost[side][at] for cost in costs[most])
+                yield figure("scale", case, name, "ms", 1e3 * longest_s)
     count = max(int(200_000 * share), 2560)
     yield figure("scale", f"index of {count:,} keys", "each key", "B", index_bytes_per_key(count))

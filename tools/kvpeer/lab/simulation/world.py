@@ -40,7 +40,7 @@ class World:
         logger.removeFilter(self._divert)
         for engine in self._runs:
             for load in engine.loads:
-                load.release()  # Or its finalizer would keep this whole world alive.
+                load.release()  # Or it would call on this world whenever it is collected.
 
     def start(
         self,
