@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from p2p import Layout
 
+KEY_BYTES = 32  # Of a model's keys, which are SHA-256 digests.
+
 
 class ArrayLike(Protocol):
     """A numpy array, or a tensor on any device."""

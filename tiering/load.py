@@ -32,8 +32,9 @@ class Progress(Protocol):
 class Load:
     """An asynchronous load. Its blocks stay pinned until it is released, or dropped."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, groups: int = 1) -> None:
+        """Each of the caller's blocks takes a slot for each of its `groups` of heads."""
+        self._progress, self._groups = progress, groups
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +57,7 @@ class Load:
     def progress(self) -> int:
         """Blocks that have arrived so far."""
         self._progress.home.require()
-        return self._progress.fetched
+        return self._progress.fetched // self._groups
 
     def done(self) -> bool:
         self._progress.home.require()
@@ -66,12 +67,13 @@ class Load:
         """Wait for the result. A failed load is a result too; only `timeout` raises."""
         if not self.done() and timeout != 0:
             refuse_to_wait(self._progress.is_on_own_thread, "wait for another load")
-        return self._progress.result.wait(timeout)
+        return self._progress.result.wait(timeout).in_blocks(self._groups)
 
     def add_done_callback(self, callback: Callable[[LoadResult], object]) -> None:
         """The callback may run on the tier's own thread, so it must not wait."""
         self._progress.home.require()
-        self._progress.result.then(callback)
+        groups = self._groups  # The callback must not keep a load that has been dropped.
+        self._progress.result.then(lambda result: callback(result.in_blocks(groups)))
 
     def cancel(self) -> None:
         """End the load soon, keeping the prefix that has arrived."""

@@ -87,6 +87,11 @@ def _labelled_peers(status: Status) -> list[PeerStatus]:
     return sorted(status.peers, key=rank)[:MAX_LABELLED_PEERS]
 
 
+def _prompts(status: Status) -> Values:
+    prompts = (status.gain or Gain()).prompts
+    return {(outcome,): prompts.get(outcome, 0) for outcome in ("hit", "miss")}
+
+
 def _loads(status: Status) -> Values:
     return {(reason.value,): status.loads.get(reason, 0) for reason in Reason}
 
@@ -116,6 +121,7 @@ def _queues(status: Status) -> Values:
 
 
 METRICS = (
+    Metric("kvpeer_prompts_total", "counter", "Prompts, by outcome.", ("outcome",), _prompts),
     _gain("kvpeer_blocks_asked_total", "Blocks that engines asked for.", lambda g: g.blocks_asked),
     _gain("kvpeer_tokens_asked_total", "Tokens that engines asked for.", lambda g: g.tokens_asked),
     _found("kvpeer_blocks_found_total", "Blocks found, by where.", lambda g: g.blocks_found),

@@ -189,9 +189,7 @@ class RankLoad:
         results = [self._best]
         for load, groups in self._loads.items():
             if load.done():
-                result = load.result()
-                usable, fetched = result.usable // groups, result.fetched // groups
-                results.append(replace(result, usable=usable, fetched=fetched))
+                results.append(load.result().in_blocks(groups))
         return _worst(results)
 
     def _conclude(self, standings: list[_Standing]) -> LoadResult:

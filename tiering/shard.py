@@ -13,11 +13,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from p2p import Layout
 from tiering.blocks import checked_keys
 from tiering.handoff import Remote
+from tiering.keys import KEY_BYTES
 
 MAX_HEADS = 0xFFFF
 _SUFFIX = struct.Struct(">HH")  # A group's first head, and its size.
+_STAGING_FIELDS = {"kv_planes", "kv_heads", "heads_per_group"}
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,18 @@ def _holders(shard: Shard) -> dict[int, list[int]]:
         for group in replace(shard, rank=rank).groups:
             holders[group].append(rank)
     return holders
+
+
+def slot_keys(layout: Layout, keys: Iterable[bytes]) -> tuple[list[bytes], int]:
+    """The keys that these blocks are stored under, and how many of those each block has.
+
+    They differ only where a model's own keys are given to a tier that `Staging` fills.
+    """
+    keys, fields = checked_keys(keys), layout.fields
+    if not (keys and len(keys[0]) == KEY_BYTES and fields.keys() >= _STAGING_FIELDS):
+        return keys, 1
+    whole = Shard(int(fields["kv_heads"]), heads_per_group=int(fields["heads_per_group"]))
+    return whole.keys(keys), len(whole.groups)
 
 
 def groups_per_block(keys: Sequence[bytes]) -> int:

@@ -4,7 +4,6 @@ import atexit
 import math
 import threading
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -18,7 +17,8 @@ from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Probe, logger
 from tiering.blocks import Blocks, Buffer, Reservation, Slots, checked_keys
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
-from tiering.load import Load, refuse_to_wait
+from tiering.load import Load, Progress, refuse_to_wait
+from tiering.loading.gain import Reuse
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.moving.desk import Desk
 from tiering.moving.evacuation import evacuate
@@ -27,7 +27,7 @@ from tiering.moving.own import OwnBlocks
 from tiering.parts import Parts, assemble
 from tiering.results import LookupResult
 from tiering.service import RESET_TIMEOUT_S
-from tiering.shard import groups_per_block
+from tiering.shard import groups_per_block, slot_keys
 from tiering.sizes import parse_size
 from tiering.store.embedded import EmbeddedLoad, EmbeddedOffer
 from tiering.store.owner import OwnPoolOwner
@@ -122,7 +122,8 @@ class Tier:
 
     def match(self, keys: Iterable[bytes]) -> int:
         """How many leading blocks are here."""
-        return [*self._slots.find(checked_keys(keys)), None].index(None)
+        keys, groups = slot_keys(self.layout, keys)
+        return [*self._slots.find(keys), None].index(None) // groups
 
     def get(self, keys: Iterable[bytes]) -> Blocks:
         """The leading blocks that are here, pinned."""
@@ -137,15 +138,18 @@ class Tier:
         timeout_s: float | None = None,
         *,
         skip_missing: bool = False,
+        counted: bool = True,
     ) -> Load:
         """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting.
 
-        It ends at the first block that nobody holds, unless `skip_missing` is set.
+        It ends at the first block that nobody holds, unless `skip_missing` is set. An engine that
+        makes several loads for a prompt turns `counted` off, and calls `record_reuse` instead.
         """
         peers = [peer] if isinstance(peer, str) else peer or []
         hints = [str(Address.parse(hint)) for hint in peers]
         timeout_s = _checked_timeout(timeout_s, self.settings.load_timeout_s)
-        return self._start(checked_keys(keys), timeout_s, hints, skip_missing)
+        keys, groups = slot_keys(self.layout, keys)
+        return Load(self._start(keys, timeout_s, hints, skip_missing, counted), groups)
 
     def lookup(
         self, keys: Iterable[bytes], peer: str | None = None, *, fleet: bool = False
@@ -154,12 +158,13 @@ class Tier:
 
         With no `peer`, or with `fleet`, it is which of them a load would find anywhere.
         """
-        keys, peer = checked_keys(keys), None if peer is None else str(Address.parse(peer))
+        keys, groups = slot_keys(self.layout, keys)
+        peer = None if peer is None else str(Address.parse(peer))
         if len(keys) > MAX_KEYS:
             raise ValueError(f"a lookup may have at most {MAX_KEYS} keys")
         answer: Future[LookupResult] = Future()
         answer.set_running_or_notify_cancel()
-        self._look_up(keys, peer, fleet, answer)
+        self._look_up(keys, peer, fleet, lambda result: answer.set_result(result.in_blocks(groups)))
         return answer
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
@@ -172,6 +177,11 @@ class Tier:
         if tokens >= 0 and 0 < seconds < math.inf:
             self._require_block_tokens()
             self._service.policy.record_prefill(tokens, seconds)
+
+    def record_reuse(self, reuse: Reuse) -> None:
+        """Add what a prompt asked for and found to the gain that `status` and the metrics show."""
+        self._pool.home.require()
+        self._driver.call(partial(self._service.loader.tally.add, reuse))
 
     # Hand-offs
 
@@ -187,6 +197,7 @@ class Tier:
         *,
         in_turn: bool = False,
         skip_missing: bool = False,
+        counted: bool = True,
     ) -> Load:
         """Receive a hand-off, before or after it is offered. Its end releases the producer.
 
@@ -194,10 +205,10 @@ class Tier:
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
         timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
-        keys = checked_keys(keys)
-        if "heads_per_group" in self.layout.fields and keys and len(keys[0]) == 32:  # A `Model`'s.
-            warnings.warn("`Staging` stores other keys than these: use `Ranks.claim`", stacklevel=2)
-        return self._start(keys, timeout_s, [], skip_missing, remote, in_turn)
+        keys, groups = slot_keys(self.layout, keys)
+        return Load(
+            self._start(keys, timeout_s, [], skip_missing, counted, remote, in_turn), groups
+        )
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""
@@ -254,9 +265,10 @@ class Tier:
         timeout_s: float,
         hints: list[str],
         skip_missing: bool,
+        counted: bool,
         remote: Remote | None = None,
         in_turn: bool = False,
-    ) -> Load:
+    ) -> Progress:
         now, claim = self._driver.now(), remote._claim() if remote else None
         must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
         request = LoadRequest(
@@ -267,14 +279,19 @@ class Tier:
             tuple(hints),
             claim,
             skip_missing,
+            is_counted=counted,
         )
         job, lease = self._owner.new_job(request)
-        load = Load(EmbeddedLoad(self._driver, job, self._pool, lease))  # So it is never ownerless.
+        load = EmbeddedLoad(self._driver, job, self._pool, lease)  # So it is never ownerless.
         self._call(partial(self._owner.start, job, must_queue))
         return load
 
     def _look_up(
-        self, keys: list[bytes], peer: str | None, fleet: bool, answer: Future[LookupResult]
+        self,
+        keys: list[bytes],
+        peer: str | None,
+        fleet: bool,
+        answer: Callable[[LookupResult], None],
     ) -> None:
         now, timeout_s = self._driver.now(), self.settings.load_timeout_s
         if fleet or peer is None:
@@ -283,13 +300,13 @@ class Tier:
                 tuple(keys), now, timeout_s, tokens_per_key, hints, purpose=Purpose.LOOKUP
             )
             survey = Survey(self._pool, self._service.loader, request)
-            self._call(partial(survey.start, answer.set_result))
+            self._call(partial(survey.start, answer))
             return
 
         def on_news(probe: Probe, cause: Cause | None) -> None:
             if cause:
                 hits = probe.hits if cause.reason is Reason.COMPLETE else bytes(len(keys))
-                answer.set_result(LookupResult(list(map(bool, hits)), *cause))
+                answer(LookupResult(list(map(bool, hits)), *cause))
 
         self._call(partial(self._driver.node.probe, Probe(peer, keys, now + timeout_s, on_news)))
 

@@ -30,6 +30,7 @@ class Gain(Struct):
     blocks_found: dict[str, int] = {}
     tokens_found: dict[str, float] = {}
     seconds_saved: float = 0.0  # The estimated time to recompute those, less the time to load them.
+    prompts: dict[str, int] = {}  # A "hit" began with cached KV, and a "miss" with none.
 
 
 class PeerStatus(Struct):

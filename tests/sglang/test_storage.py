@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -146,6 +147,27 @@ def test_an_attached_rank_finds_the_node_s_peers_and_outlives_the_node(rank, tmp
     wait_until(lambda: reader.tier.load([b"any"]).result().reason is Reason.UNREACHABLE)
     assert reader.storage.batch_exists(KEYS) == reader.fetch(KEYS) == 0
     assert reader.store(KEYS) == [False] * 40
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_each_page_counts_once_in_the_gain(rank, tmp_path_factory, is_attached):
+    holder, path = rank(), tmp_path_factory.mktemp("s") / "node"
+    holder.store(KEYS[:30])
+    holder.store(never_got := hashes(5, "never got"))
+    flags = ("--peers", holder.tier.address, "--capacity", "8MiB", "--stall-timeout-s", 60)
+    with serving("--socket", path, *flags) if is_attached else nullcontext():
+        reader = rank({"attach": str(path)} if is_attached else {"peers": holder.tier.address})
+        reader.store(KEYS[:10])
+        assert reader.storage.batch_exists(never_got) == 5
+        assert reader.storage.batch_exists(KEYS) == reader.fetch(KEYS[:30]) == 30
+        assert reader.storage.batch_exists(hashes(7, "cold")) == 0
+
+        def gain():
+            gain = reader.tier.status().gain
+            return gain.blocks_asked, gain.blocks_found, gain.prompts
+
+        expected = 47, {"pool": 10, "disk": 0, "peer": 20}, {"hit": 2, "miss": 1}
+        wait_until(lambda: gain() == expected)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.handoff import prompt
 from tests.support.paged import DIM, LAYERS, PAGES, TOKENS, paged, whole_kv
-from tiering import Layout, Ranks, Shard, Tier
+from tiering import Layout, Shard, Tier
 from tiering.staging import HEAD_MAJOR, LATENT, TOKEN_MAJOR, Staging
 
 BLOCK_FIRST = "block kv token head dim"
@@ -136,18 +136,24 @@ def test_a_full_pool_takes_whole_leading_blocks_and_an_offer_holds_them(tier_for
     assert same_bits(layers, paged(KV, TARGETS[:3], TOKEN_MAJOR))
 
 
-def test_one_rank_claims_through_ranks_and_is_told_so_if_it_does_not(tier_for):
-    (_, source), (layers, target) = engine(KV, SOURCES), engine(KV, [])
+@pytest.mark.parametrize("heads_per_group", [1, 4])
+@pytest.mark.parametrize("is_handoff", [True, False], ids=["claim", "load"])
+def test_one_rank_needs_only_the_models_keys(tier_for, heads_per_group, is_handoff):
+    shard = Shard(4, heads_per_group=heads_per_group)
+    (_, source), (layers, target) = engine(KV, SOURCES, shard=shard), engine(KV, [], shard=shard)
     producer, consumer = tier_for(source), tier_for(source, slots=63)
-    keys = source.model("test").keys(range(len(KEYS) * TOKENS))
-    with producer.offer() as first, producer.offer() as second:
-        for offer in (first, second):
-            source.gather(producer, keys, SOURCES, offer=offer)
+    keys = source.model("test").keys(range(8 * TOKENS))
+    with producer.offer() as offer:
+        source.gather(producer, keys[:7], SOURCES, offer=offer)
+    assert consumer.lookup(keys, producer.address).result().hits == [True] * 7 + [False]
 
-    with pytest.warns(UserWarning, match="use `Ranks.claim`"):
-        assert consumer.claim(first.remote, keys).result().usable == 0
-    with Ranks(consumer, target.shard).claim([second.remote], keys) as load:
-        assert load.agree().usable == target.scatter(consumer, keys, TARGETS) == len(keys)
+    load = (
+        consumer.claim(offer.remote, keys) if is_handoff else consumer.load(keys, producer.address)
+    )
+    with load:
+        result = load.result()
+        assert (result.requested, result.usable, result.fetched, load.progress) == (8, 7, 7, 7)
+        assert consumer.match(keys) == target.scatter(consumer, keys[:7], TARGETS) == 7
     assert same_bits(layers, paged(KV, TARGETS, TOKEN_MAJOR))
 
 

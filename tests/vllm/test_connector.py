@@ -227,6 +227,9 @@ def test_each_request_counts_once_in_the_gain(node, attached, engine, kind, shap
     assert_gain(60, pool=30, peer=20)
     client.run(tokens[:-1] + prompt(5))
     assert_gain(65, pool=30, peer=20)
+    client.run(prompt(5))
+    assert_gain(70, pool=30, peer=20)
+    assert client.status().gain.prompts == {"hit": 4, "miss": 1}  # A chat's new tail is no miss.
 
 
 def test_messages_do_not_grow_with_the_prompt(node, attached):

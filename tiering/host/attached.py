@@ -3,7 +3,6 @@
 import atexit
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 
 import msgspec
 import numpy as np
@@ -16,7 +15,8 @@ from tiering.host import messages as m
 from tiering.host.attachment import Attachment, View
 from tiering.host.connection import NO_NODE, Connection, Handle
 from tiering.keys import Model
-from tiering.load import Load, refuse_to_wait
+from tiering.load import Progress, refuse_to_wait
+from tiering.loading.gain import Reuse
 from tiering.loading.request import too_large
 from tiering.moving.mover import Moved
 from tiering.results import LoadResult, LookupResult
@@ -203,6 +203,11 @@ class AttachedTier(Tier):
         if tokens >= 0:
             self._tell(m.Prefilled(0, int(tokens), float(seconds)))
 
+    def record_reuse(self, reuse: Reuse) -> None:
+        self._slots.home.require()
+        if connection := self.attachment.connection:
+            connection.post(m.Reused(0, reuse))
+
     def release(self, remote: Remote) -> None:
         self._tell(m.ReleaseRemote(0, remote))
 
@@ -238,9 +243,10 @@ class AttachedTier(Tier):
         timeout_s: float,
         hints: list[str],
         skip_missing: bool,
+        counted: bool,
         remote: Remote | None = None,
         in_turn: bool = False,
-    ) -> Load:
+    ) -> Progress:
         handle = self._new_handle()
         is_fatal = remote is not None and self.settings.failure_policy == "fail"
         load = RemoteLoad(self.attachment, handle, len(keys), is_fatal)
@@ -250,19 +256,23 @@ class AttachedTier(Tier):
                 self.release(remote)
         else:
             request = m.StartLoad(
-                0, handle.id, keys, timeout_s, hints, remote, in_turn, skip_missing
+                0, handle.id, keys, timeout_s, hints, remote, in_turn, skip_missing, counted
             )
             self._request(handle, request, load.listener)
-        return Load(load)
+        return load
 
     def _look_up(
-        self, keys: list[bytes], peer: str | None, fleet: bool, answer: Future[LookupResult]
+        self,
+        keys: list[bytes],
+        peer: str | None,
+        fleet: bool,
+        answer: Callable[[LookupResult], None],
     ) -> None:
         def hear(news: m.Event | Cause) -> bool:
             if isinstance(news, m.LookedUp):
-                answer.set_result(news.result)
+                answer(news.result)
             elif isinstance(news, Cause):
-                answer.set_result(LookupResult([False] * len(keys), *news))
+                answer(LookupResult([False] * len(keys), *news))
             return True
 
         handle = self._new_handle()

@@ -29,8 +29,6 @@ class Guest:
         """`tell` is called from any thread, and must not wait."""
         self._tier, self._pool, self._tell, self._is_alone = tier, pool, tell, is_alone
         self._held: dict[int, Lease | Load | Offer] = {}
-        self._tally = tier._service.loader.tally
-        self._tally.counts_loads = "group_tokens" not in tier.layout.fields  # Only vLLM states it.
 
     def handle(self, request: m.Request) -> object:
         """The value to reply with. Raises `ValueError` for a request that no engine would make."""
@@ -72,10 +70,10 @@ class Guest:
                 offer.abort() if aborted else offer.seal()
             case m.ReleaseRemote(_, remote):
                 tier.release(remote)
-            case m.Prefilled(_, tokens, seconds, reuse):
+            case m.Prefilled(_, tokens, seconds):
                 tier.record_prefill(tokens, seconds)
-                if reuse:
-                    tier._service.driver.call(partial(self._tally.add, reuse))
+            case m.Reused(_, reuse):
+                tier.record_reuse(reuse)
             case m.AskStatus():
                 return tier.status()
             case m.Clear():
@@ -111,7 +109,7 @@ class Guest:
         else:
             start = partial(tier.load, keys, request.hints)
         start = partial(start, timeout_s=request.timeout_s, skip_missing=request.skip_missing)
-        load = self._keep(handle, start)
+        load = self._keep(handle, partial(start, counted=request.counted))
         load.add_done_callback(lambda result: self._tell(m.Loaded(handle, result)))
         load._progress.retired.then(lambda _: self._tell(m.Retired(handle)))
 

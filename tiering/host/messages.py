@@ -95,6 +95,7 @@ class StartLoad(Request):
     remote: Remote | None
     in_turn: bool
     skip_missing: bool
+    counted: bool = True
 
 
 class AskProgress(Request):
@@ -140,8 +141,10 @@ class ReleaseRemote(Request):
 class Prefilled(Request):
     tokens: Annotated[int, Meta(ge=0, le=1 << 40)]
     seconds: float
-    # What a request did not have to prefill. An older node ignores a field, but not a new message.
-    reuse: Reuse | None = None
+
+
+class Reused(Request):
+    reuse: Reuse
 
 
 class AskStatus(Request):
@@ -187,6 +190,7 @@ _greetings: msgspec.msgpack.Decoder[Welcome | Refusal] = msgspec.msgpack.Decoder
 _events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
     Find | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | LookUp | OpenOffer
-    | AddToOffer | EndOffer | Release | ReleaseRemote | Prefilled | AskStatus | Clear | Mapped
+    | AddToOffer | EndOffer | Release | ReleaseRemote | Prefilled | Reused | AskStatus | Clear
+    | Mapped
 )  # fmt: skip
 read_greeting, read_event, read_request = _greetings.decode, _events.decode, _requests.decode

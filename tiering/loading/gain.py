@@ -21,6 +21,9 @@ class Reuse(Struct, array_like=True):
     peer: Count
     tokens_per_key: Annotated[float, Meta(ge=0, le=1 << 40)]
     load_s: Annotated[float, Meta(ge=0, le=LONGEST_S)]
+    # Whether the prompt began with cached KV. A chat's turn does, though its last blocks are new.
+    # An engine that reports a prompt in pieces says so in only one of them.
+    is_hit: bool | None = None
 
 
 class Tally:
@@ -31,18 +34,18 @@ class Tally:
         self._blocks: Counter[str] = Counter()
         self._tokens: dict[str, float] = defaultdict(float)
         self._seconds_saved = 0.0
-        # One of vLLM's requests makes no load for what is in the pool, and may make several for
-        # the rest. So vLLM adds each request itself.
-        self.counts_loads = True
+        self._prompts: Counter[str] = Counter()
 
     def add_load(self, load: LoadResult, tokens_per_key: float | None) -> None:
-        if self.counts_loads:
-            fetched = min(load.fetched, load.usable)
-            from_disk = min(load.from_disk, fetched)
-            found = load.usable - fetched, from_disk, fetched - from_disk
-            self.add(Reuse(load.requested, *found, tokens_per_key or 0, load.seconds))
+        fetched = min(load.fetched, load.usable)
+        from_disk = min(load.from_disk, fetched)
+        found = load.usable - fetched, from_disk, fetched - from_disk
+        is_hit = load.usable > 0 if load.requested else None
+        self.add(Reuse(load.requested, *found, tokens_per_key or 0, load.seconds, is_hit))
 
     def add(self, reuse: Reuse) -> None:
+        if reuse.is_hit is not None:
+            self._prompts["hit" if reuse.is_hit else "miss"] += 1
         found = {"pool": reuse.pool, "disk": reuse.disk, "peer": reuse.peer}
         for name, count in {"asked": reuse.asked, **found}.items():
             self._blocks[name] += count
@@ -53,4 +56,4 @@ class Tally:
     def gain(self) -> Gain:
         blocks, tokens = dict(self._blocks), dict(self._tokens)
         asked = blocks.pop("asked", 0), tokens.pop("asked", 0.0)
-        return Gain(*asked, blocks, tokens, self._seconds_saved)
+        return Gain(*asked, blocks, tokens, self._seconds_saved, dict(self._prompts))

@@ -64,7 +64,8 @@ class Loader:
             return
         if job.request.claim:
             self.release(job.request.claim)
-        self.tally.add_load(result, job.request.tokens_per_key)
+        if job.request.is_counted:
+            self.tally.add_load(result, job.request.tokens_per_key)
         self.reasons[result.reason.value] += 1
         self.buckets[bisect_left(LOAD_SECONDS_BOUNDS, result.seconds)] += 1
         self.total_s += result.seconds

@@ -30,6 +30,7 @@ class LoadRequest:
     skip_missing: bool = False  # Blocks are of use after a gap too, as with a sliding window.
     purpose: Purpose = Purpose.ENGINE
     is_background: bool = False  # It is for a copy, here or elsewhere, which no engine waits for.
+    is_counted: bool = True  # In the gain. An engine that makes several for a prompt counts itself.
     distinct: tuple[bytes, ...] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -25,6 +25,7 @@ from tiering.load import Load
 from tiering.params import parse_params
 from tiering.sglang import identity
 from tiering.sglang.config import Entry
+from tiering.sglang.gain import Gains
 from tiering.sglang.pages import Pages
 from tiering.sglang.ranks import Rank
 from tiering.sglang.weights import Weights
@@ -70,6 +71,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         layout = identity.describe(self._config, self._pool, block_bytes, revision)
         self.tier, self._is_open = self._entry.open_tier(layout, self._rank), True
         atexit.register(self.close)  # Otherwise the tier would close before it had evacuated.
+        record = self.tier.record_reuse if self._rank.position == 0 else lambda reuse: None
+        self._gains = Gains(record, self._pool.page_size)
         size = format_size(self.tier.num_slots * block_bytes)
         logger.info("PeerStorage is reached at %s, with a pool of %s", self.tier.address, size)
 
@@ -92,12 +95,12 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_exists(self, keys: list[str], extra_info: Info = None) -> int:
         """Waits for peers to answer, but not for their blocks, which start on their way."""
         ours = self._keys(keys)
-        if (here := self.tier.match(ours)) == len(ours):
-            return here
-        peer = self._hinted_peer(extra_info)
-        hits = self.tier.lookup(ours[here:], peer, fleet=True).result().hits
-        found = here + [*hits, False].index(False)
-        self._load_ahead(ours[:found], here, peer)
+        if (found := (here := self.tier.match(ours))) < len(ours):
+            peer = self._hinted_peer(extra_info)
+            hits = self.tier.lookup(ours[here:], peer, fleet=True).result().hits
+            found += [*hits, False].index(False)
+            self._load_ahead(ours[:found], here, peer)
+        self._gains.looked_up(len(keys), found, bool(extra_info and extra_info.prefix_keys))
         return found
 
     def batch_get_v1(
@@ -108,11 +111,13 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         done = self._copy_out(ours, pages)
         most = max(self.tier.num_slots // 2, 1)  # The other half is for loads ahead.
         while part := ours[done : done + most]:
-            with self.tier.load(part, self._hinted_peer(extra_info)) as load:
+            with self.tier.load(part, self._hinted_peer(extra_info), counted=False) as load:
+                self._gains.loading(part, load)
                 load.result()
                 done += (copied := self._copy_out(part, pages[done:]))
             if copied < len(part):
                 break
+        self._gains.got(len(keys), ours[:done])
         return _leading(done, keys)
 
     def batch_set_v1(
@@ -134,7 +139,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         room = self.tier.num_slots // 2 - sum(self._ahead.values())
         start = max(here - 1, 0)  # With their parent, so that the pool knows the chain.
         if here < min(len(keys), start + room):
-            load = self.tier.load(part := keys[start : start + room], peer)
+            load = self.tier.load(part := keys[start : start + room], peer, counted=False)
+            self._gains.loading(part[here - start :], load)
             load.add_done_callback(lambda _: load.release())
             self._ahead[load] = len(part)
 

@@ -41,17 +41,19 @@ class Gains:
             self._waiting[context.req_id] = context, sources
 
     def scheduled(self, id: str, load_s: float) -> Reuse | None:
-        """None if it has been counted, or asked for nothing."""
+        """None if it has been counted, or is too short to be cached."""
         if id not in self._waiting:
             return None
         context, found = self._waiting.pop(id)
         cached, loadable = prefilled(context), (context.num_prompt_tokens or 0) - 1
         missed = sum(max(loadable // n - cached // n, 0) for n in self._group_tokens.values())
-        if not (asked := found.total() + missed):
+        asked = found.total() + missed
+        if not (asked or cached):
             return None
         pool, disk = found[CacheHitSource.HOST], found[CacheHitSource.DISK]
         peer = found.total() - pool - disk  # Or a remote store, as another of vLLM's tiers.
-        return Reuse(asked, pool, disk, peer, self._tokens_per_key, min(load_s, LONGEST_S))
+        load_s, is_hit = min(load_s, LONGEST_S), bool(cached or found)
+        return Reuse(asked, pool, disk, peer, self._tokens_per_key, load_s, is_hit)
 
     def forget(self, id: str) -> None:
         self._waiting.pop(id, None)

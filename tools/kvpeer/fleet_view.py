@@ -131,6 +131,7 @@ def _add_up(statuses: list[Status]) -> Totals:
             blocks_found=_merge(gain.blocks_found for gain in gains),
             tokens_found=_merge(gain.tokens_found for gain in gains),
             seconds_saved=sum(gain.seconds_saved for gain in gains),
+            prompts=_merge(gain.prompts for gain in gains),
         ),
     )
 

@@ -80,6 +80,9 @@ def _show_disk(disk: DiskStatus) -> None:
 
 
 def _show_gain(gain: Gain) -> None:
+    if total := sum(gain.prompts.values()):
+        hits = gain.prompts.get("hit", 0)
+        _line("prompts", f"{hits} of {total} ({hits / total:.0%}) began with cached KV")
     _show_found("blocks", gain.blocks_asked, gain.blocks_found)
     _show_found("tokens", gain.tokens_asked, gain.tokens_found)
     if gain.seconds_saved:

@@ -14,13 +14,14 @@ _LOADS, _SECONDS, _BLOCKS = "kvpeer_loads_total", "kvpeer_load_seconds", "kvpeer
 _BLOCKS_ASKED, _BLOCKS_FOUND = "kvpeer_blocks_asked_total", "kvpeer_blocks_found_total"
 _TOKENS_ASKED, _TOKENS_FOUND = "kvpeer_tokens_asked_total", "kvpeer_tokens_found_total"
 _SAVED = "kvpeer_prefill_seconds_saved_total"
+_PROMPTS = "kvpeer_prompts_total"
 _ATTACHED = "kvpeer_attached"
 
 
 def definitions() -> dict[str, OffloadingMetricMetadata]:
     everything = stats.definitions()
     attached = OffloadingGaugeMetadata("1 while this engine can use its host's node.")
-    gain = _BLOCKS_ASKED, _BLOCKS_FOUND, _TOKENS_ASKED, _TOKENS_FOUND, _SAVED
+    gain = _BLOCKS_ASKED, _BLOCKS_FOUND, _TOKENS_ASKED, _TOKENS_FOUND, _SAVED, _PROMPTS
     return {name: everything[name] for name in (_LOADS, _SECONDS, _BLOCKS, *gain)} | {
         _ATTACHED: attached
     }
@@ -34,7 +35,7 @@ class Metrics:
 
     def changes(self, is_attached: bool) -> OffloadingConnectorStats | None:
         gain = self.tally.gain()
-        if not (self.results or gain.blocks_asked) and is_attached == self._was_attached:
+        if not (self.results or gain.prompts) and is_attached == self._was_attached:
             return None
         self._was_attached, changes = is_attached, OffloadingConnectorStats()
         changes.set_gauge(_ATTACHED, int(is_attached))
@@ -47,6 +48,8 @@ class Metrics:
         changes.increase_counter(_BLOCKS_ASKED, gain.blocks_asked)
         changes.increase_counter(_TOKENS_ASKED, gain.tokens_asked)
         changes.increase_counter(_SAVED, gain.seconds_saved)
+        for outcome, count in gain.prompts.items():
+            changes.increase_counter(_PROMPTS, count, (outcome,))
         for source, blocks in gain.blocks_found.items():
             changes.increase_counter(_BLOCKS_FOUND, blocks, (source,))
             changes.increase_counter(_TOKENS_FOUND, gain.tokens_found[source], (source,))
