@@ -10,8 +10,8 @@ from p2p.core.admin import Caller
 from p2p.core.clock import UNSET, Timer
 from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 from p2p.core.health import Meter, Peer, Trouble
-from p2p.core.layout import TABLE_SUFFIX, abridged, digest, table
-from p2p.core.log import logger, printable
+from p2p.core.layout import NO_MODEL, abridged, digest, table
+from p2p.core.log import RateLimitedLog, logger, printable
 from p2p.core.messages import (
     LONGEST_S,
     MAX_ENTRIES,
@@ -42,12 +42,13 @@ from p2p.workers import Workers
 
 __all__ = [
     "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ENTRIES", "MAX_ID_CHARS",
-    "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "NO_ROOM", "TABLE_SUFFIX", "TURN_KEYS",
+    "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "NO_MODEL", "NO_ROOM", "TURN_KEYS",
     "UNKNOWN", "UNSET",
     "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
     "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
-    "Promise", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble", "Unpin", "Workers",
+    "Promise", "RateLimitedLog", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble",
+    "Unpin", "Workers",
     "abridged", "completed", "digest", "finding_replicas", "is_directory", "logger",
     "objection_to", "open_discovery", "pick", "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -3,11 +3,22 @@
 import asyncio
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from p2p.interface import Promise
 from tiering.results import LoadResult
 from transports.forks import Home
+
+
+class Order(NamedTuple):
+    """A load's arguments, once they have been checked."""
+
+    keys: list[bytes]
+    timeout_s: float
+    hints: list[str]
+    skip_missing: bool
+    after: bytes | None
+    counted: bool
 
 
 class Progress(Protocol):

@@ -17,7 +17,7 @@ from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Probe, logger
 from tiering.blocks import Blocks, Buffer, Reservation, Slots, checked_keys
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
-from tiering.load import Load, Progress, refuse_to_wait
+from tiering.load import Load, Order, Progress, refuse_to_wait
 from tiering.loading.gain import Reuse
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.moving.desk import Desk
@@ -52,7 +52,7 @@ class Tier:
         **settings: object,
     ) -> None:
         self._settings = Settings.parse(settings, also_known=["capacity"])
-        self.layout = layout = model.layout if isinstance(model, Model) else model
+        layout = model.layout if isinstance(model, Model) else model
         block_bytes = layout.block_bytes
         if not 0 < block_bytes <= parse_size(capacity):
             raise ValueError(f"a capacity of {capacity} cannot hold a block of {block_bytes} bytes")
@@ -67,7 +67,12 @@ class Tier:
         self._storage = storage = Storage(pool, layout, self.settings)
         try:
             self._service = service = assemble(
-                parts, self.settings, pool.memory.data, block_bytes, lambda: layout, storage.keys
+                parts,
+                self.settings,
+                pool.memory.data,
+                block_bytes,
+                lambda: storage.layout,
+                storage.keys,
             )
         except BaseException:
             storage.close()
@@ -75,7 +80,7 @@ class Tier:
         storage.on_stored, storage.on_evicted = service.discovery.stored, service.discovery.evicted
         self._driver = service.driver
         self._owner = OwnPoolOwner(service, storage)
-        self._blocks = OwnBlocks(service, self._owner, storage, layout)
+        self._blocks = OwnBlocks(service, self._owner, storage)
         self._desk = Desk(service, self._blocks)
         self._closing = threading.Lock()
         self._is_closed = False
@@ -91,6 +96,11 @@ class Tier:
     @property
     def settings(self) -> Settings:
         return self._settings
+
+    @property
+    def layout(self) -> Layout:
+        """The one that it was given, with any further fields of the blocks that it has taken in."""
+        return self._storage.layout
 
     @property
     def num_slots(self) -> int:
@@ -138,18 +148,21 @@ class Tier:
         timeout_s: float | None = None,
         *,
         skip_missing: bool = False,
+        after: bytes | None = None,
         counted: bool = True,
     ) -> Load:
         """Bring `keys` here from `peer`, which is tried first, and from the `peers` setting.
 
         It ends at the first block that nobody holds, unless `skip_missing` is set. An engine that
-        makes several loads for a prompt turns `counted` off, and calls `record_reuse` instead.
+        loads a prompt in pieces names the key that each comes `after`, so that tails are evicted
+        before heads. It also turns `counted` off, and calls `record_reuse` instead.
         """
         peers = [peer] if isinstance(peer, str) else peer or []
         hints = [str(Address.parse(hint)) for hint in peers]
         timeout_s = _checked_timeout(timeout_s, self.settings.load_timeout_s)
         keys, groups = slot_keys(self.layout, keys)
-        return Load(self._start(keys, timeout_s, hints, skip_missing, counted), groups)
+        order = Order(keys, timeout_s, hints, skip_missing, self._parent(after), counted)
+        return Load(self._start(order), groups)
 
     def lookup(
         self, keys: Iterable[bytes], peer: str | None = None, *, fleet: bool = False
@@ -185,9 +198,13 @@ class Tier:
 
     # Hand-offs
 
-    def offer(self, id: str | None = None) -> Offer:
-        """Begin a hand-off, as its producer."""
-        return self._open_offer(uuid.uuid4().hex if id is None else id)
+    def offer(self, id: str | None = None, *, will_end: bool = False) -> Offer:
+        """Begin a hand-off, as its producer.
+
+        `will_end` is a promise to seal or abort it. It then cannot expire before that, however long
+        its request waits in the engine's queue.
+        """
+        return self._open_offer(uuid.uuid4().hex if id is None else id, will_end)
 
     def claim(
         self,
@@ -197,6 +214,7 @@ class Tier:
         *,
         in_turn: bool = False,
         skip_missing: bool = False,
+        after: bytes | None = None,
         counted: bool = True,
     ) -> Load:
         """Receive a hand-off, before or after it is offered. Its end releases the producer.
@@ -206,9 +224,8 @@ class Tier:
         """
         timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
         keys, groups = slot_keys(self.layout, keys)
-        return Load(
-            self._start(keys, timeout_s, [], skip_missing, counted, remote, in_turn), groups
-        )
+        order = Order(keys, timeout_s, [], skip_missing, self._parent(after), counted)
+        return Load(self._start(order, remote, in_turn), groups)
 
     def release(self, remote: Remote) -> None:
         """Tell a producer that its offer will not be claimed. There is no result."""
@@ -233,7 +250,7 @@ class Tier:
             done.wait(RESET_TIMEOUT_S)
         except TimeoutError:
             self._storage.clear()  # What is still pinned or in quarantine stays so.
-        if disk and not self._storage.flush(RESET_TIMEOUT_S):
+        if disk and not self._storage.flush(RESET_TIMEOUT_S, stores=False):
             raise OSError(f"cannot erase the disk at {disk.folder}: {disk.trouble or 'it is slow'}")
 
     def evacuate(self, timeout_s: float | None = None) -> Moved:
@@ -259,27 +276,19 @@ class Tier:
 
     # What an attached tier does otherwise
 
-    def _start(
-        self,
-        keys: list[bytes],
-        timeout_s: float,
-        hints: list[str],
-        skip_missing: bool,
-        counted: bool,
-        remote: Remote | None = None,
-        in_turn: bool = False,
-    ) -> Progress:
+    def _start(self, order: Order, remote: Remote | None = None, in_turn: bool = False) -> Progress:
         now, claim = self._driver.now(), remote._claim() if remote else None
-        must_queue = claim is not None and (in_turn or None in self._pool.find(keys))
+        must_queue = claim is not None and (in_turn or None in self._pool.find(order.keys))
         request = LoadRequest(
-            tuple(keys),
+            tuple(order.keys),
             now,
-            timeout_s,
-            self._tokens_per_key(keys),
-            tuple(hints),
+            order.timeout_s,
+            self._tokens_per_key(order.keys),
+            tuple(order.hints),
             claim,
-            skip_missing,
-            is_counted=counted,
+            order.skip_missing,
+            is_counted=order.counted,
+            after=order.after,
         )
         job, lease = self._owner.new_job(request)
         load = EmbeddedLoad(self._driver, job, self._pool, lease)  # So it is never ownerless.
@@ -310,9 +319,12 @@ class Tier:
 
         self._call(partial(self._driver.node.probe, Probe(peer, keys, now + timeout_s, on_news)))
 
-    def _open_offer(self, id: str) -> Offer:
+    def _open_offer(self, id: str, will_end: bool) -> Offer:
         remote = Remote(self.address, id)
-        return Offer(self._pool, remote, EmbeddedOffer(self._driver, self._pool, id))
+        return Offer(self._pool, remote, EmbeddedOffer(self._driver, self._pool, id, will_end))
+
+    def _parent(self, after: bytes | None) -> bytes | None:
+        return None if after is None else slot_keys(self.layout, [after])[0][-1]
 
     def _tokens_per_key(self, keys: list[bytes]) -> float | None:
         return self._block_tokens and self._block_tokens / groups_per_block(keys)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -53,12 +53,23 @@ class Layout:
             pairs["fingerprint"] = (self.fingerprint, other.fingerprint)
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    def strict_differences(self, other: "Layout") -> dict[str, tuple[object, object]]:
-        """For blocks that will be passed on as ours, so an empty fingerprint matches no other."""
+    def joined(self, other: "Layout") -> "Layout":
+        """The layout of a store that holds blocks of both. Raises `ValueError` if they differ.
+
+        A store passes blocks on as its own. So an empty fingerprint matches no other here, and the
+        store states every field that any writer did, lest two that differ in one meet through it.
+        """
         differences = self.differences(other)
         if self.fingerprint != other.fingerprint:
             differences["fingerprint"] = (self.fingerprint, other.fingerprint)
-        return differences
+        if differences:
+            raise ValueError(in_words(differences))
+        return replace(other, fields={**other.fields, **self.fields})
+
+
+def in_words(differences: Mapping[str, tuple[object, object]]) -> str:
+    pairs = differences.items()
+    return "; ".join(f"{name} is {ours!r} here and {its!r} there" for name, (ours, its) in pairs)
 
 
 def table(entries: Mapping[str, object]) -> str:
@@ -107,3 +118,7 @@ def _differing_entries(name: str, *texts: str) -> dict[str, tuple[object, object
                 if ours.get(entry) != theirs.get(entry)
             }
     return {}
+
+
+# Until its first engine attaches, a node answers under this layout, which matches no other.
+NO_MODEL = Layout(64, "none yet", "", {"model": "(no engine has attached)", "tokens_per_key": "1"})

@@ -113,6 +113,20 @@ def test_a_full_pool_keeps_a_prompt_s_head(rank):
     assert small.store(hashes(50, "long")) == [True] * 40 + [False] * 10
 
 
+@pytest.mark.parametrize("looks_up", [True, False])
+def test_a_prompt_that_was_pulled_in_batches_keeps_its_head_too(rank, looks_up):
+    holder = rank()
+    small = rank({"peers": holder.tier.address, "capacity": 60 * BLOCK_BYTES})
+    holder.store(KEYS)
+    for batch, before in (KEYS[:20], []), (KEYS[20:], KEYS[:20]):
+        assert not looks_up or small.storage.batch_exists(batch, info(prefix_keys=before)) == 20
+        assert small.fetch(batch, extra_info=info(prefix_keys=before)) == 20
+    wait_until(lambda: not small.tier.status().pool.pinned)
+    holder.tier.close()
+    small.store(hashes(25, "other"))
+    assert small.fetch(KEYS) == 35
+
+
 def test_clear_forgets_every_page(rank):
     alone = rank()
     alone.store(KEYS)

@@ -13,6 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvpeer.child import Child
+from p2p.interface import Evict
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
 from tests.support.handoff import prompt
 from tests.support.waiting import wait_until
@@ -315,3 +316,41 @@ def test_a_node_killed_at_random_keeps_all_that_was_written_and_no_wrong_block(f
             goal = log.stat().st_size + chance.randrange(1, 300)
             wait_until(lambda: log.stat().st_size >= goal)  # noqa: B023
         written = list(map(int, log.read_text().split()))
+
+
+def test_after_a_rest_it_needs_no_new_block_and_writes_what_it_missed(node, folder, monkeypatch):
+    tier = node(16, **on(folder))
+    store(tier, A, B, C)
+    tier._storage.disk.fail("its reads have stalled")
+    put(tier, missed := prompt("missed"))
+    monkeypatch.setattr(tier._storage.disk, "_rest_until", 0)
+    put(tier, A)
+    wait_until(lambda: healthy(tier))
+    tier.close()
+    again = node(8, **on(folder))
+    assert [load(again, keys).from_disk for keys in (A, B, C, missed)] == [8] * 4
+
+
+def test_an_evict_does_not_wait_for_a_backlog_that_never_ends(node, folder, monkeypatch):
+    tier, numbers, is_done = node(64, **on(folder)), count(), threading.Event()
+    store(tier, A)
+    files = tier._storage.disk._files
+    write_blocks = files.write_blocks
+
+    def write_while_more_is_stored(*arguments):
+        if not is_done.is_set():
+            put(tier, prompt(f"more {next(numbers)}", 1))
+        write_blocks(*arguments)
+
+    monkeypatch.setattr(files, "write_blocks", write_while_more_is_stored)
+    put(tier, B)
+    reply = tier._blocks.evict(Evict("", keys=A))
+    is_done.set()
+    assert reply.reason == ""
+
+
+def test_engines_hear_of_no_eviction_while_the_disk_has_the_block(node, folder):
+    tier, heard = node(8, **on(folder)), []
+    tier._storage.on_evicted = heard.append
+    store(tier, A, B)
+    assert (tier.match(A), heard) == (0, [])

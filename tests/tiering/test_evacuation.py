@@ -47,6 +47,17 @@ def test_only_what_no_other_member_holds_is_sent(fleet):
     assert (roomy.status().loads, roomy.status().gain.blocks_asked) == ({}, 0)
 
 
+def test_what_a_full_receiver_has_already_is_not_pushed_out_by_the_rest(fleet):
+    leaver, full = fleet(32, 16)
+    put(full, A[:4])
+    put(full, B + C[:4])
+    put(leaver, D)
+    put(leaver, A)
+    moved = leaver.evacuate()
+    assert (moved.reason, moved.skipped, moved.copied) == (Reason.COMPLETE, 4, 12)
+    assert [intact(full, keys) for keys in (A, D, B)] == [8, 8, 0]
+
+
 def test_the_most_valuable_go_first_and_push_out_only_what_is_less_so(fleet):
     leaver, member = fleet(16, 20)
     put(member, A)

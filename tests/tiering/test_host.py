@@ -102,6 +102,16 @@ def test_another_model_is_refused_with_the_field_and_the_way_out(start_node, eng
         engine(Model("m", 64, 16, {"dtype": "int8"}))
 
 
+def test_a_member_that_awaits_its_first_engine_is_a_miss_and_no_failure(start_node, engine, caplog):
+    with Tier(MODEL, SLOTS * 64, peers=start_node().address) as member:
+        result = member.load(KEYS).result()
+        assert (result.reason, "has no model yet" in result.detail) == (Reason.MISS, True)
+        assert not caplog.records
+
+        put(engine(), KEYS)
+        wait_until(lambda: member.load(KEYS).result().usable == len(KEYS))
+
+
 def test_a_block_that_cannot_fit_is_refused_and_the_node_stays_free(start_node, engine):
     start_node()
     with pytest.raises(ValueError, match="cannot hold a block"):

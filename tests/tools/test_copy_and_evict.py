@@ -116,7 +116,7 @@ def test_both_formats_of_snapshot_restore(node, tmp_path):
 def test_a_copy_that_fails_says_why_and_replaces_no_file(node, tmp_path):
     tier, other = filled(node(8), A), node(8, Layout(BLOCK_BYTES, fields={"model": "b"}))
     status, problem = run("copy", tier.address, other.address)
-    assert (status, "model is 'b' there and 'a' here" in problem) == (1, True)
+    assert (status, "model is 'a' here and 'b' there" in problem) == (1, True)
     vague = node(8, Layout(BLOCK_BYTES))  # It would pass the blocks on to any model.
     assert "fingerprint is '' there" in run("copy", tier.address, vague.address)[1]
     (out := tmp_path / "dump").write_text("precious")

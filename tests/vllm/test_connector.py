@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from p2p import inquire
-from tests.support.command import serving
+from tests.support.command import kvpeer, serving, write_keys
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
 from tests.vllm.nodes import TIERS, NodeError, assert_idle
@@ -20,6 +20,7 @@ from tests.vllm.prompts import (
     prompt,
     pull_from,
 )
+from tiering import attach
 
 BLOCK_BYTES = 16384
 # The stand-in model computes faster than any pull, and CI's machine may pause for a second.
@@ -230,6 +231,27 @@ def test_each_request_counts_once_in_the_gain(node, attached, engine, kind, shap
     client.run(prompt(5))
     assert_gain(70, pool=30, peer=20)
     assert client.status().gain.prompts == {"hit": 4, "miss": 1}  # A chat's new tail is no miss.
+
+
+def test_a_pulled_tail_goes_with_its_head_and_a_queued_prefill_keeps_its_offer(
+    node, attached, tmp_path
+):
+    there, here = node(*PATIENT), node(*PATIENT, "--hold-timeout-s", 2)
+    far, near = attached(there.path), attached(here.path)
+    far.run(whole := (head := blocks(20)) + prompt(20))
+    near.run([*head, 3])
+    assert near.reset(pool=False)
+    assert near.run(whole, pull_from(there.address)) == loadable(whole)
+    evicted = kvpeer("evict", here.address, "--keys", write_keys(tmp_path / "k", near.keys(head)))
+    assert "evicted 40 blocks" in evicted.stdout
+
+    near.pause()
+    queued = near.submit(prompt(20), handoff_from(here.address)[0])
+    with attach(inquire(here.address).layout, here.path) as neighbour, neighbour.offer():
+        wait_until(lambda: near.status().counts.get("offers_expired"))  # The later one has.
+    near.pause(False)
+    near.finish(queued)
+    wait_until(lambda: near.status().pool.pinned == 20)
 
 
 def test_messages_do_not_grow_with_the_prompt(node, attached):

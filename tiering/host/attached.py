@@ -15,7 +15,7 @@ from tiering.host import messages as m
 from tiering.host.attachment import Attachment, View
 from tiering.host.connection import NO_NODE, Connection, Handle
 from tiering.keys import Model
-from tiering.load import Progress, refuse_to_wait
+from tiering.load import Order, Progress, refuse_to_wait
 from tiering.loading.gain import Reuse
 from tiering.loading.request import too_large
 from tiering.moving.mover import Moved
@@ -181,12 +181,16 @@ class AttachedTier(Tier):
         group: str = "",
         wants_evictions: bool = False,
     ) -> None:
-        self.layout, view = layout, View(layout.block_bytes)
+        self._layout, view = layout, View(layout.block_bytes)
         hello = m.Hello(m.VERSION, layout, group, wants_evictions=wants_evictions)
         self.attachment = Attachment(path, hello, view.map, view.unmap)
         self._slots = self.pool = RemotePool(self.attachment, view, layout.block_bytes)
         self._is_closed = False
         atexit.register(self.close)
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
 
     @property
     def settings(self) -> Settings:
@@ -237,16 +241,8 @@ class AttachedTier(Tier):
             self.attachment.close()
             atexit.unregister(self.close)
 
-    def _start(
-        self,
-        keys: list[bytes],
-        timeout_s: float,
-        hints: list[str],
-        skip_missing: bool,
-        counted: bool,
-        remote: Remote | None = None,
-        in_turn: bool = False,
-    ) -> Progress:
+    def _start(self, order: Order, remote: Remote | None = None, in_turn: bool = False) -> Progress:
+        keys, timeout_s, hints = order.keys, order.timeout_s, order.hints
         handle = self._new_handle()
         is_fatal = remote is not None and self.settings.failure_policy == "fail"
         load = RemoteLoad(self.attachment, handle, len(keys), is_fatal)
@@ -256,7 +252,16 @@ class AttachedTier(Tier):
                 self.release(remote)
         else:
             request = m.StartLoad(
-                0, handle.id, keys, timeout_s, hints, remote, in_turn, skip_missing, counted
+                0,
+                handle.id,
+                keys,
+                timeout_s,
+                hints,
+                remote,
+                in_turn,
+                order.skip_missing,
+                order.counted,
+                order.after,
             )
             self._request(handle, request, load.listener)
         return load
@@ -278,10 +283,10 @@ class AttachedTier(Tier):
         handle = self._new_handle()
         self._request(handle, m.LookUp(0, handle.id, keys, peer, fleet), hear)
 
-    def _open_offer(self, id: str) -> Offer:
+    def _open_offer(self, id: str, will_end: bool) -> Offer:
         remote, handle = Remote(self.address, id), self._new_handle()
         if handle.connection:
-            handle.connection.tell(m.OpenOffer(0, handle.id, id))
+            handle.connection.tell(m.OpenOffer(0, handle.id, id, will_end))
         return Offer(self._slots, remote, RemoteOffer(handle))
 
     def _open_connection(self) -> Connection | None:

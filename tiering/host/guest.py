@@ -62,8 +62,8 @@ class Guest:
             case m.LookUp(_, handle, keys, peer, fleet):
                 answer = tier.lookup(keys, peer, fleet=fleet)
                 answer.add_done_callback(lambda _: self._tell(m.LookedUp(handle, answer.result())))
-            case m.OpenOffer(_, handle, id):
-                self._keep(handle, partial(tier.offer, id))
+            case m.OpenOffer(_, handle, id, will_end):
+                self._keep(handle, partial(tier.offer, id, will_end=will_end))
             case m.AddToOffer(_, handle, keys) if offer := self._find(handle, Offer):
                 return offer.add(keys)
             case m.EndOffer(_, handle, aborted) if offer := self._find(handle, Offer):
@@ -109,7 +109,7 @@ class Guest:
         else:
             start = partial(tier.load, keys, request.hints)
         start = partial(start, timeout_s=request.timeout_s, skip_missing=request.skip_missing)
-        load = self._keep(handle, partial(start, counted=request.counted))
+        load = self._keep(handle, partial(start, after=request.after, counted=request.counted))
         load.add_done_callback(lambda result: self._tell(m.Loaded(handle, result)))
         load._progress.retired.then(lambda _: self._tell(m.Retired(handle)))
 

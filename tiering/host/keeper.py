@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from p2p import Layout, Reason, Settings, Status
-from p2p.interface import AdminReply, Fill, logger, printable
+from p2p.interface import NO_MODEL, AdminReply, Fill, logger, printable
 from tiering.moving.desk import refusal
 from tiering.parts import Parts
 from tiering.store.disk_files import DiskFiles, stored_layout
@@ -15,9 +15,6 @@ from tiering.store.pool import Pool
 from tiering.store.shelf import KeysListener
 from tiering.store.storage import disk_capacity
 from tiering.tier import Tier
-
-# Until its first engine attaches, a node answers under this layout, which matches no other.
-NO_MODEL = Layout(64, "none yet", "", {"model": "(no engine has attached)", "tokens_per_key": "1"})
 
 
 class SharedTier(Tier):
@@ -36,7 +33,7 @@ class SharedTier(Tier):
         except BaseException:
             os.close(self.fd)
             raise
-        self.pool = self._pool
+        self.pool, self.admit = self._pool, self._blocks.admit
         self._owner.engines = 0
         self.on_evicted: KeysListener = lambda keys: None
         self._storage.on_evicted = self._evicted

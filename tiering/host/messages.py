@@ -96,6 +96,7 @@ class StartLoad(Request):
     in_turn: bool
     skip_missing: bool
     counted: bool = True
+    after: Key | None = None
 
 
 class AskProgress(Request):
@@ -116,6 +117,7 @@ class LookUp(Request):
 class OpenOffer(Request):
     handle: int
     id: Name
+    will_end: bool = False
 
 
 class AddToOffer(Request):

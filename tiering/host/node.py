@@ -148,13 +148,15 @@ class HostNode:
         with self._lock:
             engine = self._await_engine(hello.group, connection) if hello.is_worker else None
             self._keeper.settle(hello.layout)
-            if not hello.is_worker and (differences := hello.layout.differences(self.tier.layout)):
-                said = (f"{n} is {a!r} here and {b!r} there" for n, (a, b) in differences.items())
+            try:
+                if not hello.is_worker:
+                    self.tier.admit(hello.layout)
+            except ValueError as error:
                 raise ValueError(
-                    f"the node holds another model: {'; '.join(said)}. Restart the node to change "
+                    f"the node holds another model: {error}. Restart the node to change "
                     f"its model{', with another --disk' * bool(self.tier.settings.disk)}, or give "
                     "this one a node of its own, with another --socket"
-                )
+                ) from None
             new, tier = _Attachment(hello), self.tier
             new.guest = Guest(tier, tier.pool, new.events.put, lambda: self._engines() == 1)
             new.writers.add(new)

@@ -56,7 +56,7 @@ class Job:
         self.result: Promise[LoadResult] = Promise()
         self.retired: Promise[None] = Promise()  # None of its slots is in quarantine any more.
         self.deadline_at = request.started_at + request.timeout_s
-        self._needs = Needs(request.distinct, store)
+        self._needs = Needs(request.distinct, request.after, store)
         self._scanned = 0
         self._unreleased = 0
         self._search: Search | None = None

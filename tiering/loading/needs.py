@@ -23,8 +23,8 @@ class Wait:
 class Needs:
     """Positions count from the first block that was missing, and lists of them are in order."""
 
-    def __init__(self, keys: Sequence[bytes], store: Store) -> None:
-        self._all_keys, self._store = keys, store
+    def __init__(self, keys: Sequence[bytes], after: bytes | None, store: Store) -> None:
+        self._all_keys, self._after, self._store = keys, after, store
         self.keys = keys
         self.skipped = 0  # The leading blocks that were here from the start.
         self.missing = bytearray([True]) * len(keys)
@@ -44,7 +44,8 @@ class Needs:
 
     def parents(self, positions: list[int]) -> list[bytes | None]:
         is_first = not self.skipped + positions[0]
-        return [*[None] * is_first, *pick(self._all_keys, positions[is_first:], self.skipped - 1)]
+        others = pick(self._all_keys, positions[is_first:], self.skipped - 1)
+        return [*[self._after] * is_first, *others]
 
     def pin(self, positions: Sequence[int]) -> list[int]:
         """Take in those that are here now, and return the others."""

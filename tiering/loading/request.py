@@ -31,6 +31,7 @@ class LoadRequest:
     purpose: Purpose = Purpose.ENGINE
     is_background: bool = False  # It is for a copy, here or elsewhere, which no engine waits for.
     is_counted: bool = True  # In the gain. An engine that makes several for a prompt counts itself.
+    after: bytes | None = None  # The key before these in their prompt.
     distinct: tuple[bytes, ...] = field(init=False)
 
     def __post_init__(self) -> None:

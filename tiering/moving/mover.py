@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 from p2p import Layout, PeerError, Reason
@@ -148,7 +149,7 @@ class Mover:
     def give(self, page: Page, receivers: Receivers, moved: Moved) -> None:
         """Send what none of them holds. A receiver that is full or fails is not asked again."""
         began_at, is_busy = time.monotonic(), page.is_busy
-        entries = self._lacking(page.entries, receivers)
+        entries = self._lacking(page, receivers)
         moved.skipped += len(page.entries) - len(entries)
         while entries and receivers.room and not self.is_late:
             name = max(receivers.room, key=receivers.room.__getitem__)
@@ -183,14 +184,22 @@ class Mover:
             why = "; ".join(cause.detail for cause in receivers.refusals[:REFUSALS_SHOWN])
             moved.fell_short(Cause(receivers.refusals[0].reason, why))
 
-    def _lacking(self, entries: Sequence[Entry], receivers: Receivers) -> Sequence[Entry]:
-        keys, patience_s = [entry.key for entry in entries], self._settings.stall_timeout_s
-        rows = []
-        for name, hits in self._probe(receivers.holders, keys, 2 * patience_s).items():
+    def _lacking(self, page: Page, receivers: Receivers) -> Sequence[Entry]:
+        """A receiver is told the value of those that it holds, or the rest could push them out."""
+        entries, patience_s = page.entries, 2 * self._settings.stall_timeout_s
+        rows, told = [], []
+        for name, hits in self._probe(
+            receivers.holders, [e.key for e in entries], patience_s
+        ).items():
             if isinstance(hits, Cause):
                 receivers.holders.remove(name)
-            else:
-                rows.append(hits)
+                continue
+            rows.append(hits)
+            if name in receivers.room and True in hits:
+                fill = self._fill(page.source, list(compress(entries, hits)), timeout_s=0)
+                told.append(self._begin(name, fill, patience_s))
+        for answer in told:
+            self._wait(answer, patience_s)
         return [entry for entry, *held in zip(entries, *rows, strict=True) if not any(held)]
 
     def rest(self, began_at: float, is_busy: bool) -> None:

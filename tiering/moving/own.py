@@ -1,5 +1,6 @@
 """Our own pool and disk, as the desk lists, fills and evicts them."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -24,16 +25,22 @@ FLUSH_S = 20.0
 
 
 class OwnBlocks:
-    def __init__(
-        self, service: Service, owner: OwnPoolOwner, storage: Storage, layout: Layout
-    ) -> None:
-        self._service, self._owner, self._storage, self._layout = service, owner, storage, layout
+    def __init__(self, service: Service, owner: OwnPoolOwner, storage: Storage) -> None:
+        self._service, self._owner, self._storage = service, owner, storage
+        self._admitting = threading.Lock()
         self._pool, self._disk = storage.pool, storage.disk
         # A node that has no model yet answers fills itself, until it returns None.
         self.take_on: Callable[[Fill], AdminReply | None] = lambda request: None
 
     def ranked(self) -> list[Entry]:
         return self._storage.ranked()
+
+    def admit(self, writer: Layout) -> None:
+        """Before it stores here. Raises `ValueError` with what differs, as the writer sees it."""
+        with self._admitting:
+            if (layout := writer.joined(self._storage.layout)) != self._storage.layout:
+                self._storage.widen(layout)
+                self._service.ask(self._service.node.restate_layout).wait(RESET_TIMEOUT_S)
 
     def put(self, entries: Sequence[Entry], blocks: Iterable[NDArray[np.uint8]]) -> None:
         """Store blocks from a file, each with its own parent and last use, as far as they fit."""
@@ -56,26 +63,28 @@ class OwnBlocks:
     def fill(self, request: Fill) -> AdminReply:
         if reply := self.take_on(request):
             return reply
-        if differences := self._layout.strict_differences(request.layout):
-            said = (f"{n} is {a!r} there and {b!r} here" for n, (a, b) in differences.items())
-            return refusal(Reason.INCOMPATIBLE, "; ".join(said))
+        try:
+            self.admit(request.layout)
+        except ValueError as error:
+            return refusal(Reason.INCOMPATIBLE, str(error))
         reply, entries = AdminReply(""), request.entries
+        self._storage.revalue(entries)
         give_up_at = time.monotonic() + request.timeout_s
-        while reply.held < len(entries) and not reply.reason:
+        while request.timeout_s and reply.held < len(entries) and not reply.reason:
             self._bring(entries[reply.held :], request.source, give_up_at - time.monotonic(), reply)
         reply.room = self._pool.count().unused + self._room_on_disk()
         return reply
 
     def evict(self, request: Evict) -> AdminReply:
         storage = self._storage
-        storage.flush(FLUSH_S, is_durable=False)  # So that the disk knows of every use.
+        storage.flush(FLUSH_S, is_durable=False, stores=False)  # So the disk knows of every use.
         listed = chosen_by(request, storage.ranked(even_if_unreadable=True))
         keys = [entry.key for entry in reversed(listed)]
         storage.forget(keys)
         self._stop_arrivals([*keys, *request.keys])
         storage.forget(keys)  # Some may have arrived meanwhile.
         reply = AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
-        if not storage.flush(FLUSH_S):
+        if not storage.flush(FLUSH_S, stores=False):
             reply.reason = Reason.TRANSFER_FAILED
             reply.detail = "its disk is failing, so the blocks may be back after a restart"
         return reply

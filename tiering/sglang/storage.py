@@ -20,7 +20,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.runtime_context import get_memory
 
-from p2p.interface import logger, printable
+from p2p.interface import RateLimitedLog, logger, printable
 from tiering.load import Load
 from tiering.params import parse_params
 from tiering.sglang import identity
@@ -33,7 +33,6 @@ from tiering.sizes import format_size
 from tiering.tier import Tier
 
 PREFIX_BYTES = 16
-QUIET_S = 10.0  # Any request can carry a bad hint, so they must not flood the log.
 
 Info: TypeAlias = HiCacheStorageExtraInfo | None
 
@@ -51,7 +50,7 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         self._rank, self._weights = Rank.of(config), Weights()
         self._is_open = False
         self._ahead: dict[Load, int] = {}  # Those that lookups started, with their blocks.
-        self._quiet_until = 0.0
+        self._log = RateLimitedLog()
 
     # Start and end
 
@@ -99,7 +98,7 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
             peer = self._hinted_peer(extra_info)
             hits = self.tier.lookup(ours[here:], peer, fleet=True).result().hits
             found += [*hits, False].index(False)
-            self._load_ahead(ours[:found], here, peer)
+            self._load_ahead(ours[here:found], self._before(ours, here, extra_info), peer)
         self._gains.looked_up(len(keys), found, bool(extra_info and extra_info.prefix_keys))
         return found
 
@@ -111,7 +110,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         done = self._copy_out(ours, pages)
         most = max(self.tier.num_slots // 2, 1)  # The other half is for loads ahead.
         while part := ours[done : done + most]:
-            with self.tier.load(part, self._hinted_peer(extra_info), counted=False) as load:
+            peer, after = self._hinted_peer(extra_info), self._before(ours, done, extra_info)
+            with self.tier.load(part, peer, after=after, counted=False) as load:
                 self._gains.loading(part, load)
                 load.result()
                 done += (copied := self._copy_out(part, pages[done:]))
@@ -123,8 +123,7 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_set_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: Info = None
     ) -> list[bool]:
-        # Knowing the page before these lets the pool evict a prompt's tail before its head.
-        parent = (extra_info.prefix_keys or [])[-1:] if extra_info else []
+        parent = _parent(extra_info)
         if not (ours := self._keys(parent + keys)):
             return _leading(0, keys)
         pages, start = self._pages.numbers(host_indices), len(parent)
@@ -133,16 +132,18 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
             self._pages.copy_to(self.tier.memory, reservation.slots, absent)
         return _leading(reservation.stored, keys)
 
-    def _load_ahead(self, keys: list[bytes], here: int, peer: str | None) -> None:
+    def _load_ahead(self, keys: list[bytes], after: bytes | None, peer: str | None) -> None:
         """Its get may never come, so it pins nothing once it ends. All leave room for a get."""
         self._ahead = {load: count for load, count in self._ahead.items() if not load.done()}
         room = self.tier.num_slots // 2 - sum(self._ahead.values())
-        start = max(here - 1, 0)  # With their parent, so that the pool knows the chain.
-        if here < min(len(keys), start + room):
-            load = self.tier.load(part := keys[start : start + room], peer, counted=False)
-            self._gains.loading(part[here - start :], load)
+        if part := keys[: max(room, 0)]:
+            load = self.tier.load(part, peer, after=after, counted=False)
+            self._gains.loading(part, load)
             load.add_done_callback(lambda _: load.release())
             self._ahead[load] = len(part)
+
+    def _before(self, keys: list[bytes], index: int, info: Info) -> bytes | None:
+        return keys[index - 1] if index else next(iter(self._keys(_parent(info))), None)
 
     def _copy_out(self, keys: list[bytes], pages: list[int]) -> int:
         with self.tier.get(keys) as blocks:
@@ -181,9 +182,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
                 return params.pull if self._entry.attach else self._rank.counterpart(params.pull)
             except ValueError as error:
                 problems = (f"kv_hints: {error}",)
-        if problems and (now := time.monotonic()) >= self._quiet_until:
-            self._quiet_until = now + QUIET_S
-            logger.warning("ignoring a bad hint: %s", printable(problems[0]))
+        if problems:
+            self._log.warn(time.monotonic(), "ignoring a bad hint", problems[0])
         return None
 
     # SGLang requires these, and never calls them with `interface_v1`.
@@ -192,6 +192,11 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         raise NotImplementedError("PeerStorage has only the calls of interface_v1")
 
     get = set = exists = batch_get = batch_set = _not_called
+
+
+def _parent(info: Info) -> list[str]:
+    """The page before a batch, if it is known. It lets the pool evict tails before heads."""
+    return list((info.prefix_keys or [])[-1:]) if info else []
 
 
 def _leading(count: int, keys: Sequence[str]) -> list[bool]:

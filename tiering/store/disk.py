@@ -11,17 +11,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 
 from p2p import Layout
 from p2p.interface import UNKNOWN, DiskStatus, Workers, logger
 from tiering.store.disk_files import DiskFiles
 from tiering.store.pool import Pool
+from tiering.store.ranking import ranked
 from tiering.store.shelf import Glimpse, Lease, Shelf, turns
 
 REST_S = 30.0  # After trouble. A full or failing disk is not tried for every block.
 SLOW_WRITE_S = 10.0  # For 16 MiB. The kernel holds a writer back for seconds when it is behind.
 CLOSE_S = 10.0  # For the blocks that are still unwritten. It leaves time within a grace of 30 s.
-MAX_JOBS = 64  # For a writer that is stuck. Any one of them writes the whole backlog.
 MAX_TOUCHES = 4096  # They go with the next write, or when there are this many.
 
 
@@ -39,10 +40,19 @@ class Disk:
         self._lock = threading.RLock()  # It is never held during I/O.
         self._backlog: deque[Sequence[bytes]] = deque()
         self._unwritten = 0
+        self._is_draining = False
         self._touched: dict[bytes, None] = {}
         self._unerased: set[int] | None = set()  # Slots of forgotten blocks. None is all of them.
         self._trouble, self._rest_until, self._writing_since = "", -math.inf, math.inf
         self._attempt(self._open)
+
+    @property
+    def layout(self) -> Layout:
+        return self._files.layout
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        self._files.layout = layout
 
     @property
     def trouble(self) -> str:
@@ -75,7 +85,8 @@ class Disk:
             # The pool has most likely evicted the oldest of these.
             while len(self._backlog) > 1 and self._unwritten > 2 * self._pool.num_slots:
                 self._unwritten -= len(self._backlog.popleft())
-        if len(self._writer) < MAX_JOBS:
+            was_draining, self._is_draining = self._is_draining, True
+        if not was_draining:
             self._writer.put(self._drain)
 
     def touch(self, key: bytes) -> None:
@@ -118,24 +129,24 @@ class Disk:
             self._unerased = None
         self._writer.put(partial(self._attempt, self._erase))
 
-    def flush(self, then: Callable[[bool], None], is_durable: bool = True) -> None:
-        """`then` hears whether all that was stored or forgotten so far is so in the files."""
+    def flush(self, then: Callable[[bool], None], is_durable: bool, stores: bool) -> None:
+        """`then` hears whether all that was forgotten, used or stored so far is so in the files."""
 
         def finish() -> None:
-            self._drain()
+            for _ in range(len(self._backlog) if stores else 0):
+                self._write_next()
             steps = [self._erase, self._write_touches, *[self._files.sync] * is_durable]
             then(all(map(self._attempt, steps)))
 
         self._writer.put(finish)
 
-    def close(self) -> None:
-        self.flush(lambda is_done: None)
-        if self._writer.close(
-            CLOSE_S
-        ):  # Otherwise the files stay locked, as they are still in use.
-            self._files.close()
-        else:
+    def close(self, is_being_read: bool) -> None:
+        """Files that are still in use stay open, and so locked."""
+        self.flush(lambda is_done: None, is_durable=True, stores=True)
+        if not self._writer.close(CLOSE_S):
             self.fail(f"{self._unwritten} blocks were not written in {CLOSE_S:g} s")
+        elif not is_being_read:
+            self._files.close()
 
     def _forget(self, keys: Sequence[bytes]) -> list[bytes]:
         with self._lock:
@@ -154,6 +165,7 @@ class Disk:
         try:
             if not self._files.is_open:
                 self._open()
+            self._files.state_layout()
             step()
         except OSError as error:
             self.fail(error.strerror or str(error))
@@ -175,21 +187,36 @@ class Disk:
                 self._files.erase_records([a for a, b in zip(slots, homes, strict=True) if a != b])
 
     def _drain(self) -> None:
-        while True:
+        """One piece at a time, so that an evict gets its turn while stores outrun the disk."""
+        try:
+            self._write_next()
+        finally:
             with self._lock:
-                if not self._backlog:
-                    return
-                keys = self._backlog.popleft()
-            try:
-                if time.monotonic() >= self._rest_until:
-                    self._attempt(partial(self._write, keys))
-            finally:
-                with self._lock:
-                    self._unwritten -= len(keys)
+                self._is_draining = goes_on = bool(self._backlog)
+            if goes_on:
+                self._writer.put(self._drain)
+
+    def _write_next(self) -> None:
+        with self._lock:
+            keys = self._backlog.popleft() if self._backlog else ()
+        had_trouble = bool(self._trouble)
+        try:
+            if keys and time.monotonic() >= self._rest_until:
+                self._attempt(partial(self._write, keys))
+            if had_trouble and not self._trouble:  # A hot block is never stored a second time.
+                held = [entry.key for entry in ranked(self._pool.entries())]
+                self.write_behind(list(compress(held, map(operator.not_, self.holds(held)))))
+        finally:
+            with self._lock:
+                self._unwritten -= len(keys)
 
     def _write(self, keys: Sequence[bytes]) -> None:
         shelf, lease = self.shelf, self.shelf.lease(is_use=False)
         self._write_touches()
+        if self._trouble:  # Only a real write shows that it works, and it may have all of these.
+            self.forget(
+                [k for k, s in zip(keys, self._pool.find(keys), strict=True) if s is not None]
+            )
         if UNKNOWN not in (sums := shelf.kept_sums(keys)) and sums == self._pool.kept_sums(keys):
             return  # Most likely they have just been loaded from here.
         try:

@@ -81,7 +81,8 @@ class DiskFiles:
 
     def __init__(self, folder: str, layout: Layout, num_slots: int) -> None:
         """Raises `ValueError`, having changed nothing, if the folder cannot be this node's."""
-        self._folder, self._layout, self._num_slots = Path(folder), layout, num_slots
+        self._folder, self._num_slots = Path(folder), num_slots
+        self._stated: Layout | None = None  # What the headers are known to say.
         self._records = self._blocks = self._direct = -1
         with ExitStack() as stack:
             try:
@@ -98,18 +99,20 @@ class DiskFiles:
                 cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
                 raise ValueError(f"cannot use {folder} as a disk: {cause}") from None
             stored = stored_layout(folder)
-            if stored and (differences := layout.strict_differences(stored).items()):
-                said = "; ".join(f"{n} is {a!r} here and {b!r} there" for n, (a, b) in differences)
+            try:
+                self.layout = layout.joined(stored) if stored else layout
+            except ValueError as error:
                 raise ValueError(
-                    f"{folder} holds another model's blocks: {printable(said, 2000)}. "
+                    f"{folder} holds another model's blocks: {printable(str(error), 2000)}. "
                     "Give this model a folder of its own, or delete that one's files"
-                )
-            self._layout = stored or layout
+                ) from None
             self._cleanup = stack.pop_all()
 
-    def open(self) -> None:
-        """Raises `OSError`, and may then be tried again."""
-        text = msgspec.json.encode(_Header(FORMAT_VERSION, self._layout))
+    def state_layout(self) -> None:
+        """Bring the headers up to `layout`, which gains a field before any block that needs it."""
+        if (layout := self.layout) is self._stated:
+            return
+        text = msgspec.json.encode(_Header(FORMAT_VERSION, layout))
         header = b"%s\n%s\n" % (text, xxh3_64_hexdigest(text).encode())
         for name in HEADERS:  # One at a time, so that the other is always whole.
             with os.fdopen(self._create(name), "r+b") as file:
@@ -118,9 +121,14 @@ class DiskFiles:
                     file.write(header)
                     file.truncate()
                     os.fsync(file.fileno())
+        self._stated = layout
+
+    def open(self) -> None:
+        """Raises `OSError`, and may then be tried again."""
+        self.state_layout()
         with ExitStack() as stack:
             fds = []
-            for name, size in ((RECORDS, RECORD_BYTES), (BLOCKS, self._layout.block_bytes)):
+            for name, size in ((RECORDS, RECORD_BYTES), (BLOCKS, self.layout.block_bytes)):
                 fds.append(fd := self._create(name))
                 stack.callback(os.close, fd)
                 if os.fstat(fd).st_size > self._num_slots * size:  # Its capacity has been cut.
@@ -143,7 +151,7 @@ class DiskFiles:
         """Those that are whole, with their slots and their sums."""
         entries, slots, sums = [], [], []
         unpack, head, key = _RECORD_HEAD.unpack_from, _RECORD_HEAD.size, b""
-        whole_blocks = os.fstat(self._blocks).st_size // self._layout.block_bytes
+        whole_blocks = os.fstat(self._blocks).st_size // self.layout.block_bytes
         for first in range(0, whole_blocks, _RECORDS_PER_READ):
             count = min(_RECORDS_PER_READ, whole_blocks - first)
             try:
@@ -185,7 +193,7 @@ class DiskFiles:
 
     def discard_blocks(self, slots: Sequence[int]) -> None:
         """Take their bytes out of the file, if the file system can."""
-        size = self._layout.block_bytes
+        size = self.layout.block_bytes
         for start, stop in _runs(slots):
             span = map(ctypes.c_int64, (slots[start] * size, (stop - start) * size))
             libc.fallocate(self._blocks, _PUNCH_HOLE, *span)
@@ -205,21 +213,21 @@ class DiskFiles:
     def _move_blocks(
         self, transfer: Transfer, slots: Sequence[int], memory: memoryview, rows: Sequence[int]
     ) -> bool:
-        return _move(transfer, self._blocks, slots, memory, rows, self._layout.block_bytes)
+        return _move(transfer, self._blocks, slots, memory, rows, self.layout.block_bytes)
 
     def _open_direct(self, stack: ExitStack) -> None:
-        if self._layout.block_bytes % mmap.PAGESIZE:
+        if self.layout.block_bytes % mmap.PAGESIZE:
             return
         fd = os.open(BLOCKS, os.O_RDONLY | os.O_DIRECT, dir_fd=self._lock)
         stack.callback(os.close, fd)
-        size = self._num_slots * self._layout.block_bytes
+        size = self._num_slots * self.layout.block_bytes
         self._mapping: int = libc.mmap(None, size, PROT_NONE, mmap.MAP_SHARED, fd, 0)
         if self._mapping != -1:  # It is never touched. It only lets us ask what is cached.
             stack.callback(libc.munmap, self._mapping, size)
             self._direct = fd
 
     def _is_cached(self, slot: int) -> bool:
-        at, resident = self._mapping + slot * self._layout.block_bytes, ctypes.c_ubyte()
+        at, resident = self._mapping + slot * self.layout.block_bytes, ctypes.c_ubyte()
         failed = _mincore(ctypes.c_void_p(at), ctypes.c_size_t(1), ctypes.byref(resident))
         return bool(failed or resident.value & 1)
 

@@ -38,10 +38,10 @@ class EmbeddedLoad:
 
 
 class EmbeddedOffer:
-    def __init__(self, driver: Driver, pool: Pool, id: str) -> None:
+    def __init__(self, driver: Driver, pool: Pool, id: str, will_end: bool) -> None:
         self._call, self._node, self._pool, self._id = driver.call, driver.node, pool, id
         self._keys: dict[bytes, None] = {}
-        self._call(partial(self._node.open_offer, id))
+        self._call(partial(self._node.open_offer, id, will_end))
 
     def pin(self, keys: list[bytes]) -> int:
         fresh = [key for key in dict.fromkeys(keys) if key not in self._keys]

@@ -138,6 +138,17 @@ class Index:
         self.pinned, self.idle = self.pinned - rested - len(freed), self.idle + rested
         return freed
 
+    def revalue(self, entries: Sequence[Entry]) -> None:
+        """Raise the last use of those that are here to their entries'."""
+        now = self._tick()
+        for entry, slot in zip(entries, self.find(entry.key for entry in entries), strict=True):
+            if slot is not None and self._last_used[slot] < (used_at := min(entry.used_at, now)):
+                if is_leaf := self._is_idle[slot] and not self._children[slot]:
+                    self._leaves.remove(self._rank(slot))
+                self._last_used[slot] = used_at
+                if is_leaf:
+                    self._leaves.add(self._rank(slot))
+
     def add(
         self,
         keys: Sequence[bytes],

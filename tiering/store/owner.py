@@ -87,9 +87,7 @@ class OwnPoolOwner:
 
     def close(self) -> None:
         """Once the driver has stopped."""
-        if self._reads:
-            self._reads.close()
-        self._storage.close()
+        self._storage.close(is_being_read=bool(self._reads and not self._reads.close()))
 
     def start(self, job: Job, must_queue: bool) -> None:
         claim = job.request.claim

@@ -219,6 +219,10 @@ class Shelf:
         return gone
 
     @_atomic
+    def revalue(self, entries: Sequence[Entry]) -> None:
+        self._index.revalue(entries)
+
+    @_atomic
     def restore(self, entries: Iterable[Entry], slots: Sequence[int], sums: Iterable[int]) -> None:
         """Begin with blocks that are in their slots already."""
         self._index.restore(entries, slots)

@@ -11,7 +11,7 @@ from tiering.sizes import parse_size
 from tiering.store.disk import Disk
 from tiering.store.pool import QUICK_SUM_BYTES, Pool
 from tiering.store.ranking import ranked
-from tiering.store.shelf import KeysListener, Shelf
+from tiering.store.shelf import KeysListener, Shelf, turns
 
 MAX_RECHECKS = 64  # Waiting. A peer whose report is dropped makes it again with its next load.
 
@@ -21,6 +21,7 @@ class Storage:
 
     def __init__(self, pool: Pool, layout: Layout, settings: Settings) -> None:
         self.pool, self.disk = pool, _open_disk(pool, layout, settings)
+        self.layout = self.disk.layout if self.disk else layout
         self.on_stored: KeysListener = lambda keys: None
         self.on_evicted: KeysListener = lambda keys: None
         self._rotten = 0
@@ -35,6 +36,17 @@ class Storage:
     @property
     def rotten(self) -> int:
         return self._rotten + (self.disk.rotten if self.disk else 0)
+
+    def widen(self, layout: Layout) -> None:
+        self.layout = layout
+        if self.disk:
+            self.disk.layout = layout
+
+    def revalue(self, entries: Sequence[Entry]) -> None:
+        """Those that are here were used elsewhere, perhaps more lately."""
+        for shelf in [self.pool, *([self.disk.shelf] if self.disk else [])]:
+            for turn in turns(len(entries)):
+                shelf.revalue(entries[turn])
 
     def keys(self) -> list[bytes]:
         return [*self.pool.keys(), *(self.disk.shelf.keys() if self.disk else ())]
@@ -54,12 +66,12 @@ class Storage:
         if self.disk:
             self.disk.clear()
 
-    def flush(self, timeout_s: float, is_durable: bool = True) -> bool:
-        """Whether any disk has caught up with all that was stored or forgotten."""
+    def flush(self, timeout_s: float, is_durable: bool = True, stores: bool = True) -> bool:
+        """Whether any disk has caught up with all that was forgotten, and with `stores`."""
         if self.disk is None:
             return True
         done: Promise[bool] = Promise()
-        self.disk.flush(done.keep, is_durable)
+        self.disk.flush(done.keep, is_durable, stores)
         with suppress(TimeoutError):
             return done.wait(timeout_s)
         return False
@@ -71,10 +83,10 @@ class Storage:
         elif len(self._summer) < MAX_RECHECKS:
             self._in_pieces(self._recheck, keys)
 
-    def close(self) -> None:
+    def close(self, is_being_read: bool = False) -> None:
         self._summer.close()
         if self.disk:
-            self.disk.close()
+            self.disk.close(is_being_read)
 
     def _stored(self, keys: Sequence[bytes]) -> None:
         self.on_stored(keys)
@@ -84,7 +96,8 @@ class Storage:
     def _evicted(self, other: Shelf | None, keys: Sequence[bytes]) -> None:
         if other:
             keys = list(compress(keys, (slot is None for slot in other.find(keys))))
-        self.on_evicted(keys)
+        if keys:
+            self.on_evicted(keys)
 
     def _sum_later(self, keys: Sequence[bytes]) -> None:
         self._in_pieces(self._sum, keys)

@@ -10,7 +10,7 @@ from kvpeer import status_view
 from kvpeer.console import say, say_beside, show_table
 from p2p import Layout, PeerError, PeerInfo, Reason, Status
 from p2p.core.status import Gain
-from tiering.host.keeper import NO_MODEL
+from p2p.interface import NO_MODEL
 
 Number = TypeVar("Number", int, float)
 Answers = Mapping[str, PeerInfo | PeerError]  # By the address that was asked.

@@ -16,7 +16,7 @@ from p2p.core import stock
 from p2p.core.clock import Timer
 from p2p.core.effects import Context, HangUp, Send
 from p2p.core.health import Trouble
-from p2p.core.layout import Layout
+from p2p.core.layout import NO_MODEL, Layout, in_words
 from p2p.core.log import printable
 from p2p.core.messages import MAX_NUMBER, VERSION, Connect, ConnectAck, Disconnect, Hello, Message
 from p2p.core.reasons import Cause, Reason
@@ -168,7 +168,7 @@ class Sessions:
             self._greet(session)
         self._heard(session)
         if not repeated and (differences := self._layout().differences(connect.layout)):
-            self._refuse(session, differences)
+            self._refuse(session, connect.layout, differences)
         if session.state is State.READY or (hello and session.state is State.HANDSHAKE):
             session.send(ConnectAck(self._context.address))
         self._maybe_ready(session)
@@ -207,14 +207,17 @@ class Sessions:
                 self.own_names.add(session.address)
             self._fail(session, Cause(Reason.MISS, f"{session.address} is this node itself"))
 
-    def _refuse(self, session: Session, differences: dict[str, tuple[object, object]]) -> None:
-        said = "; ".join(
-            f"{name} is {ours!r} here and {theirs!r} there"
-            for name, (ours, theirs) in differences.items()
-        )
+    def _refuse(
+        self, session: Session, theirs: Layout, differences: dict[str, tuple[object, object]]
+    ) -> None:
         session.state = State.REFUSED
-        session.failure = Cause(Reason.INCOMPATIBLE, printable(f"{session.address}: {said}"))
-        self._context.warn("incompatible peer", session.failure.detail)
+        if NO_MODEL in (theirs, self._layout()):  # Every host starts so, and nothing is amiss.
+            who = session.address if theirs == NO_MODEL else "this node"
+            session.failure = Cause(Reason.MISS, f"{who} has no model yet")
+        else:
+            said = printable(f"{session.address}: {in_words(differences)}")
+            session.failure = Cause(Reason.INCOMPATIBLE, said)
+            self._context.warn("incompatible peer", session.failure.detail)
         self._review_at(session, session.started_at + self._context.settings.peer_timeout_s)
         self._on_change(session)
 

@@ -7,7 +7,7 @@ from kvpeer.status_view import brief
 from kvpeer.vllm_keys import is_vllm
 from p2p import Layout
 from p2p.core.layout import TABLE_SUFFIX
-from tiering.host.keeper import NO_MODEL
+from p2p.interface import NO_MODEL
 
 _FIXES = {
     "block_bytes": "use the same model, block size, KV dtype and parallelism on both",
