@@ -7,10 +7,11 @@ from queue import SimpleQueue
 
 import pytest
 
+from kvpeer.ports import free_port
 from p2p.discovery import directory, membership, open_discovery, redis_discovery
 from p2p.discovery.redis_store import RedisStore
 from p2p.discovery.store import StoreError
-from tests.support.redis import PROGRAMS, RedisServer, free_port, redis_cluster
+from tests.support.redis import PROGRAMS, RedisServer, redis_cluster
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.parametrize("program", PROGRAMS)

@@ -1,7 +1,8 @@
 """Runs of ports, as data-parallel replicas need."""
 
-import socket
 from contextlib import ExitStack, contextmanager, suppress
+
+from kvpeer.ports import reserve_port
 
 
 @contextmanager
@@ -11,18 +12,11 @@ def reserved_ports(count):
         with ExitStack() as held:
             first = None
             with suppress(OSError, OverflowError):
-                port = _reserve(held, 0)
+                port = reserve_port(held)
                 for offset in range(1, count):
-                    _reserve(held, port + offset)
+                    reserve_port(held, port + offset)
                 first = port
             if first:
                 yield first
                 return
     raise AssertionError(f"found no {count} free ports in a row")
-
-
-def _reserve(held, port):
-    holder = held.enter_context(socket.socket())
-    holder.bind(("127.0.0.1", port))
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Lets ZMQ listen beside it.
-    return holder.getsockname()[1]

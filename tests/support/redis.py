@@ -3,22 +3,17 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+from kvpeer.ports import free_port
 from tests.support.waiting import wait_until
 
 PROGRAMS = ("redis-server", "valkey-server")
 _VALKEY_FOLDER = Path(__file__).parents[2] / ".venv-valkey/bin"  # Where .ci/run installs it.
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class RedisServer:

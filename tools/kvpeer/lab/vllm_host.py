@@ -4,7 +4,6 @@ The pool, the lock and the thread that polls every millisecond are vLLM's own.
 """
 
 import os
-import socket
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 
 from kvpeer import contents
 from kvpeer.lab.bench.scheduler import Scheduler, offloading_spec
+from kvpeer.ports import free_port as free_port
 
 STOCK = {"type": "p2p"}
 PEER_TIER = {"type": "PeerTier", "module_path": "tiering.vllm"}
@@ -43,7 +43,7 @@ class VllmHost(Scheduler):
         nixl_sleeps: bool = False,
         data_parallel_index: int = 0,
     ) -> None:
-        """`tier` is an entry of `secondary_tiers`. Without a `port` it gets a free one."""
+        """`tier` is an entry of `secondary_tiers`. Stock cannot pick a `port`, so it gets one."""
         super().__init__()
         if tier["type"] == STOCK["type"]:
             set_nixl_wrapper_sleeping(nixl_sleeps)
@@ -103,12 +103,6 @@ class VllmHost(Scheduler):
                 return results
 
             self.tier.submit_load, self.tier.get_finished_jobs = submit_and_note, finish_and_note
-
-
-def free_port() -> int:
-    """Stock cannot pick its own."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def set_nixl_wrapper_sleeping(sleeps: bool) -> None:

@@ -1,12 +1,12 @@
 """Serves a trace's requests, one at a time, on real tiers in this process."""
 
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from kvpeer.console import starting_node
 from kvpeer.contents import block_for
+from kvpeer.ports import reserve_port
 from kvpeer.replay.trace import Request
 from tiering import Layout, Reason, Tier
 
@@ -25,13 +25,8 @@ class Tally:
 
 @contextmanager
 def reserved_addresses(count: int) -> Iterator[list[str]]:
-    """Loopback addresses that only a listener which asks for them by number can take."""
     with ExitStack() as stack:
-        holders = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for holder in holders:
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind(("127.0.0.1", 0))
-        yield [f"127.0.0.1:{holder.getsockname()[1]}" for holder in holders]
+        yield [f"127.0.0.1:{reserve_port(stack)}" for _ in range(count)]
 
 
 @dataclass(frozen=True)

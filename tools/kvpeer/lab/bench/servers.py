@@ -13,7 +13,8 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 from kvpeer.console import Failure
-from kvpeer.lab.vllm_host import free_port, unlink_pool
+from kvpeer.lab.vllm_host import unlink_pool
+from kvpeer.ports import free_port
 
 START_LIMIT_S = 420  # Several times what a start takes on two crowded cores.
 REPLY_LIMIT_S = 150
