@@ -89,8 +89,6 @@ def test_bad_prompts_are_refused(tmp_path):
         (b"fine\ncaf\xe9\n", "prompt:2: not UTF-8"),
         (b" \n", "the prompt is empty"),
         (b'{"messages": []}', "the prompt is empty"),
-        (b'{"messages": [{"role": "user",}]}', "looks like a chat request, but is not JSON"),
-        (b'```json\n{"messages": [{"role": "user"}]}\n```', "looks like a chat request"),
         (b'{"messages": [{"content": [{"type": "image_url"}]}]}', "more than text"),
         (b'{"prompt": ["one", "two"]}', "not a request for one prompt"),
         (b'{"prompt": "\\ud800"}', "half of a surrogate pair"),
@@ -99,6 +97,24 @@ def test_bad_prompts_are_refused(tmp_path):
         path.write_bytes(data)
         with pytest.raises(BadInput, match=message):
             read_prompt(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_warned_of"),
+    [
+        ('{"messages": [{"role": "user",}]}', True),
+        ('```json\n{"prompt": "Hi"}\n```', True),
+        ('// Exported\n[{"role": "user", "content": "Hi"}]', True),
+        ("{'prompt': 'Hi'}", True),
+        ('{"prompt": "Hi"}\n{"prompt": "Bye"}', True),
+        ('Mend this: {"prompt": "Hi",}', False),
+        ('{"question": "Why?",}', False),
+    ],
+)
+def test_a_broken_request_is_text_but_not_silently(tmp_path, capsys, text, is_warned_of):
+    (tmp_path / "prompt").write_text(text)
+    assert read_prompt(tmp_path / "prompt") == Request(text)
+    assert ("looks like a request, but is not JSON" in capsys.readouterr().err) == is_warned_of
 
 
 HELLO = [{"role": "user", "content": "Hello\nthere"}]

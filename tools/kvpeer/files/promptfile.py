@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvpeer.console import BadInput
+from kvpeer.console import BadInput, note
 from kvpeer.files.textfile import read_pieces
 
 MAX_PROMPT_BYTES = 16 << 20
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_CHAT_START = re.compile(r"\s*((```|//).*\n\s*)?\{")  # Perhaps after a fence or a comment.
-_MESSAGES = re.compile(r'"messages"\s*:\s*\[')
+_JSON_START = re.compile(r"\s*((```|//).*\n\s*)?(\[\s*)?\{")  # Perhaps after a fence or a comment.
+_REQUEST_FIELD = re.compile(r"""["'](messages|prompt|role)["']\s*:""")
 _FUNCTION_FIELDS = dict.fromkeys(["name", "description", "parameters"])  # In vLLM's order.
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
@@ -44,7 +44,7 @@ def read_prompt(path: Path, salt: str = "") -> Request:
         raise BadInput(f"{path}:{line}: not UTF-8 text; save it as UTF-8")
     try:
         # Editors disagree about final newlines, so they are not part of a text.
-        prompt = _as_request(text) or Request(text.rstrip("\n"))
+        prompt = _as_request(path, text) or Request(text.rstrip("\n"))
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
     if not text.strip() or not (prompt.messages or prompt.prompt):
@@ -55,15 +55,13 @@ def read_prompt(path: Path, salt: str = "") -> Request:
     return prompt
 
 
-def _as_request(text: str) -> Request | None:
+def _as_request(path: Path, text: str) -> Request | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if _CHAT_START.match(text) and _MESSAGES.search(text):  # As text, it would only miss.
-            raise ValueError(
-                f"looks like a chat request, but is not JSON ({error}); "
-                'if it is meant as text, give it as {"prompt": TEXT}'
-            ) from None
+        # It may well be text, such as examples for the model. If not, it would only miss.
+        if _JSON_START.match(text) and _REQUEST_FIELD.search(text):
+            note(f"kvpeer: {path}: read as text; it looks like a request, but is not JSON: {error}")
         return None
     if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
         value = {"messages": value}
