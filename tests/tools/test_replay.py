@@ -150,6 +150,12 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, save
     assert shape(tmp_path / "trace") == [[0, 1], [0, 2, 3]]
 
 
+def test_an_array_may_stand_between_comments(tmp_path):
+    items = ",\n".join(CLEAN.splitlines())
+    (tmp_path / "trace").write_text(f"// Exported\n\n```json\n[{items}]\n```\n# The end\n")
+    assert shape(tmp_path / "trace") == [[0, 1], [0, 2, 3]]
+
+
 def test_an_id_that_names_only_a_blocks_text_is_reused_only_after_the_same_prefix(tmp_path):
     trace = write_trace(tmp_path, [[0, 1, 2], [3, 4, 5], [0, 4, 5], [0, 1, 1, 2]])
     assert shape(trace) == [[0, 1, 2], [3, 4, 5], [0, 6, 7], [0, 1, 8, 9]]

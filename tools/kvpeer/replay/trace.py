@@ -20,7 +20,7 @@ MAX_REQUEST_BLOCKS = 1 << 16  # A million tokens, in blocks of 16.
 # Joining files leaves byte-order marks inside, and lines cut from a JSON array keep their commas.
 _PADDING = " \t\xa0\u200b\ufeff\x1a,"
 _COMMENT_MARKS = ("#", "//", "```")
-_ARRAY_START = re.compile(r"\s*\[\s*(?={)")
+_ARRAY_START = re.compile(rf"(\s*({'|'.join(_COMMENT_MARKS)}).*\n)*\s*\[\s*(?={{)")
 _ARRAY_GAP = re.compile(r"[\s,]*")
 _HINT = 'expected an object a line, like {"hash_ids": [0, 1]}'
 _TOO_LONG = f"longer than the limit of {MAX_RECORD_CHARS >> 20} MiB; {_HINT}"
@@ -89,7 +89,7 @@ def _lines(pieces: Iterator[str]) -> Iterator[tuple[str, object]]:
     for number, padded in enumerate(split_lines(pieces, MAX_RECORD_CHARS), start=1):
         if len(padded) > MAX_RECORD_CHARS:
             raise ValueError(f"line {number}: {_TOO_LONG}")
-        if (line := padded.strip(_PADDING)) and not line.startswith(_COMMENT_MARKS):
+        if line := _content(padded):
             try:
                 yield f"line {number}", json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -115,8 +115,14 @@ def _array_items(text: str, pieces: Iterator[str]) -> Iterator[tuple[str, object
             continue
         yield f"request {number}", record
         number += 1
-    if any(rest.strip(_PADDING + "\n") for rest in chain([text[at + 1 :]], pieces)):
+    if any(map(_content, split_lines(chain([text[at + 1 :]], pieces), MAX_RECORD_CHARS))):
         raise ValueError(f"more follows the end of its array; {_HINT}")
+
+
+def _content(line: str) -> str:
+    """Nothing, for a blank line or a comment."""
+    line = line.strip(_PADDING)
+    return "" if line.startswith(_COMMENT_MARKS) else line
 
 
 def _not_json(error: Exception) -> str:
