@@ -1,3 +1,4 @@
+import json
 import os
 import re
 
@@ -5,7 +6,7 @@ import pytest
 
 from kvpeer import showcase
 from kvpeer.commands.demo import demo
-from kvpeer.console import Failure
+from kvpeer.console import BadInput, Failure
 from kvpeer.showcase import Run
 from tests.support.command import kvpeer
 
@@ -48,6 +49,17 @@ def test_a_model_that_cannot_be_downloaded_points_to_the_built_in_one(tmp_path):
     done = kvpeer("demo", env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})
     assert done.returncode == 1
     assert re.search("cannot download.*--model builtin", done.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "message"),
+    [([1] * 16 + [256], "token id 256, .* end at 255"), ([255] * 8177, "needs 8193 tokens")],
+    ids=["vocabulary", "length"],
+)
+def test_a_prompt_that_the_model_cannot_run_is_refused(tmp_path, token_ids, message):
+    (tmp_path / "prompt").write_text(json.dumps({"prompt": token_ids}))
+    with pytest.raises(BadInput, match=message):
+        demo.__wrapped__("builtin", tmp_path / "prompt", settings={})
 
 
 @pytest.mark.parametrize(

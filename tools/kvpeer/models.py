@@ -58,10 +58,13 @@ def load_model(name: str, dtype: str) -> Any:
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
-def check_length(model: Any, source: object, num_tokens: int) -> None:
+def check_prompt(model: Any, source: object, token_ids: list[int], new_tokens: int = 0) -> None:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit and num_tokens > limit:
-        raise BadInput(f"{source}: needs {num_tokens} tokens, but the model's limit is {limit}")
+    if limit and (needed := len(token_ids) + new_tokens) > limit:
+        raise BadInput(f"{source}: needs {needed} tokens, but the model's limit is {limit}")
+    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    if vocabulary and (largest := max(token_ids, default=0)) >= vocabulary:
+        raise BadInput(f"{source}: has token id {largest}, but the model's end at {vocabulary - 1}")
 
 
 def _build_small_model(dtype: str) -> Any:

@@ -13,7 +13,7 @@ from kvpeer.child import Child
 from kvpeer.console import BadInput, note, starting_node
 from kvpeer.files.promptfile import Request, read_prompt
 from kvpeer.flags import GivenSettings
-from kvpeer.models import BUILTIN, check_length, load_model, tokenize
+from kvpeer.models import BUILTIN, check_prompt, load_model, tokenize
 from tiering import Remote
 from tiering.host.node import HostNode
 
@@ -86,7 +86,7 @@ def _load(model_name: str, prompt_file: Path | None) -> tuple[Any, list[int]]:
     if len(prompt) < BLOCK_TOKENS:
         raise BadInput(f"{prompt_file}: its {len(prompt)} tokens do not fill one block")
     model = load_model(model_name, DTYPE)
-    check_length(model, prompt_file or "the built-in prompt", len(prompt) + NEW_TOKENS)
+    check_prompt(model, prompt_file or "the built-in prompt", prompt, NEW_TOKENS)
     return model, prompt
 
 

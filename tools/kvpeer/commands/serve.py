@@ -173,13 +173,13 @@ def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
 ) -> Filled:
     from kvpeer.files.promptfile import read_prompt
-    from kvpeer.models import check_length, load_model, tokenize
+    from kvpeer.models import check_prompt, load_model, tokenize
 
     requests = [read_prompt(path, salt) for path in paths]
     prompts = [(tokenize(name, request), request.cache_salt) for request in requests]
     model = load_model(name, str(dtype))
     for path, (token_ids, _) in zip(paths, prompts, strict=True):
-        check_length(model, path, len(token_ids))
+        check_prompt(model, path, token_ids)
 
     from tiering.transformers import PromptCache
 
