@@ -1,5 +1,6 @@
 """A range of ports in `peers`, for real tiers and the command, with the default settings."""
 
+import pytest
 from safetensors.numpy import load_file
 
 from tests.support.command import kvpeer, write_keys
@@ -11,7 +12,8 @@ KEYS = [bytes([number]) * 32 for number in range(4)]
 BLOCKS = [key * 32 for key in KEYS]
 
 
-def test_a_sibling_and_the_command_find_the_last_port_of_a_range(tmp_path):
+@pytest.mark.parametrize("flag", [["--peers"], []], ids=["flag", "argument"])
+def test_a_sibling_and_the_command_find_the_last_port_of_a_range(tmp_path, flag):
     def usable():
         with first.load(KEYS) as load:
             return load.result().usable
@@ -24,7 +26,7 @@ def test_a_sibling_and_the_command_find_the_last_port_of_a_range(tmp_path):
         ):
             last.put(KEYS, BLOCKS)
             keys, out = write_keys(tmp_path / "keys", KEYS), tmp_path / "out.safetensors"
-            done = kvpeer("fetch", "--peers", peers, "--keys", keys, "--out", out)
+            done = kvpeer("fetch", *flag, peers, "--keys", keys, "--out", out)
             assert done.returncode == 0, done.stderr
             assert load_file(out)["blocks"].tobytes() == b"".join(BLOCKS)
 

@@ -34,7 +34,12 @@ class Visitor:
 
 def is_one_node(text: str) -> bool:
     """As opposed to a list, a range of ports or a URL."""
-    return "://" not in text and len(set(split_commas(text))) <= 1 and not _RANGE.search(text)
+    return not needs_discovery(text) and len(set(split_commas(text))) <= 1
+
+
+def needs_discovery(text: str) -> bool:
+    """Whether it has a URL or a range of ports, which only the `peers` setting takes."""
+    return "://" in text or bool(_RANGE.search(text))
 
 
 def list_members(fleet: str | Sequence[str], namespace: str | None = None) -> list[str]:

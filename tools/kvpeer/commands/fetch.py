@@ -49,11 +49,12 @@ def fetch(
     """
     from kvpeer.download import check_output, download
     from kvpeer.files.snapshot import Snapshot, is_snapshot
+    from kvpeer.members import needs_discovery
     from kvpeer.peers import parse_peers, status_of
     from kvpeer.wanted import read_wanted
     from tiering.sizes import format_size
 
-    if peer and "://" in peer:
+    if peer and needs_discovery(peer):
         if "peers" in settings:
             raise BadInput("name the fleet once: as PEER, or with --peers")
         settings, peer = {**settings, "peers": peer.strip()}, None

@@ -47,12 +47,14 @@ def lookup(
 
     Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
     """
+    from kvpeer.members import is_one_node
     from kvpeer.peers import Deadline, meet, parse_peers, status_of
     from kvpeer.wanted import keys_for, read_wanted
     from p2p import PeerError
 
-    if "://" in peer or len(peers := parse_peers(peer)) > 1 or "peers" in settings:
+    if not is_one_node(peer) or "peers" in settings:
         raise BadInput("lookup asks one peer; name it as HOST:PORT")
+    peers = parse_peers(peer)
     vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
     wanted = read_wanted(keys, model, prompt_file, salt, vllm)
 
