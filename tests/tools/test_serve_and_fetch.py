@@ -1,16 +1,18 @@
+import io
 import json
 import os
 import pty
 import signal
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from kvpeer import download
+from kvpeer.commands.serve import _describe
 from kvpeer.files.snapshot import Snapshot
 from kvpeer.peers import open_tier
 from p2p import PeerInfo
@@ -166,6 +168,16 @@ def test_a_directory_finds_the_peer_under_the_namespace_that_lookup_prints(tmp_p
         # A snapshot knows its own namespace.
         again = ("--keys", tmp_path / "out", "--out", tmp_path / "again", *PATIENT)
         assert kvpeer("fetch", redis.url, *again).returncode == 0
+
+
+def test_a_node_with_no_model_prints_the_flag_that_finds_it(tmp_path):
+    with RedisServer(tmp_path) as redis, Tier(Layout(1024), "1MiB", peers=redis.url) as tier:
+        with redirect_stderr(io.StringIO()) as log:
+            _describe(tier, 0)
+        advice, _, flag = log.getvalue().splitlines()[-1].rpartition(" ")
+        assert advice == "to find blocks of 1 KiB with no model in a directory, give"
+        wait_until(redis.client.dbsize)
+        assert kvpeer("status", redis.url, flag).returncode == 0
 
 
 def test_the_tier_of_a_fetch_is_never_listed_as_a_holder(tmp_path):

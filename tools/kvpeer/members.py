@@ -86,5 +86,6 @@ def _read_directory(
         except StoreError as error:
             raise PeerError(Reason.UNREACHABLE, f"cannot read {store.name}: {error}") from None
     if not members:
-        raise PeerError(Reason.UNREACHABLE, f"{store.name} lists no peers under {namespace}")
+        why = f"{store.name} lists no peers for --namespace={namespace}"
+        raise PeerError(Reason.UNREACHABLE, why)
     return sorted(members)

@@ -213,4 +213,5 @@ def _describe(tier: "Tier", num_blocks: int) -> None:
     if disk := tier.status().disk:
         note(f"{disk.stored} blocks are in {tier.settings.disk}, which has room for {disk.slots}")
     if tier.settings.peers:
-        note(f"in a directory, this model's namespace is {tier.layout.namespace}")
+        kind = "this model" if tier.layout.fingerprint else f"blocks of {size} with no model"
+        note(f"to find {kind} in a directory, give --namespace={tier.layout.namespace}")
