@@ -97,6 +97,7 @@ def test_a_link_is_measured_without_the_peers_keys(tmp_path):
     ("flags", "complaint"),
     [
         (("--plot", "speeds.txt"), "speeds.txt"),
+        (("--plot", "speeds.svg", "--only", "host"), "--only names neither"),
         (("--shape", "2MiB"), "such as 512x2MiB"),
         (("--shape", "8x1000"), "whole pages"),
         (("--shape", "1024x2MiB"), "more than --largest"),

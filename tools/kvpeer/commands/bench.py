@@ -112,6 +112,8 @@ def bench(
         raise BadInput("--serve-args applies to --only chat alone")
     if plot:
         check_plot(plot)
+        if only and {Section.SWEEP, Section.VLLM}.isdisjoint(only):
+            raise BadInput("--plot draws the sweep and vllm sections, and --only names neither")
 
     from kvpeer.lab.bench.report import show_report
     from kvpeer.lab.bench.results import Headline, Options, Row
