@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from transports.data import Write
+from transports.data import Endpoint, Write
 
 
 def count_slots(pool: memoryview, block_len: int) -> int:
@@ -12,9 +12,7 @@ def count_slots(pool: memoryview, block_len: int) -> int:
 
 
 def objection_to_sources(slots: Sequence[int], num_blocks: int) -> str | None:
-    if len(slots) and not 0 <= min(slots) <= max(slots) < num_blocks:
-        return f"a slot is outside the pool of {num_blocks}"
-    return None
+    return _objection_to_range(slots, num_blocks, "source")
 
 
 def objection_to_destinations(slots: Sequence[int], count: int, num_blocks: int) -> str | None:
@@ -22,12 +20,25 @@ def objection_to_destinations(slots: Sequence[int], count: int, num_blocks: int)
         return f"there are {len(slots)} destinations for {count} blocks"
     if len(set(slots)) != count:
         return "a destination is repeated"
-    return objection_to_sources(slots, num_blocks)
+    return _objection_to_range(slots, num_blocks, "destination")
+
+
+def objection_to_peer(peer: Endpoint, block_len: int) -> str | None:
+    if peer.block_len != block_len:
+        return f"the peer's blocks have {peer.block_len} bytes, not {block_len}"
+    return None
 
 
 def objection_to_write(write: Write, num_blocks: int, block_len: int) -> str | None:
-    if write.target.block_len != block_len:
-        return f"the target's blocks have {write.target.block_len} bytes, and ours {block_len}"
-    return objection_to_sources(write.sources, num_blocks) or objection_to_destinations(
-        write.destinations, len(write.sources), write.target.num_blocks
+    target = write.target
+    return (
+        objection_to_peer(target, block_len)
+        or objection_to_sources(write.sources, num_blocks)
+        or objection_to_destinations(write.destinations, len(write.sources), target.num_blocks)
     )
+
+
+def _objection_to_range(slots: Sequence[int], num_blocks: int, role: str) -> str | None:
+    if len(slots) and not 0 <= min(slots) <= max(slots) < num_blocks:
+        return f"a {role} is outside the pool's {num_blocks} slots"
+    return None

@@ -13,7 +13,12 @@ from transports.data import Completion, Endpoint, Outcome, Write
 from transports.distributed.pairing import Pairing, Transfer
 from transports.distributed.wire import open_wire
 from transports.ordered import Receive
-from transports.slots import count_slots, objection_to_destinations, objection_to_sources
+from transports.slots import (
+    count_slots,
+    objection_to_destinations,
+    objection_to_peer,
+    objection_to_sources,
+)
 
 _CLOSE_TIMEOUT_S = 2.0
 
@@ -102,8 +107,8 @@ class DistributedTransport:
         if pairing is None:
             closed = self._closed.is_set()
             objection = "the transport closed" if closed else "the peer is not another rank"
-        elif peer.block_len != self._endpoint.block_len:
-            objection = f"its blocks have {peer.block_len} bytes, not {self._endpoint.block_len}"
+        else:
+            objection = objection_to_peer(peer, self._endpoint.block_len) or objection
         if objection is None:
             return pairing
         self._report(Completion(operation_id, Outcome.REFUSED, objection))

@@ -13,7 +13,7 @@ from transports.data import Completion, Endpoint, Outcome, Write
 from transports.memory.steps import Steps
 from transports.memory.transport import MemoryTransport
 from transports.ordered import Receive
-from transports.slots import objection_to_destinations, objection_to_sources
+from transports.slots import objection_to_destinations, objection_to_peer, objection_to_sources
 
 
 @dataclass(eq=False)
@@ -97,8 +97,7 @@ class MemoryOrderedTransport(MemoryTransport):
         if not isinstance(peer, MemoryOrderedTransport) or self._name not in self._running:
             self._report(Completion(id, Outcome.REFUSED, "the peer cannot be reached"))
             return None
-        if endpoint.block_len != self._block_len:
-            objection = f"its blocks have {endpoint.block_len} bytes, not {self._block_len}"
+        objection = objection_to_peer(endpoint, self._block_len) or objection
         if objection := objection or self._pairing(peer).broken_by:
             self._report(Completion(id, Outcome.REFUSED, objection))
             self._break(peer, objection)
