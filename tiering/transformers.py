@@ -14,10 +14,10 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from tiering import LoadResult, Model, Remote, Tier
 from tiering.hf import Refusal, checks, identity, inputs, states, waits
+from tiering.hf.hooks import NOTE, CacheNote, ModelHooks
 from tiering.hf.inputs import Prompt
 from tiering.hf.layers import Shape
 from tiering.hf.media import Media
-from tiering.hf.watch import NOTE, Note, Watch
 from tiering.host.attached import AttachedTier, refuse_node_settings
 from tiering.tier import DEFAULT_CAPACITY
 
@@ -93,7 +93,7 @@ class PromptCache:
         else:
             self.tier = AttachedTier(self.identity.layout, attach)
         self._states = states.States(self.tier, shape.state_blocks)
-        self._watch = Watch(model, self.tier, shape, self._media, self._extend, _refusing)
+        self._hooks = ModelHooks(model, self.tier, shape, self._media, self._extend, _refusing)
 
     def __enter__(self) -> Self:
         return self
@@ -102,7 +102,7 @@ class PromptCache:
         self.close()
 
     def close(self) -> None:
-        self._watch.close()
+        self._hooks.close()
         self.tier.close()
 
     def generate(
@@ -168,13 +168,13 @@ class PromptCache:
             self._shape.clear(cache)  # Its own layers would drop tokens.
         if span.stop > held:
             raise UnsupportedCache("prefill takes no images or audio; run the model on this prompt")
-        old: Note = vars(cache).get(NOTE) or Note(prompt, is_unused=False)
+        old: CacheNote = vars(cache).get(NOTE) or CacheNote(prompt, is_unused=False)
         if not span:
             self._media.forget_offset()
         elif old.is_unused and old.offset_was_forgotten:
             with _refusing():
                 self._media.check_offset(prompt, {})
-        note = Note(prompt, offset_was_forgotten=not span, states=old.states)
+        note = CacheNote(prompt, offset_was_forgotten=not span, states=old.states)
         self._extend(cache, note, prompt)
         return cache
 
@@ -222,7 +222,7 @@ class PromptCache:
         output = self._forward(np.zeros(1, np.int64), cache)
         return next((value for value in output.values() if isinstance(value, Cache)), None)
 
-    def _extend(self, cache: DynamicCache, note: Note, tokens: NDArray[np.int64]) -> None:
+    def _extend(self, cache: DynamicCache, note: CacheNote, tokens: NDArray[np.int64]) -> None:
         """Compute up to the end of `tokens`, stopping to copy each state that is worth saving."""
         size, end = self.identity.block_tokens, len(tokens)
         copies = {n // size * size for n in (end - 1, end)} if self._shape.state_blocks else set()
@@ -230,7 +230,7 @@ class PromptCache:
         try:
             for stop in sorted({*copies, end}):
                 if stop > (held := int(cache.get_seq_length())):
-                    finish_timing = self._watch.start_timing(stop - held)
+                    finish_timing = self._hooks.start_timing(stop - held)
                     self._forward(tokens[held:stop], cache)
                     finish_timing()
                 if stop in copies and stop >= max(held, 1):
@@ -252,7 +252,7 @@ class PromptCache:
         copies: dict[int, NDArray[np.uint8]] = {}
         stop = len(chain)
         if self._shape.state_blocks:
-            note = vars(cache).get(NOTE) or Note(tokens)
+            note = vars(cache).get(NOTE) or CacheNote(tokens)
             copies = {n // size: state for n, state in note.states_of(tokens[: stop * size])}
             if held == stop * size and note.batch == 1 and stop not in copies:
                 copies[stop] = self._shape.state(cache)
@@ -299,7 +299,7 @@ class PromptCache:
                 self._media.forget_offset()
             else:
                 cache = self._shape.empty()
-        setattr(cache, NOTE, Note(prompt))
+        setattr(cache, NOTE, CacheNote(prompt))
         return Restored(cache, tokens, result)
 
 

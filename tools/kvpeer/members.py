@@ -16,7 +16,7 @@ _ROSTER_SAMPLE = 8  # Any one of them can state the layout, and the rest are spa
 _WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply.
 
 
-class Visitor:
+class UnlistedDiscovery:
     """Discovery for a node that is about to exit, and must not be listed as holding anything."""
 
     def __init__(

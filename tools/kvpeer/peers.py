@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings, split_commas
-from kvpeer.members import Visitor, find_members
+from kvpeer.members import UnlistedDiscovery, find_members
 from p2p import PeerError, PeerInfo, Settings, inquire
 from tiering import Parts, Reason, Tier
 from transports.address import Address
@@ -124,7 +124,10 @@ def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSetti
     with starting_node():
         capacity = num_slots * peer.layout.block_bytes
         return Tier(
-            peer.layout, capacity, parts=Parts(discovery=Visitor), **_facing(address, settings)
+            peer.layout,
+            capacity,
+            parts=Parts(discovery=UnlistedDiscovery),
+            **_facing(address, settings),
         )
 
 

@@ -95,7 +95,7 @@ def agent_name(metadata: bytes) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class Remote:
+class RemoteAgent:
     """An attached target."""
 
     name: bytes
@@ -149,25 +149,25 @@ class Agent:
     def is_deaf(self) -> bool:
         return self._footprint.is_deaf
 
-    def attach(self, target: Endpoint) -> Remote:
+    def attach(self, target: Endpoint) -> RemoteAgent:
         """After a failure, this agent may refuse the target's name for good."""
         before = self._footprint.connections()
         name = self._call("loadRemoteMD", target.metadata)
         dialled = dict(self._footprint.connections().items() - before.items())
         try:
             runs = [(target.base_addr, target.num_blocks)]
-            return Remote(name, self._describe(name, runs, target.block_len), dialled)
+            return RemoteAgent(name, self._describe(name, runs, target.block_len), dialled)
         except NixlError:
             self._call("invalidateRemoteMD", name)
             raise
 
-    def detach(self, remote: Remote) -> None:
+    def detach(self, remote: RemoteAgent) -> None:
         """Its writes must have ended: they would go on, with no way left to poll them."""
         self._call("releasedDlistH", remote.slot_list)
         self._slot_lists.remove(remote.slot_list)
         self._call("invalidateRemoteMD", remote.name)
 
-    def prepare(self, remote: Remote, sources: Slots, destinations: Slots) -> Handle:
+    def prepare(self, remote: RemoteAgent, sources: Slots, destinations: Slots) -> Handle:
         sides = (self._own_slots, sources, remote.slot_list, destinations)
         handle = Handle(self._call("makeXferReq", self._api.NIXL_WRITE, *sides))
         self._handles.add(handle)

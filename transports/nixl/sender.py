@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from transports.data import Completion, Endpoint, Outcome
 from transports.descriptors import TO_ATTACH, shortage
-from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, Remote
+from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, RemoteAgent
 from transports.nixl.job import Job
 from transports.nixl.ucx import delivered, is_dialling
 
@@ -51,7 +51,7 @@ class _Flight:
 @dataclass(slots=True, eq=False)
 class _Target:
     endpoint: Endpoint
-    remote: Remote
+    remote: RemoteAgent
     attached_at: float
     flights: list[_Flight] = field(default_factory=list)  # Oldest first.
     active_at: float = 0.0

@@ -70,8 +70,9 @@ def _evict(mover: Mover, names: Sequence[str], first: Evict, report: Report) -> 
                     errors[name] = PeerError(*reply.cause(name))
                 if reply.total or not reply.reason:
                     report.nodes[name] = report.nodes.get(name, 0) + reply.total
-                gone += [entry.key for entry in reply.entries if entry.key not in known]
-                known.update(gone)
+                new = [entry.key for entry in reply.entries if entry.key not in known]
+                known.update(new)
+                gone += new
         requests = _cut(gone) if first.keys and len(names) > 1 else []
     return list(errors.values())
 

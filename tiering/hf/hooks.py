@@ -38,7 +38,7 @@ Arguments = dict[str, Any]
 
 
 @dataclass
-class Note:
+class CacheNote:
     """Kept on the cache itself, so that a copy of the cache has it too."""
 
     prompt: NDArray[np.int64]  # The cache was handed out with a prefix of this.
@@ -57,14 +57,14 @@ class Note:
                 yield len(prefix) // tokens.itemsize, state
 
 
-class Watch:
+class ModelHooks:
     def __init__(
         self,
         model: PreTrainedModel,
         tier: Tier,
         shape: Shape,
         its_media: media.Media,
-        extend: Callable[[DynamicCache, Note, NDArray[np.int64]], None],
+        extend: Callable[[DynamicCache, CacheNote, NDArray[np.int64]], None],
         refusing: Callable[[], AbstractContextManager[None]],
     ) -> None:
         # An adapter's or a compiler's wrapper passes `generate` on to the model inside it.
@@ -108,7 +108,7 @@ class Watch:
         if name is None:
             return None
         cache = arguments[name]
-        note: Note = getattr(cache, NOTE)
+        note: CacheNote = getattr(cache, NOTE)
         if arguments.get("input_ids") is not None:
             if note.is_unused:
                 with self._refusing():
@@ -123,7 +123,7 @@ class Watch:
         if finish := getattr(self._timings, "finish", None):
             finish()
 
-    def _prepare(self, cache: DynamicCache, note: Note, arguments: Arguments) -> None:
+    def _prepare(self, cache: DynamicCache, note: CacheNote, arguments: Arguments) -> None:
         """Make the first call with a cache compute what it would with an empty one."""
         given, held = arguments["input_ids"].cpu().numpy(), int(cache.get_seq_length())
         if held and note.offset_was_forgotten:
@@ -157,7 +157,7 @@ class Watch:
     def _pass_last_boundary(
         self,
         cache: DynamicCache,
-        note: Note,
+        note: CacheNote,
         prefix: NDArray[np.int64],
         given: NDArray[np.int64],
         arguments: Arguments,
