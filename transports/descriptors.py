@@ -1,5 +1,15 @@
 """This process's descriptors, including those that libzmq and UCX open on their own threads.
 
+A peer takes up to 8 with default settings. Near `ulimit -n`, the sessions that have been idle
+longest make way for new ones. If none is idle, the new peer's load ends as `overloaded`. In a
+crowd, a load whose session makes way just as it asks may end as `unreachable`.
+
+If the rest of the process takes what is left, the node stops dialling, then stops writing to new
+clients, and goes on serving those that it has. The log and a failed write say `out of file
+descriptors`. A peer that cannot be dialled back hears nothing, so its load ends as `stalled`. At
+the limit itself, libzmq spins a core while peers wait to be accepted, and UCX may close the
+window's listener, which the next fence replaces.
+
 Every call here keeps the GIL. Python's own would give it up once for each descriptor, and a busy
 engine takes 5 ms to give it back.
 """

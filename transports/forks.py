@@ -4,6 +4,11 @@ So that it cannot disturb the parent, a child gives up what it inherited before 
 its own. Shared memory becomes private and blank. Sockets, pipes and epoll sets become /dev/null,
 which keeps their numbers from being reused under the code that remembers them. Their owners are
 never finalized, since a native destructor would wait for threads that the child does not have.
+
+An inherited link or transport raises when it is used, closing it does nothing, and a new one works.
+A fork made by C code runs none of these hooks, and keeps its copies until it calls `exec`. If one
+of the program's own threads is inside `mmap` during a fork, the child may inherit a lock of UCX's,
+and hang when it makes a node.
 """
 
 import contextlib

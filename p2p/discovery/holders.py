@@ -2,7 +2,13 @@
 
 A node that holds two keys of a prompt nearly always holds those between. So the search probes a
 few evenly spaced keys, and looks closer only where every holder of one probe lacks the next:
-that is where the prefix ends, or where other peers take it over.
+that is where the prefix ends, or where other peers take it over. Holders without a matching
+lease are dropped. The answer is the fewest that cover the prompt, and three spares. That takes at
+most 96 commands, in a fleet of any size.
+
+A hot key's load moves on, since a node that fetches it pushes the oldest of its 8 holders out, and
+each node ranks equal holders in its own order. A full entry is reused for a second, so a system
+prompt costs its shard at most one read a second from each node.
 """
 
 from collections import OrderedDict

@@ -2,6 +2,10 @@
 
 Changes go first. Behind them a *sweep* lists every held key again, which renews entries before
 they expire and repairs whatever was lost on the way.
+
+A batch goes every 50 ms, which keeps up with a few thousand changes a second. Past `MAX_CHANGES`,
+stores wait for a sweep and evictions are left to expire. vLLM reports no evictions, so there a
+sweep lists the last `MAX_RECENT_KEYS` that were stored within the hour.
 """
 
 from collections import OrderedDict

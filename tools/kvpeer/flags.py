@@ -21,20 +21,32 @@ def _check_timeout(seconds: float | None) -> float | None:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Salt = Annotated[str, typer.Option(metavar="TEXT", help="The tenant's salt for a prompt's keys.")]
+Salt = Annotated[
+    str,
+    typer.Option(
+        metavar="TEXT", help="The tenant's salt for a prompt's keys: a request's cache_salt."
+    ),
+]
 KeyFile = Annotated[
     Path | None,
     typer.Option("--keys", metavar="FILE", help="A snapshot, or text with one hex key a line."),
 ]
 Namespace = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="With redis://, the model's name in the directory."),
+    typer.Option(
+        metavar="NAME",
+        help="With redis://, the model's name in the directory. serve --peers and lookup --json "
+        "print it.",
+    ),
 ]
 PromptModel = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="The model that reads --prompt-file.")
 ]
 PromptFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="With --model, a prompt in place of --keys.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="With --model, a prompt in place of --keys: text, or a request's JSON."
+    ),
 ]
 Timeout = Annotated[
     float | None,

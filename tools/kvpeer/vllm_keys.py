@@ -15,22 +15,36 @@ from p2p.core.layout import Layout
 HASHES = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 
 BlockSize = Annotated[
-    int | None, typer.Option(metavar="TOKENS", min=1, help="A stock vLLM server's --block-size.")
+    int | None,
+    typer.Option(
+        metavar="TOKENS",
+        min=1,
+        help="For a stock vLLM server, its --block-size. A wrong value in any --vllm flag reads "
+        "as a miss. They derive a prompt's keys, which needs vLLM installed here.",
+    ),
 ]
 ChunkSize = Annotated[
     int | None,
-    typer.Option(metavar="TOKENS", min=1, help="The block_size of its offloading connector."),
+    typer.Option(
+        metavar="TOKENS",
+        min=1,
+        help="For a stock server, the block_size in its kv_connector_extra_config, if it has one.",
+    ),
 ]
 Lookahead = Annotated[
     int | None,
     typer.Option(
-        metavar="TOKENS", min=0, help="What a stock vLLM server's hashes cover past each block."
+        metavar="TOKENS",
+        min=0,
+        help="For a stock server with a draft model such as EAGLE or MTP, its "
+        "num_hash_lookahead_tokens, which is usually 1.",
     ),
 ]
 Hash = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="A vLLM server's --prefix-caching-hash-algo.  [default: sha256]"
+        metavar="NAME",
+        help="For any vLLM server, its --prefix-caching-hash-algo.  [default: sha256]",
     ),
 ]
 
@@ -61,7 +75,11 @@ def is_vllm(layout: Layout) -> bool:
 def vllm_keys(
     token_ids: list[int], salt: str, peer: str, layout: Layout, flags: VllmFlags
 ) -> list[bytes]:
-    """Full-attention groups' keys in token order, then each sliding window's at the end."""
+    """Full-attention groups' keys in token order, then each sliding window's at the end.
+
+    They are those of a request with no images and no LoRA adapter. A stock server states no
+    groups, so there they cover only the first.
+    """
     hash_tokens, lookahead, group_tokens, windows = _geometry(peer, layout, flags)
     with _quietly():
         try:

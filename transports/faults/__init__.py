@@ -1,9 +1,12 @@
 """Fault injection for any `DataTransport` or `ControlLink`, driven by a seeded plan.
 
-plan = Plan([Rule(Fault.STALL, skip=2, times=1)], seed=7)
-transport = FaultyTransport(inner, plan)
-...
-assert transport.fired[Fault.STALL] == 1
+    plan = Plan([Rule(Fault.STALL, skip=2, times=1)], seed=7)
+    transport = FaultyTransport(inner, plan)
+    ...
+    assert transport.fired[Fault.STALL] == 1
+
+`Fault` lists what can happen. A `Tier` takes the wrappers as `Parts(transport=..., link=...)`,
+around `p2p.open_transport` and `p2p.open_link`.
 """
 
 from transports.faults.link import FaultyLink

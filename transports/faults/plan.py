@@ -10,23 +10,23 @@ import msgspec
 
 
 class Fault(StrEnum):
-    # Each write suffers at most one of these.
+    # `FaultyTransport`. Each write suffers at most one of these.
     REFUSE = auto()  # Ends as REFUSED.
     BREAK = auto()  # The first half lands, then it ends as BROKEN.
-    RAISE_BEFORE_SUBMIT = auto()  # `submit` raises. Nothing lands, and no ending ever comes.
+    RAISE_BEFORE_SUBMIT = auto()  # `submit` raises. Nothing lands, and it ends as REFUSED.
     RAISE_AFTER_SUBMIT = auto()  # `submit` raises, yet the write runs to its ending.
     UNKNOWN = auto()  # Reports UNKNOWN, and goes on after `delay_s`.
-    STALL = auto()  # Does not move until it is released or fenced.
+    STALL = auto()  # Does not move until `release()` or a fence.
     LATE_BROKEN = auto()  # Ends as BROKEN at once, and lands after `delay_s`.
     LATE_DONE = auto()  # Ends as DONE at once, and lands after `delay_s`.
-    FLIP_BIT = auto()  # One bit of one block arrives wrong.
-    SWAP_BLOCKS = auto()  # Two blocks land in each other's slots.
+    FLIP_BIT = auto()  # Ends as DONE, with one bit of one block wrong.
+    SWAP_BLOCKS = auto()  # Ends as DONE, with two blocks in each other's slots.
     SKIP_WRITE = auto()  # Ends as DONE, and nothing lands.
 
     THROTTLE = auto()  # Writes share a link of `bytes_per_s`, whatever else they suffer.
     RAISE_ON_POLL = auto()  # `poll` raises. Only polls with a write under way count.
 
-    # Each frame that is sent suffers at most one of these.
+    # `FaultyLink`. Each frame that is sent suffers at most one of these.
     DROP = auto()
     DELAY = auto()  # Leaves after `delay_s`, and later frames to its peer wait behind it.
     REORDER = auto()  # Leaves after `delay_s`, and later frames overtake it.

@@ -36,7 +36,7 @@ class FaultyTransport:
     """It is an `OrderedTransport` if `inner` is one.
 
     FLIP_BIT needs the `pool` and `spare_slots` in it that nothing else uses. It sends a corrupt
-    copy from one of those, so the source is never touched. It waits while they are all in flight.
+    copy from one of those, so the source is never touched. It cannot fire while all are in flight.
     """
 
     def __init__(

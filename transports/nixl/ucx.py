@@ -2,7 +2,9 @@
 
 That thread accepts connections for every agent in the process, from one epoll set. UCX starts it
 with the first agent and stops it with the last. A forked child still counts its parent's agents,
-so there UCX never starts another, and a Python thread stands in for it.
+so there UCX never starts another, and a Python thread stands in for it, from the child's first node
+on. That one does not serve UCX's timers, which RDMA may need. So a child that needs RDMA, or that
+uses NIXL itself, should be spawned and not forked.
 """
 
 import contextlib

@@ -4,6 +4,11 @@ Destroying the receiver's agent does not stop every write. On one host UCX write
 `process_vm_writev` (CMA), which needs nothing from the receiver. Over TCP a stale writer may dial
 a port that a later agent has been given, and that agent stores the bytes at whatever address the
 writer names. Taking away the addresses stops both.
+
+A fenced window's addresses are reused only once every server that wrote there has said that its
+writes have ended, so a server that dies in mid-write costs one for good. That is address space
+alone, since a `Sweeper` gives back the pages. `kvpeer_windows_left` counts down to the bounds
+below. At 0 the node logs a warning, and runs without a window until some are given back.
 """
 
 import ctypes

@@ -66,36 +66,82 @@ def bench(
     ] = None,
     peer: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Measure the link to this kvpeer node instead."),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Measure the link to this kvpeer node instead. It sends zeros from outside its "
+            "pool. The flags of settings apply to this alone.",
+        ),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Turns for each contestant.")] = 7,
-    largest: Annotated[str, typer.Option(metavar="SIZE", help="The largest load.")] = "1GiB",
+    largest: Annotated[
+        str,
+        typer.Option(metavar="SIZE", help="The largest load, and the size of each pool in chat."),
+    ] = "1GiB",
     shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="COUNTxSIZE", help="Loads such as 512x2MiB alone. May be repeated."),
+        typer.Option(
+            metavar="COUNTxSIZE",
+            help="Loads such as 512x2MiB alone, in sweep, latency, disk and vllm. May be repeated.",
+        ),
     ] = None,
     path: Annotated[
-        DataPath | None, typer.Option(case_sensitive=False, help="This data path alone.")
+        DataPath | None,
+        typer.Option(
+            case_sensitive=False,
+            help="This data path alone, in sweep, latency and vllm. CMA is UCX's path within a "
+            "host, and TCP that between hosts without RDMA.",
+        ),
     ] = None,
     contestant: Annotated[
         list[Contestant] | None,
-        typer.Option(help="Race this one alone against the baseline. May be repeated."),
+        typer.Option(
+            help="Race this one alone against the baseline, in sweep, vllm and chat. kvpeer is "
+            "Tier in the first and PeerTier in the others. May be repeated."
+        ),
     ] = None,
     against: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Race the Tier of this source tree too.")
+        Path | None,
+        typer.Option(metavar="DIR", help="In sweep, race the Tier of this source tree too."),
     ] = None,
     model: Annotated[
-        str, typer.Option(metavar="NAME", help="The model for time to first token.")
+        str, typer.Option(metavar="NAME", help="The model for the model and chat sections.")
     ] = DEFAULT_MODEL,
     serve_args: Annotated[
         str, typer.Option(metavar="TEXT", help="More arguments for the chat section's vllm serve.")
     ] = "",
     as_json: Json = False,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the speeds (.png, .svg or .pdf).")
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw the headlines' speeds (.png, .svg or .pdf)."),
     ] = None,
 ) -> None:
-    """Compare kvpeer with memcpy, bare NIXL, vLLM's stock tier and recomputing, in one run."""
+    """Compare kvpeer with memcpy, bare NIXL, vLLM's stock tier and recomputing, in one run.
+
+    Contestants take turns, source slots are scattered, and every block is checked. The report opens
+    with headlines for the largest load of each block size. All of it takes over 20 minutes, which
+    --shape, --path and --contestant shorten. A section whose package is missing is left out.
+
+    \b
+    sweep    Tier against memcpy, and bare NIXL at its best slicing
+    latency  One warm block, first contact, an idle node, a first load
+    sharing  Several loads at once, and one load from two holders
+    scale    Ten times the blocks, slots, peers or loads, and a fence's stall
+    host     An attached engine's hits
+    disk     The disk, in TMPDIR, against a plain read, and a restart
+    moving   A load beside a copy, and a rolling restart
+    vllm     PeerConnector and PeerTier against the stock tier (needs vLLM)
+    sglang   PeerStorage against the file back end and a copy (needs SGLang)
+    model    Time to first token against recomputing (needs transformers)
+    chat     Multi-turn chat on two real vllm serve (only with --only chat)
+
+    Each section's module in kvpeer.lab.bench gives its method. That of vllm is engine, and that of
+    model is first_token.
+
+    --json prints cores, headlines and rows. A row has section, case, contestant, unit, the median
+    with its quartiles low and high, gigabytes_per_s, a ratio to its baseline (above 1 is faster),
+    and a detail, which for bare NIXL is the slicing that won. A headline has a measure, what it is
+    against, a shape, a value with its unit, and the section and case that it comes from.
+    """
     if (most_bytes := size_of("--largest", largest)) < SMALLEST_BYTES:
         raise BadInput("--largest must be at least 2MiB")
     if peer and only:

@@ -17,22 +17,32 @@ def demo(
     model: Annotated[
         str,
         typer.Option(
-            metavar="NAME", help="A hub name, a folder, or 'builtin', which needs no download."
+            metavar="NAME",
+            help="A hub name, a folder, or 'builtin', a small untrained model that reads bytes and "
+            "needs no download.",
         ),
     ] = DEFAULT_MODEL,
     prompt_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A prompt in place of the built-in one.")
     ] = None,
     handoff: Annotated[
-        bool, typer.Option("--handoff", help="Hand the KV from a prefill to a decode process.")
+        bool,
+        typer.Option("--handoff", help="Instead, hand the KV from a prefill to a decode process."),
     ] = False,
     restart: Annotated[
-        bool, typer.Option("--restart", help="Kill an engine, and start another on its node.")
+        bool,
+        typer.Option(
+            "--restart",
+            help="Instead, prefill on a host's node, kill that engine and time its successor.",
+        ),
     ] = False,
     *,
     settings: GivenSettings,
 ) -> None:
     """Compare recomputing a prompt's KV with loading it from a peer.
+
+    One process prefills the prompt, in float32. Another generates 16 greedy tokens three times: by
+    recomputing, by loading from the first, and with the first frozen. It needs transformers.
 
     Exits with 1 if the tokens differ, or if nothing was loaded from the healthy peer.
     """

@@ -41,21 +41,57 @@ def replay(
     nodes: Annotated[int, typer.Option(metavar="N", help=f"How many nodes, up to {MAX_NODES}.")],
     blocks_per_node: Annotated[int, typer.Option(metavar="B", help="The size of each pool.")],
     disk_blocks_per_node: Annotated[
-        int | None, typer.Option(metavar="N", help="Also try a disk of this size under each pool.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Run both again with a disk under each pool. It gets all that its pool stores, "
+            "evicts as a pool does, and serves peers too. No file is written.",
+        ),
     ] = None,
-    route: Annotated[Route, typer.Option(help="How requests reach nodes.")] = Route.ROUND_ROBIN,
+    route: Annotated[
+        Route,
+        typer.Option(
+            help="round-robin is a plain load balancer. affinity is a prefix-aware router: a "
+            "request follows the latest that shares its longest prefix, if that is at least half "
+            "of the earlier one and its node has had under about 1.25 times the mean number of "
+            "requests. Others go to the node that has had the fewest."
+        ),
+    ] = Route.ROUND_ROBIN,
     limit: Annotated[
         int | None, typer.Option(metavar="REQUESTS", help="Stop after this many requests.")
     ] = None,
     as_json: Json = False,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the hit ratios, as PNG, SVG or PDF.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Draw the hit ratios as PNG, SVG or PDF. It needs matplotlib."
+        ),
     ] = None,
 ) -> None:
     """Measure what peers and disks would buy on a request trace.
 
-    Serves the trace on real tiers in this process, once alone and once with peers, and checks
-    every block. Exits with 1 if any block was wrong.
+    Serves the trace one request at a time on real tiers in this process, once alone and once with
+    peers, with the same routing. It measures hits, not speed. Blocks are 256 bytes, and each that
+    is reused is checked. Exits with 1 if any was wrong.
+
+    A trace has one JSON object a line, or is one array, and may be gzipped. Only the ids of each
+    prompt's blocks are read: hash_ids (Mooncake, Bailian) or request.replay.input_sequence_hashes
+    (Dynamo). A block is reused only after the same blocks, so an id may name its text or its whole
+    prefix. Records with no ids are skipped and counted. A trace may have 512 MiB of text, and a
+    record 16 MiB and 65,536 ids.
+
+    \b
+        {"timestamp": 0, "input_length": 1400, "hash_ids": [0, 14, 15]}
+
+    \b
+    --json prints these, beside requests, blocks and the flags:
+      local_hit_ratio  The share of blocks found in a leading run, alone
+      hit_ratio        The same with peers
+      fetched_blocks   Those that came from a peer, with no disks
+      failed_loads     Loads that ended in neither a hit nor a miss
+      wrong_blocks     Blocks with wrong contents
+    With disks it adds local_disk_hit_ratio, disk_hit_ratio, and disk_blocks,
+    which came from a node's own disk in the run with peers.
     """
     from kvpeer.plots import check_plot
     from kvpeer.replay import routing

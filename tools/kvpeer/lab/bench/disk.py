@@ -1,4 +1,7 @@
-"""The disk: loads against a plain read of the same bytes, and a restart with many blocks."""
+"""The disk: loads against a plain read of the same bytes, and a restart with many blocks.
+
+A plain read is one thread that reads the same file in order, and checks nothing while it is timed.
+"""
 
 import os
 import time

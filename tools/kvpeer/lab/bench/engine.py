@@ -1,4 +1,16 @@
-"""Under vLLM's scheduler, against its stock tier, with idle engines and with busy ones."""
+"""Under vLLM's scheduler, against its stock tier, with idle engines and with busy ones.
+
+A tier runs under vLLM's real pool, manager and polling thread, and is timed from the first `lookup`
+to its job's result. `PeerConnector` has each node in a process of its own, and is timed until its
+blocks are pinned. Nothing is copied to a device. The peer holds every block, so `PeerTier` trusts
+the hint and does not ask first.
+
+The baseline is stock with NIXL's progress thread asleep, since spinning costs it far more on a few
+cores than on a large host. A busy engine runs 10 ms of Python in each step, on both sides.
+
+The scheduler's CPU is what a load costs both engines on that thread or under its lock, from
+`on_new_request` to `on_request_finished`. The longest call is CPU time too, in turns of its own.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager

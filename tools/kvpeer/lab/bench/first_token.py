@@ -1,4 +1,8 @@
-"""Time to first token on a real model: by prompt length, and as the link slows and freezes."""
+"""Time to first token on a real model: by prompt length, and as the link slows and freezes.
+
+The model runs in float32. One contestant always recomputes, one always fetches, and `kvpeer` lets
+its policy choose.
+"""
 
 import os
 import time

@@ -1,4 +1,8 @@
-"""Ten times the loads, claims, keys or gets should cost about ten times the CPU, in short steps."""
+"""Ten times the loads, claims, keys or gets should cost about ten times the CPU, in short steps.
+
+A step is one turn of the driver's loop, during which the node answers nothing else. The longest of
+all the repeats is given.
+"""
 
 import gc
 import statistics

@@ -1,4 +1,9 @@
-"""Throughput through `Tier`, against memcpy, bare NIXL and another version of kvpeer."""
+"""Throughput through `Tier`, against memcpy, bare NIXL and another version of kvpeer.
+
+Bare NIXL runs at its best slicing. A heat tries several numbers of threads and sizes of write,
+kvpeer's among them. The three fastest take turns with the other contestants, and the best median
+counts. For `--against`, a server and a client import that tree's library.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator
