@@ -16,7 +16,7 @@ _ROSTER_SAMPLE = 8  # Any one of them can state the layout, and the rest are spa
 _WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply.
 
 
-class Visitor:
+class UnlistedDiscovery:
     """Discovery for a node that is about to exit, and must not be listed as holding anything."""
 
     def __init__(
@@ -34,7 +34,12 @@ class Visitor:
 
 def is_one_node(text: str) -> bool:
     """As opposed to a list, a range of ports or a URL."""
-    return "://" not in text and len(set(split_commas(text))) <= 1 and not _RANGE.search(text)
+    return not needs_discovery(text) and len(set(split_commas(text))) <= 1
+
+
+def needs_discovery(text: str) -> bool:
+    """Whether it has a URL or a range of ports, which only the `peers` setting takes."""
+    return "://" in text or bool(_RANGE.search(text))
 
 
 def list_members(fleet: str | Sequence[str], namespace: str | None = None) -> list[str]:
@@ -81,5 +86,6 @@ def _read_directory(
         except StoreError as error:
             raise PeerError(Reason.UNREACHABLE, f"cannot read {store.name}: {error}") from None
     if not members:
-        raise PeerError(Reason.UNREACHABLE, f"{store.name} lists no peers under {namespace}")
+        why = f"{store.name} lists no peers for --namespace={namespace}"
+        raise PeerError(Reason.UNREACHABLE, why)
     return sorted(members)

@@ -173,13 +173,13 @@ def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
 ) -> Filled:
     from kvpeer.files.promptfile import read_prompt
-    from kvpeer.models import check_length, load_model, tokenize
+    from kvpeer.models import check_prompt, load_model, tokenize
 
     requests = [read_prompt(path, salt) for path in paths]
     prompts = [(tokenize(name, request), request.cache_salt) for request in requests]
     model = load_model(name, str(dtype))
     for path, (token_ids, _) in zip(paths, prompts, strict=True):
-        check_length(model, path, len(token_ids))
+        check_prompt(model, path, token_ids)
 
     from tiering.transformers import PromptCache
 
@@ -213,4 +213,5 @@ def _describe(tier: "Tier", num_blocks: int) -> None:
     if disk := tier.status().disk:
         note(f"{disk.stored} blocks are in {tier.settings.disk}, which has room for {disk.slots}")
     if tier.settings.peers:
-        note(f"in a directory, this model's namespace is {tier.layout.namespace}")
+        kind = "this model" if tier.layout.fingerprint else f"blocks of {size} with no model"
+        note(f"to find {kind} in a directory, give --namespace={tier.layout.namespace}")
