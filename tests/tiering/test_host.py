@@ -18,7 +18,7 @@ from p2p import inquire
 from tests.support.command import kvpeer, serving
 from tests.support.handoff import WAIT_S, prompt
 from tests.support.waiting import wait_until
-from tiering import Model, Reason, Remote, Tier, attach
+from tiering import Layout, Model, Reason, Remote, Tier, attach
 from tiering.host import messages
 from tiering.host.channel import Channel, new_socket
 
@@ -316,7 +316,7 @@ def test_a_container_needs_only_the_sockets_volume(start_node, engine, path):
     inside = 'mount -t tmpfs none /dev/shm && exec "$@"'
     command = [*apart, "sh", "-c", inside, "sh", sys.executable, "-c", script, path]
     subprocess.run(command, check=True, timeout=WAIT_S)
-    assert bytes(engine().get([b"k"])[0]) == b"c" * 64
+    assert bytes(engine(Layout(64)).get([b"k"])[0]) == b"c" * 64
 
 
 @pytest.mark.parametrize("ending", ["seal", "abort"])

@@ -4,7 +4,7 @@ import heapq
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -222,17 +222,15 @@ def _holders(nodes: Sequence[PeerInfo]) -> list[PeerInfo]:
 
 
 def _common_layout(nodes: Sequence[PeerInfo]) -> Layout:
-    """The one that states most, since a receiver compares only what is stated."""
-    fullest = max(nodes, key=lambda node: (len(node.layout.fields), node.layout.fingerprint))
+    """It states every field that any of them does, since a receiver compares only those."""
+    common = max((node.layout for node in nodes), key=lambda layout: layout.fingerprint)
     for node in nodes:
-        if differences := fullest.layout.differences(node.layout):
-            name, (first, second) = next(iter(differences.items()))
-            raise PeerError(
-                Reason.INCOMPATIBLE,
-                f"FROM holds two models: {name} is {first!r} at {fullest.address} "
-                f"and {second!r} at {node.address}",
-            )
-    return fullest.layout
+        if differences := common.differences(node.layout):
+            name, (usual, its) = next(iter(differences.items()))
+            why = f"{name} is {its!r} at {node.address} and {usual!r} at another"
+            raise PeerError(Reason.INCOMPATIBLE, f"FROM holds two models: {why}")
+        common = replace(common, fields={**common.fields, **node.layout.fields})
+    return common
 
 
 def _distinct(pairs: Iterator[tuple[Entry, Page]]) -> Iterator[tuple[Entry, Page]]:
