@@ -17,7 +17,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "example",
     examples("library.md") + examples("../README.md"),
-    ids=["transformers", "tier", "readme"],
+    ids=["tier", "transformers", "readme"],
 )
 def test_the_examples_pass_their_own_assertions(example, monkeypatch):
     monkeypatch.setattr(Tier, "__init__", partialmethod(Tier.__init__, stall_timeout_s=60))

@@ -118,7 +118,9 @@ def test_a_copy_that_fails_says_why_and_replaces_no_file(node, tmp_path):
     status, problem = run("copy", tier.address, other.address)
     assert (status, "model is 'a' here and 'b' there" in problem) == (1, True)
     vague = node(8, Layout(BLOCK_BYTES))  # It would pass the blocks on to any model.
-    assert "fingerprint is 'a model' here and '' there" in run("copy", tier.address, vague.address)[1]
+    assert (
+        "fingerprint is 'a model' here and '' there" in run("copy", tier.address, vague.address)[1]
+    )
     (out := tmp_path / "dump").write_text("precious")
     status, problem = run("copy", f"{tier.address},127.0.0.1:1", out)
     assert (status, problem.startswith("unreachable"), out.read_text()) == (1, True, "precious")

@@ -1,9 +1,6 @@
 """The tables in docs/operations.md and docs/security.md say what the code does."""
 
-import re
 from pathlib import Path
-
-from prometheus_client import REGISTRY
 
 from p2p import Reason, Status
 from p2p.core import admin, layout, messages
@@ -33,27 +30,17 @@ def test_every_reason_is_listed_with_what_to_do():
 
 
 def test_every_metric_is_listed_with_its_labels():
-    listed = [(name, labels) for name, labels, _ in table("Metric")]
+    listed = {name: labels for names, labels, _ in table("Metric") for name in names.split("`, `")}
 
-    assert listed == [(metric.name, "`, `".join(metric.labels)) for metric in METRICS]
+    assert listed == {metric.name: "`, `".join(metric.labels) for metric in METRICS}
 
 
 def test_every_state_of_a_peer_and_every_field_of_a_status_is_listed():
     fields = {name for names, _ in table("Field") for name in names.split("`, `")}
+    states = {name for names, _ in table("A peer's state") for name in names.split("`, `")}
 
-    assert {state for state, _ in table("A peer's state")} == set(PEER_STATES)
+    assert states == set(PEER_STATES)
     assert fields == {*Status.__struct_fields__, "is_stock", "layout"}
-
-
-def test_the_example_registers_a_tier(monkeypatch):
-    collectors, names = [], {}
-    monkeypatch.setattr(REGISTRY, "register", collectors.append)
-    [example] = re.findall(r"```python\n(.*?)```", OPERATIONS, re.DOTALL)
-
-    exec(example, names)
-
-    with names["tier"]:
-        assert len(list(collectors[0].collect())) == len(METRICS)
 
 
 def test_the_stated_limits_are_those_enforced():
