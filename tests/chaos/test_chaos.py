@@ -96,10 +96,16 @@ def test_every_scenario_passes(request, group):
 
 @pytest.mark.slow
 def test_a_short_soak_passes():
-    run = kvpeer("chaos", "--soak", "--minutes", "0.25", "--json")
+    run = kvpeer("chaos", "--soak", "--minutes", "0.2", "--json")
     [report] = json.loads(run.stdout)["scenarios"]
     assert (run.returncode, report["passed"]) == (0, True), report
-    assert report["figures"]["loads"]["complete"]
+    figures = report["figures"]
+    assert figures["loads"]["complete"] > figures["attached_loads"]["complete"] > 0
+    assert figures["blocks"] > figures["blocks_from_disk"] >= figures["loads_from_disk"] > 0
+    assert figures["evacuated_blocks"] and figures["evacuated_blocks_checked"]
+    assert figures["blocks_checked"]
+    assert {"evacuate", "replace_engine", "replace_node"} <= set(figures["events"])
+    assert {"server 0", "client 0", "node 0", "attached engine 0"} <= set(figures)
 
 
 @pytest.mark.slow

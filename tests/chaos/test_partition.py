@@ -5,8 +5,10 @@ import time
 
 import pytest
 
-from kvpeer.lab.chaos.peer import Peer, wait_for
-from kvpeer.lab.chaos.trial import LAYOUT, SLOTS, UNHURRIED, Trial
+from kvpeer.lab.chaos.blocks import LAYOUT
+from kvpeer.lab.chaos.peer import Peer
+from kvpeer.lab.chaos.process import wait_for
+from kvpeer.lab.chaos.trial import SLOTS, UNHURRIED, Trial
 from kvpeer.lab.namespaces import Wire
 from tiering import Reason
 

@@ -1,10 +1,9 @@
-"""What runs in each child process: a stand-in for a serving engine, with one tier at a time.
+"""What runs in most child processes: a stand-in for a serving engine, with one tier at a time.
 
 It judges the tier by what an engine can see: the bytes in the pool, and the slots it can get.
 """
 
 import itertools
-import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +12,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvpeer.contents import block_for
-from kvpeer.lab.chaos.blocks import BLOCK_BYTES, store, wrong_bytes
+from kvpeer.lab.chaos.blocks import BLOCK_BYTES, compare, store, wrong_bytes
 from kvpeer.lab.chaos.rig import Rig
 from kvpeer.lab.chaos.spy import Mishap, NixlSpy
 from kvpeer.lab.chaos.tap import Fields
-from kvpeer.lab.chaos.traffic import Tally, Traffic
+from kvpeer.lab.chaos.traffic import Totals, Traffic
+from kvpeer.lab.chaos.watched import Watched
 from tiering import (
     Blocks,
     Layout,
@@ -42,7 +42,7 @@ class _Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckedLoad:
     result: LoadResult
     started_at: float  # On the monotonic clock, which all processes share.
     ended_at: float
@@ -50,21 +50,10 @@ class Outcome:
     wrong: dict[bytes, int]
 
 
-class _Log(logging.Handler):
+class Engine(Watched):
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: list[str] = []
-        self.errors: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        (self.errors if record.levelno >= logging.ERROR else self.lines).append(self.format(record))
-
-
-class Engine:
-    def __init__(self) -> None:
+        super().__init__()
         self._spy = NixlSpy()
-        self._log = _Log()
-        logging.getLogger().addHandler(self._log)
         self._serials = itertools.count()
 
     def open(self, layout: Layout, slots: int, settings: dict[str, object]) -> str:
@@ -78,7 +67,7 @@ class Engine:
         self._offers: dict[str, Offer] = {}
         self._squatters: list[Blocks] = []
         self._spy.fired.clear()
-        self._log.lines, self._log.errors = [], []
+        self._log.warnings, self._log.errors = [], []
         return self._tier.address
 
     def complaint_about(self, settings: dict[str, object]) -> str:
@@ -127,13 +116,13 @@ class Engine:
     def cancel(self, load: int) -> None:
         self._requests[load].load.cancel()
 
-    def finish(self, load: int) -> Outcome:
+    def finish(self, load: int) -> CheckedLoad:
         """Check the blocks of a load that has its result, and then let go of them."""
         request, tier = self._requests[load], self._tier
         with request.load:
             found = tier.match(request.keys), wrong_bytes(tier, request.keys)
         tier.status()  # The tier's thread answers this only after it has taken the release.
-        return Outcome(request.load.result(), request.started_at, request.ended_at[0], *found)
+        return CheckedLoad(request.load.result(), request.started_at, request.ended_at[0], *found)
 
     def offer(self, id: str, keys: list[bytes], cached: int = 0) -> Remote:
         """Begin an offer or add to it. The first `cached` blocks are in the pool already."""
@@ -165,7 +154,7 @@ class Engine:
         self._known.update(*prompts)
         self._traffic = Traffic(self._tier, prompts, seed, pause_s)
 
-    def stop_traffic(self) -> Tally:
+    def stop_traffic(self) -> Totals:
         return self._traffic.stop()
 
     def squat(self) -> int:
@@ -226,14 +215,14 @@ class Engine:
     def audit(self) -> dict[bytes, int]:
         return wrong_bytes(self._tier, self._known)
 
+    def compare(self, keys: list[bytes]) -> dict[bytes, int]:
+        return compare(self._tier, keys)
+
     def nonzero_bytes(self) -> int:
         return int(np.count_nonzero(self._tier.memory))
 
     def said(self, type: str) -> list[Fields]:
         return self._rig.tap.said(type)
-
-    def logged(self) -> list[str]:
-        return self._log.lines
 
     def fired(self) -> Counter[str]:
         fired = self._spy.fired.copy()
@@ -260,9 +249,9 @@ class Engine:
         return {name: count for name, count in counts.items() if count}
 
     def breaches(self) -> list[str]:
-        found = [f"it logged an error: {error}" for error in self._log.errors[:3]]
+        found = super().breaches()
         if odd := [len(r.ended_at) for r in self._requests.values() if len(r.ended_at) != 1]:
             found.append(f"a load had {odd[0]} results")
-        if count := self._rig.tap.rounds_ended_twice():
+        if count := self._rig.tap.rounds_ended_twice:
             found.append(f"{count} rounds were ended twice")
         return found

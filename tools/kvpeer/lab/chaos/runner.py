@@ -7,13 +7,15 @@ from functools import partial
 from typing import Self
 
 from kvpeer.console import Failure
-from kvpeer.lab.chaos.peer import Breach, Peer
+from kvpeer.lab.chaos.blocks import LAYOUT
+from kvpeer.lab.chaos.peer import Peer
+from kvpeer.lab.chaos.process import Breach
 from kvpeer.lab.chaos.scenario import Scenario
-from kvpeer.lab.chaos.trial import LAYOUT, Trial
-from kvpeer.lab.chaos.usage import Usage
+from kvpeer.lab.chaos.trial import Trial
+from kvpeer.lab.chaos.usage import ANY, Usage
 
 # The allocator keeps memory and mappings, but a closed tier has no use for anything else.
-_KEPT_AFTER_CLOSING = Usage(memory_mib=1 << 30, mappings=1 << 30, descriptors=0, threads=0)
+_KEPT_AFTER_CLOSING = Usage(memory_mib=ANY, mappings=ANY, descriptors=0, threads=0)
 SPARE_PROCESSES = 5
 
 
@@ -38,33 +40,32 @@ class Runner:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._spare: list[Peer] = []
-        self._unused: dict[Peer, Usage] = {}  # What each live process uses with no tier open.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for peer in [*self._spare, *self._unused]:
+        for peer in self._spare:
             peer.kill()
 
     def run(self, scenario: Scenario) -> Report:
         started_at = time.monotonic()
         trial = Trial(self._take_peer, scenario.allow_cma, self._seed)
-        found = trial.findings
+        found, passed = trial.findings, False
         try:
             with trial.cleanup:
                 scenario.play(trial)
                 trial.conclude()
                 self._close_tiers(trial)
+            passed = not (found.problems or found.wrong or found.leaks)
         except (Breach, Failure) as error:
             found.problems.append(str(error))
-        passed = not (found.problems or found.wrong or found.leaks)
-        for peer in trial.peers:
-            if passed and peer.is_alive and len(self._spare) < SPARE_PROCESSES:
-                self._spare.append(peer)
-            else:
-                peer.kill()
-                self._unused.pop(peer, None)
+        finally:
+            for peer in trial.peers:
+                if passed and peer.is_alive and len(self._spare) < SPARE_PROCESSES:
+                    self._spare.append(peer)
+                else:
+                    peer.kill()
         return Report(
             scenario.name,
             passed,
@@ -83,14 +84,14 @@ class Runner:
         if not self._spare:
             self._spare.append(Peer())
         peer = self._spare[-1]
-        if peer not in self._unused:
+        if peer.usage_when_closed is None:
             peer.start(LAYOUT, 1, {"allow_cma": False}).stop()  # Libraries set themselves up once.
-            self._unused[peer] = peer.usage()
+            peer.usage_when_closed = peer.usage()
         return self._spare.pop()
 
     def _close_tiers(self, trial: Trial) -> None:
         with ThreadPoolExecutor() as threads:
             list(threads.map(Peer.stop, [peer for peer in trial.peers if peer.is_open]))
         for peer in trial.peers:
-            if peer.is_alive and peer in self._unused:
-                trial.count_leaks(partial(peer.growth, self._unused[peer], _KEPT_AFTER_CLOSING))
+            if peer.is_alive and (before := peer.usage_when_closed):
+                trial.count_leaks(partial(peer.growth, before, _KEPT_AFTER_CLOSING))

@@ -1,13 +1,14 @@
 """A control link that records what a tier says, and can put other words in its mouth."""
 
-from collections import Counter, deque
+from collections import deque
 from typing import Any
 
 import msgspec
 
 from transports import ControlLink, Lost, Received
 
-FRAMES_KEPT = 2000
+# More than any scenario asks about, and so few that a soak has them all within its warm-up.
+FRAMES_KEPT = 256
 
 Fields = dict[str, Any]
 
@@ -16,7 +17,9 @@ class Tap:
     def __init__(self, inner: ControlLink) -> None:
         self.overrides: dict[str, Fields] = {}  # By message type. None takes a field out.
         self.withheld_types: set[str] = set()
+        self.rounds_ended_twice = 0
         self._inner = inner
+        self._endings: deque[tuple[object, ...]] = deque(maxlen=FRAMES_KEPT)
         self._said: deque[tuple[str, bytes]] = deque(maxlen=FRAMES_KEPT)
         self._withheld: deque[tuple[str, bytes]] = deque()
         self._to_send: deque[tuple[str, bytes]] = deque()  # Only the tier's thread may send.
@@ -24,15 +27,6 @@ class Tap:
     def said(self, type: str) -> list[Fields]:
         messages = (msgspec.msgpack.decode(frame) for _, frame in self._said.copy())
         return [message for message in messages if message["type"] == type]
-
-    def rounds_ended_twice(self) -> int:
-        # An unsettled acknowledgement is also the answer to aborting a round that is over.
-        acks = [ack for ack in self.said("abort_ack") if ack.get("settled", True)]
-        endings = Counter(
-            (ending["kv_request_id"], *ending.get("stamp", ())[:2])
-            for ending in (*self.said("transfer_done"), *acks)
-        )
-        return sum(count > 1 for count in endings.values())
 
     def stop_withholding(self) -> None:
         self.withheld_types = set()
@@ -63,6 +57,7 @@ class Tap:
         else:
             self._inner.send(peer, frame)
         self._said.append((peer, frame))
+        self._count_ending(message)
 
     def receive(self) -> list[Received | Lost]:
         while self._to_send:
@@ -80,3 +75,11 @@ class Tap:
 
     def close(self) -> None:
         self._inner.close()
+
+    def _count_ending(self, message: Fields) -> None:
+        # An unsettled acknowledgement is also the answer to aborting a round that is over.
+        is_settled_abort = message["type"] == "abort_ack" and message.get("settled", True)
+        if is_settled_abort or message["type"] == "transfer_done":
+            round = message["kv_request_id"], *message.get("stamp", ())[:2]
+            self.rounds_ended_twice += self._endings.count(round) == 1
+            self._endings.append(round)

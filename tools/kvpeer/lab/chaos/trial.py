@@ -8,15 +8,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from kvpeer.lab.chaos.blocks import BLOCK_BYTES
-from kvpeer.lab.chaos.engine import Outcome
-from kvpeer.lab.chaos.peer import PATIENCE_S, Breach, HostedEngine, Peer, wait_for
+from kvpeer.lab.chaos.blocks import LAYOUT
+from kvpeer.lab.chaos.engine import CheckedLoad
+from kvpeer.lab.chaos.peer import HostedEngine, Peer
+from kvpeer.lab.chaos.process import PATIENCE_S, Breach, require, wait_for
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.namespaces import Network, Wire
 from tiering import Layout, LoadResult, Reason
 from transports.faults import Fault, Plan, Rule
 
-LAYOUT = Layout(BLOCK_BYTES, fields={"block_tokens": "16"})
 SLOTS = 640
 BLOCKS = 128  # Eight slices or more, and too few for their quarantine to hurry a fence.
 
@@ -49,10 +49,10 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     figures: dict[str, object] = field(default_factory=dict)
 
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise Breach(problem)
+    def note_slots_back(self, since: float) -> float:
+        took_s = time.monotonic() - since
+        self.slots_back_s = max(took_s, self.slots_back_s or 0.0)
+        return took_s
 
 
 class Trial:
@@ -69,18 +69,23 @@ class Trial:
     # Setting up
 
     def node(
-        self, layout: Layout = LAYOUT, slots: int = SLOTS, hurried: bool = False, **settings: object
+        self,
+        layout: Layout = LAYOUT,
+        slots: int = SLOTS,
+        default_timeouts: bool = False,
+        **settings: object,
     ) -> Peer:
-        """A `hurried` node has the default timeouts."""
-        settings = ({} if hurried else UNHURRIED) | {"allow_cma": self.allow_cma} | settings
+        settings = (
+            ({} if default_timeouts else UNHURRIED) | {"allow_cma": self.allow_cma} | settings
+        )
         self.peers.append(peer := self._new_peer())
         return peer.start(layout, slots, settings)
 
     def pair(
-        self, *, warm: bool = True, hurried: bool = False, **settings: object
+        self, *, warm: bool = True, default_timeouts: bool = False, **settings: object
     ) -> tuple[Peer, Peer]:
         """A server and a client, who must be able to fetch from it when the scenario is over."""
-        server, client = (self.node(LAYOUT, SLOTS, hurried, **settings) for _ in range(2))
+        server, client = (self.node(LAYOUT, SLOTS, default_timeouts, **settings) for _ in range(2))
         self._pairs.append((server, client))
         if warm:
             self.fetch_works(server, client)
@@ -102,6 +107,7 @@ class Trial:
     def restart(self, peer: Peer) -> Peer:
         """Kill it if it lives, and start another process at its address."""
         peer.kill()
+        self.peers.remove(peer)  # It has descriptors for as long as it is referred to.
         self.peers.append(successor := self._new_peer())
         self._pairs = [
             (successor if server is peer else server, successor if client is peer else client)
@@ -145,7 +151,7 @@ class Trial:
 
     # Judging
 
-    def outcome(self, client: Peer, load: int) -> Outcome:
+    def outcome(self, client: Peer, load: int) -> CheckedLoad:
         wait_for("a load's result", lambda: client.has_result(load))
         outcome = client.finish(load)
         self.findings.wrong |= outcome.wrong
@@ -188,8 +194,7 @@ class Trial:
         left_s = SLOTS_BACK_S - (time.monotonic() - started_at)
         wait_for("slots to come back", lambda: peer.squat() == 0, round(left_s, 1))
         if since:
-            took_s = time.monotonic() - since
-            self.findings.slots_back_s = max(took_s, self.findings.slots_back_s or 0.0)
+            self.findings.note_slots_back(since)
 
     def late_writes_are_harmless(self, server: Peer, client: Peer) -> None:
         """Let the server finish what it had begun, and compare all that the client holds."""

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+ANY = 1 << 30  # As an allowance, for a figure that is not judged.
+
 
 class Usage(NamedTuple):
     memory_mib: int  # Private memory. The pool is shared, and its size is fixed.
@@ -22,7 +24,8 @@ class Usage(NamedTuple):
             len(list((process / "task").iterdir())),
         )
 
-    def growth(self, before: "Usage", allowed: "Usage") -> dict[str, int]:
-        """How much each figure has grown, where that is more than is allowed."""
-        rows = zip(self._fields, self, before, allowed, strict=True)
-        return {name: now - then for name, now, then, most in rows if now - then > most}
+
+def excess(before: NamedTuple, after: NamedTuple, allowed: NamedTuple) -> dict[str, int]:
+    """How much each figure has grown, where that is more than is allowed."""
+    rows = zip(before._fields, before, after, allowed, strict=True)
+    return {name: now - then for name, then, now, most in rows if now - then > most}

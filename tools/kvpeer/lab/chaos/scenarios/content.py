@@ -1,8 +1,9 @@
 """Wrong bytes, wrong slots, and messages that should be ignored."""
 
-from kvpeer.lab.chaos.peer import Peer, wait_for
+from kvpeer.lab.chaos.peer import Peer
+from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
-from kvpeer.lab.chaos.trial import BLOCKS, SLOTS, Trial, require
+from kvpeer.lab.chaos.trial import BLOCKS, SLOTS, Trial
 from tiering import Reason
 from transports.faults import Fault, Rule
 

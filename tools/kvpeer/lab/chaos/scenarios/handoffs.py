@@ -3,9 +3,11 @@
 import time
 from dataclasses import replace
 
-from kvpeer.lab.chaos.peer import Peer, wait_for
+from kvpeer.lab.chaos.blocks import LAYOUT
+from kvpeer.lab.chaos.peer import Peer
+from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
-from kvpeer.lab.chaos.trial import BLOCKS, LAYOUT, SLOTS, Trial, require
+from kvpeer.lab.chaos.trial import BLOCKS, SLOTS, Trial
 from tiering import Reason, Remote, Shard, parse_params
 from transports.faults import Fault, Rule
 

@@ -3,10 +3,11 @@
 import time
 from functools import partial
 
-from kvpeer.lab.chaos.peer import Peer, wait_for
+from kvpeer.lab.chaos.peer import Peer
+from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
-from kvpeer.lab.chaos.trial import AT_ONCE_S, BLOCKS, Trial, require
+from kvpeer.lab.chaos.trial import AT_ONCE_S, BLOCKS, Trial
 from kvpeer.lab.chaos.usage import Usage
 from tiering import Reason
 from transports.faults import Fault, Rule
@@ -27,7 +28,7 @@ def freeze_mid_write(trial: Trial, server: Peer, client: Peer) -> int:
 @table.add(BOTH_PATHS)
 def frozen_server(trial: Trial) -> None:
     """With default settings, a server freezes mid-write until the client has reused the slots."""
-    server, client = trial.pair(hurried=True)
+    server, client = trial.pair(default_timeouts=True)
     for blocks, moment in [
         (BLOCKS, Mishap.FREEZE_BEFORE_POST),
         (MANY_BLOCKS, Mishap.FREEZE_AFTER_POST),
@@ -149,7 +150,7 @@ def client_resets(trial: Trial) -> None:
     load = freeze_mid_write(trial, server, client)
     reset_at = time.monotonic()
     client.clear()
-    trial.findings.slots_back_s = took_s = time.monotonic() - reset_at
+    took_s = trial.findings.note_slots_back(reset_at)
     require(took_s < AT_ONCE_S, f"the reset took {took_s:.1f} s")
     require(client.finish(load).result.reason is Reason.CANCELLED, "the load was not cancelled")
     require(client.squat() == 0, "the reset left slots in use")
@@ -163,7 +164,7 @@ def client_shuts_down(trial: Trial) -> None:
     load = freeze_mid_write(trial, server, client)
     closed_at = time.monotonic()
     client.stop()
-    trial.findings.slots_back_s = took_s = time.monotonic() - closed_at
+    took_s = trial.findings.note_slots_back(closed_at)
     require(took_s < AT_ONCE_S, f"closing took {took_s:.1f} s")
     require(client.has_result(load), "the load got no result")
     server.thaw()
@@ -176,7 +177,7 @@ def client_shuts_down(trial: Trial) -> None:
 def frozen_client(trial: Trial, case: bool) -> None:
     """A client freezes mid-write. The server gets its pins back, and reuses the slots."""
     # Checksums are off, so that they cannot hide a block that was sent from a reused slot.
-    server, client = trial.pair(hurried=True, verify=False)
+    server, client = trial.pair(default_timeouts=True, verify=False)
     load = trial.load_midway(server, client, MANY_BLOCKS)
     client.freeze()
     frozen_at = time.monotonic()

@@ -15,8 +15,9 @@ from statistics import median
 from kvpeer.child import Child
 from kvpeer.lab.chaos.blocks import BLOCK_BYTES
 from kvpeer.lab.chaos.peer import Peer
+from kvpeer.lab.chaos.process import require
 from kvpeer.lab.chaos.scenario import Table
-from kvpeer.lab.chaos.trial import Trial, require
+from kvpeer.lab.chaos.trial import Trial
 from kvpeer.lab.namespaces import Wire
 from tiering import Layout, LoadResult, Reason
 

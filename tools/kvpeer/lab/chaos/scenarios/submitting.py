@@ -1,8 +1,9 @@
 """Writes that fail to start, fail to end, or crawl."""
 
+from kvpeer.lab.chaos.process import require
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
-from kvpeer.lab.chaos.trial import AT_ONCE_S, BLOCKS, SHORT_STALL_S, Trial, require
+from kvpeer.lab.chaos.trial import AT_ONCE_S, BLOCKS, SHORT_STALL_S, Trial
 from tiering import Reason
 from transports.faults import Fault, Rule
 

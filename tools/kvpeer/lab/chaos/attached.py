@@ -1,0 +1,112 @@
+"""What runs in the processes of a host: its node, the engines that attach, and their workers."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+from kvpeer.contents import block_for
+from kvpeer.lab.chaos.blocks import BLOCK_BYTES, LAYOUT, store, wrong_bytes
+from kvpeer.lab.chaos.traffic import Totals, Traffic
+from kvpeer.lab.chaos.watched import Watched
+from tiering import Reason
+from tiering.host import messages
+from tiering.host.attached import AttachedTier
+from tiering.host.attachment import Attachment, View
+from tiering.host.node import HostNode
+from tiering.moving.mover import Moved
+
+
+class Node(Watched):
+    def __init__(self, path: Path, slots: int, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self._node = HostNode(path, slots * BLOCK_BYTES, LAYOUT, **settings)
+        self._node.start()
+
+    def address(self) -> str:
+        return self._node.tier.address
+
+    def engines(self) -> int | None:
+        return self._node.status().engines
+
+    def stop_with(self, keys: list[bytes]) -> tuple[int, Moved]:
+        """Store a prompt and stop, as on SIGTERM. Returns how much fitted, and what moved."""
+        tier = self._node.tier
+        store(tier, keys)
+        with self._node, tier.get(keys) as held:  # Pinned, or an engine's load might evict them.
+            return len(held), tier.evacuate()
+
+    def leftovers(self) -> dict[str, int]:
+        status = self._node.status()
+        counts = {"pinned": status.pool.pinned, **status.tables}
+        return {name: count for name, count in counts.items() if count}
+
+
+class AttachedEngine(Watched):
+    def __init__(self, path: Path, group: str) -> None:
+        super().__init__()
+        self._tier = AttachedTier(LAYOUT, path, group)
+
+    def put(self, keys: list[bytes]) -> int:
+        return store(self._tier, keys)
+
+    def match(self, keys: list[bytes]) -> int:
+        return self._tier.match(keys)
+
+    def load(self, keys: list[bytes]) -> Reason:
+        with self._tier.load(keys) as load:
+            return load.result().reason
+
+    def begin_load(self, keys: list[bytes]) -> None:
+        self._load = self._tier.load(keys)
+
+    def begin_step(self, read: list[bytes], keys: list[bytes]) -> None:
+        """Pin some blocks, and fill half of the slots for others."""
+        self._blocks, self._reservation = self._tier.get(read), self._tier.reserve(keys)
+        self._unwritten = list(zip(keys, self._reservation.slots, strict=False))
+        self._write(len(self._unwritten) // 2)
+
+    def finish_step(self) -> None:
+        with self._blocks, self._reservation:
+            self._write(len(self._unwritten))
+
+    def start_traffic(self, prompts: list[list[bytes]], seed: int, pause_s: float) -> None:
+        self._traffic = Traffic(self._tier, prompts, seed, pause_s)
+
+    def stop_traffic(self) -> Totals:
+        return self._traffic.stop()
+
+    def talk_nonsense(self) -> None:
+        assert self._tier.attachment.connection
+        self._tier.attachment.connection.call(messages.Commit(0, 999, [b"key"], [None], [0]))
+
+    def hold_the_gil(self, seconds: int) -> None:
+        ctypes.PyDLL(None).sleep(seconds)
+
+    def loads_from_disk(self) -> int:
+        return self._traffic.totals.counts["loads_from_disk"]
+
+    def slots_being_filled(self) -> list[int]:
+        return self._reservation.slots
+
+    def audit(self, keys: list[bytes]) -> dict[bytes, int]:
+        return wrong_bytes(self._tier, keys)
+
+    def _write(self, count: int) -> None:
+        for key, slot in self._unwritten[:count]:
+            self._tier.memory[slot] = block_for(key, BLOCK_BYTES)
+        del self._unwritten[:count]
+
+
+class Worker:
+    """It holds nothing, but could write to any slot that its group's engine was given."""
+
+    def __init__(self, path: Path, group: str) -> None:
+        hello = messages.Hello(messages.VERSION, LAYOUT, group, is_worker=True)
+        self._view = view = View(BLOCK_BYTES)
+        self._attachment = Attachment(path, hello, view.map, view.unmap)
+
+    def is_attached(self) -> bool:
+        return self._attachment.connection is not None
+
+    def scribble(self, slots: list[int]) -> None:
+        self._view.memory[slots] = 0xEE
