@@ -11,6 +11,8 @@ from kvpeer.cli import app
 from kvpeer.console import BadInput, Failure
 from kvpeer.lab.simulation import transcript
 from kvpeer.lab.simulation.run import BURST_EVERY, run_seed
+from kvpeer.lab.simulation.work_meter import WorkMeter
+from kvpeer.lab.simulation.world import World
 from p2p import driver
 from p2p.core.client.round import TRANSITIONS, Event, State
 from p2p.core.server.account import Account
@@ -20,6 +22,7 @@ from tiering import Reason
 from tiering.host.guest import Guest
 from tiering.loading.job import Job
 from tiering.store.embedded import EmbeddedLoad
+from tiering.store.pool import Pool
 from transports import Outcome
 from transports.faults import Fault
 
@@ -146,6 +149,21 @@ def test_a_violation_fails_the_command_with_its_seed_and_transcript(monkeypatch)
     assert json.loads(done.stdout) == {"seeds": 2, "violations": 2}
     assert "  sends " in done.stderr
     assert "seed 1: not idle" in done.stderr
+
+
+def test_a_call_that_raises_between_steps_is_a_violation_of_its_seed(monkeypatch):
+    monkeypatch.setattr(World, "settle", lambda self: 1 / 0)
+    assert "ZeroDivisionError" in run_seed(0).violation
+
+
+def test_the_meter_does_not_charge_for_when_the_collector_ran():
+    pool, meter = Pool(1, 64), WorkMeter()
+    with meter.counting():
+        pool._recover(was_interrupted=False)
+    assert meter.lines == 0
+    with meter.counting():
+        pool.lease()
+    assert meter.lines
 
 
 def test_replaying_a_seed_prints_its_whole_transcript():

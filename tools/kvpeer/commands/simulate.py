@@ -24,8 +24,24 @@ def simulate(
 ) -> None:
     """Check the protocol's invariants under simulated faults.
 
-    Each seed runs a few nodes with random work and random faults, and opens no socket. Exits with
-    1 if any seed breaks an invariant.
+    Each seed runs 2 to 4 production tiers on a fake clock and network, with random loads,
+    hand-offs, faults, freezes, kills and partitions. It checks every block, slot, round and
+    deadline, and that everything recovers afterwards. `pydoc kvpeer.lab.simulation` has it all.
+    Exits with 1 if any seed breaks an invariant.
+
+    The first seed that fails prints the end of its transcript. A seed replays exactly on the same
+    code and Python version.
+
+    \b
+    2.0287  b  sends a:1 fetch 70010000-4 keys=[p9.0] ... (70010002>20000002 #3)
+    2.0309  a  writes #6, slots [4] to [15] of memory-1/0
+    2.0399  a  is told that #6 is DONE
+    2.0417  b  ends load 3 with 1 of 5 blocks: miss
+
+    Each line has the simulated time and the node. 70010000-4 is a round, so search for it to follow
+    one. The brackets hold the session's two tokens and the message's count. memory-1/0 is a window,
+    whose last number grows with each fence. Injected faults are marked FAULT, and the check that
+    failed VIOLATION.
     """
     if seeds is not None and seed is not None:
         raise BadInput("give --seeds to run many, or --seed to replay one, not both")
@@ -40,14 +56,14 @@ def simulate(
     show = note if as_json else say
     failed: list[int] = []
     with progress_bar("Seeds", len(chosen)) as progress:
-        for done, outcome in enumerate(map(run_seed, chosen), 1):
-            if seed is not None or (outcome.violation and not failed):
-                lines = list(transcript.lines(outcome.timeline.entries))
+        for done, result in enumerate(map(run_seed, chosen), 1):
+            if seed is not None or (result.violation and not failed):
+                lines = list(transcript.lines(result.timeline.entries))
                 for line in lines[-LAST_LINES:] if seed is None else lines:
                     show(line)
-            if outcome.violation:
-                failed.append(outcome.seed)
-                show(f"seed {outcome.seed}: {outcome.violation}")
+            if result.violation:
+                failed.append(result.seed)
+                show(f"seed {result.seed}: {result.violation}")
             progress(done)
 
     if as_json:

@@ -24,16 +24,18 @@ class AttachedEngine:
         absent = [key for key in keys if key not in self._read]
         self._slots = cast(list[int], self._guest.handle(m.Take(2, LEASE, len(absent))))
         self._keys = absent[: len(self._slots)]
-        self._spells = [self._pool.spells[slot] for slot in self._slots]
+        self._takings = [self._pool.takings[slot] for slot in self._slots]
         process.note("attaches an engine that fills", self._keys)
         self._write(range(len(self._keys) // 2))
-        fate = dice.choice([self._finish, self._finish, self._freeze, self._die, self._go_mad])
+        fate = dice.choice(
+            [self._finish, self._finish, self._freeze, self._die, self._store_into_anothers_slot]
+        )
         process.later(pause_s(), fate)
 
     def _write(self, indexes: range) -> None:
         for index in indexes:
             slot = self._slots[index]
-            if self._pool.spells.get(slot) is not self._spells[index]:
+            if self._pool.takings.get(slot) is not self._takings[index]:
                 self._process.fail(f"an engine wrote to slot {slot}, which is not taken for it")
             self._pool.memory[slot] = block_for(self._keys[index], self._pool.block_bytes)
         for key, slot in self._read.items():
@@ -63,9 +65,9 @@ class AttachedEngine:
         self._write(range(self._dice.randint(0, len(self._keys))))
         self._guest.release_all()
 
-    def _go_mad(self) -> None:
+    def _store_into_anothers_slot(self) -> None:
         others = [slot for slot in range(self._pool.num_slots) if slot not in self._slots]
-        claim = partial(self._guest.handle, m.Commit(3, LEASE, [b"mad"], [None], others[-1:]))
+        claim = partial(self._guest.handle, m.Commit(3, LEASE, [b"stray"], [None], others[-1:]))
         try:
             claim()
         except ValueError:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvpeer.lab.simulation.ledger import LedgerPool, Spell
+from kvpeer.lab.simulation.ledger import LedgerPool, Taking
 from p2p.core.messages import AbortAck, FetchBlocks, Message, SliceDone, TransferDone
 from transports import Endpoint, Outcome, Write
 from transports.ordered import Receive
@@ -15,12 +15,12 @@ class Ask:
 
     round: str
     key: bytes
-    spell: Spell
+    taking: Taking
     pool: LedgerPool
 
     @property
     def stands(self) -> bool:
-        return self.pool.spells.get(self.spell.slot) is self.spell
+        return self.pool.takings.get(self.taking.slot) is self.taking
 
 
 # The latest ask for each slot of each window. A world's audits share one of these.
@@ -41,7 +41,7 @@ class Audit:
         self.fail = fail
         self._writes: dict[int, _Posted] = {}
         self._unended: dict[int, _Posted] = {}
-        self._receives: dict[int, list[Spell | None]] = {}
+        self._receives: dict[int, list[Taking | None]] = {}
         self._ended_rounds: set[str] = set()
 
     # Frames
@@ -60,8 +60,10 @@ class Audit:
 
     def _asked(self, fetch: FetchBlocks, window: Endpoint) -> None:
         for key, slot in zip(fetch.keys, fetch.block_indexes, strict=True):
-            if spell := self._pool.spells.get(slot):
-                self._asks[window.metadata, slot] = Ask(fetch.kv_request_id, key, spell, self._pool)
+            if taking := self._pool.takings.get(slot):
+                self._asks[window.metadata, slot] = Ask(
+                    fetch.kv_request_id, key, taking, self._pool
+                )
             else:
                 self.fail(f"a fetch names slot {slot}, which is not taken")
 
@@ -98,20 +100,20 @@ class Audit:
             return True
         # A transport that falsely says DONE is only found out by a checksum. If none was taken,
         # nothing could have told the client to keep the slot.
-        if ask and posted.ending is Outcome.DONE and not ask.spell.failed_checksum:
+        if ask and posted.ending is Outcome.DONE and not ask.taking.failed_checksum:
             return False
         self.fail(f"write #{write.id} landed in slot {slot}, which is not taken for it")
         return True
 
     def receiving(self, receive: Receive) -> None:
-        self._receives[receive.id] = list(map(self._pool.spells.get, receive.slots or ()))
+        self._receives[receive.id] = list(map(self._pool.takings.get, receive.slots or ()))
 
     def landing(self, receive: Receive) -> None:
-        for spell in self._receives[receive.id]:
-            if spell is None or self._pool.spells.get(spell.slot) is not spell:
+        for taking in self._receives[receive.id]:
+            if taking is None or self._pool.takings.get(taking.slot) is not taking:
                 self.fail(f"receive #{receive.id} landed in a slot that is not taken for it")
 
     def summing(self, keys: Sequence[bytes], slots: Sequence[int]) -> None:
         for key, slot in zip(keys, slots, strict=True):
-            if (spell := self._pool.spells.get(slot)) and not self._pool.holds(slot, key):
-                spell.failed_checksum = True
+            if (taking := self._pool.takings.get(slot)) and not self._pool.holds(slot, key):
+                taking.failed_checksum = True

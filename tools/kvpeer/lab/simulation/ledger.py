@@ -17,8 +17,8 @@ def _bytes_for(key: bytes, block_bytes: int) -> bytes:
 
 
 @dataclass(eq=False, slots=True)
-class Spell:
-    """One spell of a slot being taken. Each is a new object, so reuse can be told from keeping."""
+class Taking:
+    """One taking of a slot. Each is a new object, so reuse can be told from keeping."""
 
     slot: int
     failed_checksum: bool = False
@@ -28,7 +28,7 @@ class LedgerPool(Pool):
     def __init__(self, num_slots: int, block_bytes: int, fail: Callable[[str], None]) -> None:
         super().__init__(num_slots, block_bytes)
         self.fail = fail
-        self.spells: dict[int, Spell] = {}
+        self.takings: dict[int, Taking] = {}
         self.pin_counts: Counter[int] = Counter()
         self.key_in: dict[int, bytes] = {}
 
@@ -38,15 +38,15 @@ class LedgerPool(Pool):
     def take(self, lease: Lease, count: int, used_at: Sequence[int] | None = None) -> list[int]:
         slots = super().take(lease, count, used_at)
         for slot in slots:
-            if slot in self.spells or slot in self.pin_counts:
+            if slot in self.takings or slot in self.pin_counts:
                 self.fail(f"slot {slot} was taken while it was in use")
-            self.spells[slot] = Spell(slot)
+            self.takings[slot] = Taking(slot)
             self.key_in.pop(slot, None)
             self.memory[slot, :8] = 0  # Or a block evicted from here could pass for new.
         return slots
 
     def give_back(self, lease: Lease) -> None:
-        self._end_spells(list(lease.taken))
+        self._end_takings(list(lease.taken))
         super().give_back(lease)
 
     def commit(
@@ -57,7 +57,7 @@ class LedgerPool(Pool):
         slots: Sequence[int],
         used_at: Sequence[int] | None = None,
     ) -> None:
-        self._end_spells(slots)
+        self._end_takings(slots)
         for key, slot in zip(keys, slots, strict=True):
             if not self.holds(slot, key):
                 self.fail(f"slot {slot} was stored as {key.decode()} with the wrong bytes")
@@ -84,7 +84,7 @@ class LedgerPool(Pool):
             if (count := self.pin_counts.pop(slot, 0) - 1) > 0:
                 self.pin_counts[slot] = count
 
-    def _end_spells(self, slots: Sequence[int]) -> None:
+    def _end_takings(self, slots: Sequence[int]) -> None:
         for slot in slots:
-            if self.spells.pop(slot, None) is None:
+            if self.takings.pop(slot, None) is None:
                 self.fail(f"slot {slot} was stored or freed without being taken")

@@ -208,7 +208,7 @@ class Process:
 
     def leftovers(self) -> dict[str, int]:
         """What keeps it from being idle."""
-        held = {"pinned": len(self.pool.pin_counts), "taken_slots": len(self.pool.spells) - 1}
+        held = {"pinned": len(self.pool.pin_counts), "taken_slots": len(self.pool.takings) - 1}
         return {name: size for name, size in (self.owner.status().tables | held).items() if size}
 
     def receiving(self, receive: Receive) -> None:
@@ -223,7 +223,7 @@ class Process:
 
     def _check_bounds(self) -> None:
         pool, counts = self.pool, self.pool.count()
-        if (counts.taken, counts.pinned) != (len(pool.spells), len(pool.pin_counts)):
+        if (counts.taken, counts.pinned) != (len(pool.takings), len(pool.pin_counts)):
             self.fail("the pool has lost count of its slots")
         if len(self.node.sessions.all()) > self.tier.settings.max_peers:
             self.fail("it has more sessions than max_peers")

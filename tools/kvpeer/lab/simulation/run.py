@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import traceback
 from dataclasses import dataclass
 
 from kvpeer.lab.simulation import burst
@@ -27,13 +28,13 @@ _ONLY_AFTER_FAULTS = (Reason.STALLED, Reason.PEER_DOWN, Reason.TRANSFER_FAILED, 
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SeedResult:
     seed: int
     violation: str | None
     timeline: Timeline
 
 
-def run_seed(seed: int) -> Outcome:
+def run_seed(seed: int) -> SeedResult:
     dice = random.Random(seed)
     wires = Wires(
         frame_s=dice.choice([0.0002, 0.002, 0.008]),
@@ -51,8 +52,11 @@ def run_seed(seed: int) -> Outcome:
             else:
                 _Run(world).play()
         except Violation as violation:
-            return Outcome(seed, str(violation), world.timeline)
-        return Outcome(seed, None, world.timeline)
+            return SeedResult(seed, str(violation), world.timeline)
+        except Exception as error:  # From a call that is made between steps.
+            world.timeline.note("", "traceback", traceback.format_exc())
+            return SeedResult(seed, f"an exception: {error!r}", world.timeline)
+        return SeedResult(seed, None, world.timeline)
 
 
 class _Run:

@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from tiering.store.shelf import Shelf
+
 _COUNTED = ("p2p.", "tiering.")
-# How much these do depends on when the garbage collector last ran.
-_UNCOUNTED = ("_atomic.<locals>.run", "Pool._recover")
+# How much these do depends on when the garbage collector last ran. The first is the wrapper
+# that every change to a shelf shares.
+_UNCOUNTED = (Shelf.take.__code__, Shelf._recover.__code__)
 
 _Tracer = Callable[[FrameType, str, Any], Any]
 
@@ -28,7 +31,7 @@ class WorkMeter:
 
     def _enter(self, frame: FrameType, event: str, argument: object) -> _Tracer | None:
         is_ours = frame.f_globals.get("__name__", "").startswith(_COUNTED)
-        return self._count if is_ours and frame.f_code.co_qualname not in _UNCOUNTED else None
+        return self._count if is_ours and frame.f_code not in _UNCOUNTED else None
 
     def _count(self, frame: FrameType, event: str, argument: object) -> _Tracer:
         self.lines += 1

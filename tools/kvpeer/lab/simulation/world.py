@@ -57,9 +57,8 @@ class World:
         # In no order, as real ones are, but short enough to read.
         incarnation = (self.dice.randrange(1, 16) << 12 | len(self._runs)) << 16
         process = Process(spec, incarnation, self.timeline, self.network, self._asks)
-        engine = self.engines[spec.name] = (GrantingEngine if spec.grants_slots else Engine)(
-            process
-        )
+        engine = GrantingEngine(process) if spec.grants_slots else Engine(process)
+        self.engines[spec.name] = engine
         self._runs.append(engine)
         return engine
 
