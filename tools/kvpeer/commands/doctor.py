@@ -21,6 +21,33 @@ def doctor(
 ) -> None:
     """Check this machine, each step to a peer, and whether two peers can share blocks.
 
+    Run it on the host that loads, with that node's UCX_* variables and settings. It checks the way
+    from here to each peer, and not the way between the two.
+
+    \b
+    listen         Opens a control link with the address, allow-list and secret.
+    interface      Names the one that TCP moves blocks on. It must be up.
+    NIXL           Starts an agent with the given back ends.
+    path           A second process writes into this one, and UCX names its
+                   lanes, such as cma/memory or tcp/lo. Another host may get a
+                   different path.
+    fence          Freezes that process while it writes, fences, clears the pool
+                   and lets it go on. No byte may land.
+    RDMA           Lists the devices.
+    locked memory  A limit is a warning if there is an RDMA device.
+    reach          Connects and reads the greeting, which tells apart a closed
+                   port, a frozen process, another service, and a secret on one
+                   side only.
+    dial-back      The peer must connect back and describe itself.
+    own address    A warning if the name that it goes by cannot be dialled.
+    handshake      Opens a session with the peer's own layout.
+    data path      The peer writes one block of zeros here, and touches no
+                   cached KV. A stock peer cannot, so it gets a warning.
+
+    Two peers are then compared field by field, and fail on exactly the differences that make them
+    refuse each other. It is a warning if only one states its weights and config, as beside a stock
+    peer. No setting can make vLLM share with another kind of engine.
+
     Exits with 0 if all works, warnings or not, 1 if a check fails, and 2 for bad input.
     """
     from kvpeer.doctor.layouts import compare_layouts
