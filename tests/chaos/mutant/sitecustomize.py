@@ -59,4 +59,28 @@ def handle_release():
     Agent.release = lambda self, handle: None
 
 
+def sound_disk():
+    """A block that is read from the disk changes after it has been checked."""
+    from tiering.store.disk import Disk
+
+    read = Disk.read
+
+    def read_and_spoil(self, keys, into):
+        is_good = read(self, keys, into)
+        self._pool.memory[into[-1], -1] ^= 1
+        return is_good
+
+    Disk.read = read_and_spoil
+
+
+def whole_evacuation():
+    """An evacuation counts its blocks as given, and sends none."""
+    from tiering.moving.mover import Mover
+
+    def count(self, page, receivers, moved):
+        moved.copied += len(page.entries)
+
+    Mover.give = count
+
+
 globals()[os.environ["REMOVED_SAFEGUARD"]]()

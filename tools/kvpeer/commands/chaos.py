@@ -1,8 +1,10 @@
 """`kvpeer chaos`: break real tiers in the ways that production does, and check what they do."""
 
 import json
+import sys
 from dataclasses import asdict
 from difflib import get_close_matches
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -30,7 +32,7 @@ def chaos(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Seeds the data and the faults.")] = 0,
     soak: Annotated[
-        bool, typer.Option("--soak", help="Run 8 clients under churn and random faults instead.")
+        bool, typer.Option("--soak", help="Run a fleet under churn and random faults instead.")
     ] = False,
     minutes: Annotated[
         float | None, typer.Option(metavar="M", help=f"How long to soak [{SOAK_MINUTES:g}].")
@@ -41,7 +43,24 @@ def chaos(
 
     Starts its own processes on loopback, then fails their writes and messages, and freezes, kills
     and restarts them. As root, it also puts them on slow and lossy networks of its own making.
-    Exits with 0 only if every scenario that it runs passes.
+    Exits with 0 only if every scenario that it runs passes. --seed fixes the keys and the faults,
+    but not the timing.
+
+    It compares memory, and trusts none of the tier's counters. To pass, no byte may be wrong, each
+    load must have one result and each round one ending, every slot, handle, descriptor and thread
+    must come back, the log must be short, and the next fetch must work.
+
+    The bad networks are shared-uplink, distant-server, lossy-link, dead-interface and
+    starved-hosts. They need root and iproute2, and are otherwise left out by name. To pass, under
+    1 load in 100 may fail, with default settings and with the policy on. The server is then
+    frozen, and a client in mid-load and a new one must both have their result within 1.5 s.
+
+    --soak runs 8 clients, 3 servers, and 2 nodes with disks and 3 attached engines, under random
+    faults, freezes, resets, kills and evacuations. To pass, no byte may be wrong, blocks must have
+    come from a disk and been evacuated, an evacuation that left nothing behind must have arrived
+    whole, and every client and engine must be able to load at the end. From the second quarter of
+    the run to the last, no long-lived process may gain over 8 MiB of heap in use, 24 MiB of
+    private memory, 32 descriptors or 4 threads.
     """
     if soak and names:
         raise BadInput("give --soak or --scenario, not both")
@@ -111,39 +130,66 @@ def _show_list(scenarios: list["Scenario"], as_json: bool) -> None:
         rows = [{"name": scenario.name, "summary": scenario.summary} for scenario in scenarios]
         print(json.dumps({"scenarios": rows}), flush=True)
         return
-    width = max(len(scenario.name) for scenario in scenarios)
-    for scenario in scenarios:
-        say_beside(f"{scenario.name:{width}}  ", scenario.summary)
+    if not sys.stdout.isatty():  # A line for each, for `grep` and `cut`.
+        width = max(len(scenario.name) for scenario in scenarios)
+        for scenario in scenarios:
+            say(f"{scenario.name:{width}}  {scenario.summary}")
+        return
+    for stem, group in groupby(scenarios, lambda scenario: scenario.name.partition("/")[0]):
+        forms = list(group)
+        say(stem)
+        say_beside("    ", forms[0].summary)
+        if endings := " ".join(form.name.removeprefix(stem) for form in forms):
+            say_beside("    Forms: ", endings)
 
 
 def _show_reports(reports: list["Report"]) -> None:
     show_table(
-        ["Scenario", "Verdict", "Fell back", "Slots back", "Blocks kept", "Wrong bytes", "Leaks"],
+        ["Scenario", "Verdict", "Fell back, ms", "Slots back, ms", "Blocks kept", "Wrong bytes"],
         [
             (
                 report.name,
                 _verdict(report),
-                _duration(report.fallback_s),
-                _duration(report.slots_back_s),
+                _milliseconds(report.fallback_s),
+                _milliseconds(report.slots_back_s),
                 "-" if report.blocks_kept is None else _kept(report),
                 f"{report.wrong_bytes:,}",
-                ", ".join(f"{count} {name}" for name, count in report.leaks.items()) or "none",
             )
             for report in reports
         ],
     )
     for report in reports:
+        if report.figures:
+            say(report.name)
         for name, figure in report.figures.items():
-            say(f"{report.name}, {name}: {json.dumps(figure)}")
+            say_beside(f"  {name}: ", _in_words(figure))
+    for report in reports:
+        if leaked := ", ".join(f"{count} {name}" for name, count in report.leaks.items()):
+            say_beside("Leaked: ", f"{leaked} in {report.name}")
+    if not any(report.leaks for report in reports):
+        say("Nothing leaked.")
+
+
+def _in_words(figure: object) -> str:
+    match figure:
+        case {"before": dict(before), "after": dict(after)}:
+            return ", ".join(f"{name} {before[name]:,} to {after[name]:,}" for name in before)
+        case dict():
+            parts = (
+                f"{name} ({_in_words(part)})" if isinstance(part, dict) else f"{name} {part:,}"
+                for name, part in figure.items()
+            )
+            return ", ".join(parts) or "none"
+    return f"{figure:,}"
 
 
 def _verdict(report: "Report") -> str:
     return "passed" if report.passed else "FAILED"
 
 
-def _duration(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:,.0f} ms"
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:,.0f}"
 
 
 def _kept(report: "Report") -> str:
-    return f"{report.blocks_kept} of {report.blocks_requested}"
+    return f"{report.blocks_kept}/{report.blocks_requested}"

@@ -18,7 +18,7 @@ from kvpeer.lab.chaos.machine import EngineProcess, Machine, NodeProcess
 from kvpeer.lab.chaos.peer import Peer
 from kvpeer.lab.chaos.process import PATIENCE_S, Process, require, wait_for
 from kvpeer.lab.chaos.scenario import Scenario
-from kvpeer.lab.chaos.trial import SHORT_STALL_S, UNHURRIED, Trial
+from kvpeer.lab.chaos.trial import SHORT_STALL_S, TRIES, UNHURRIED, Trial
 from tiering import Reason
 from transports.faults import Fault, Rule
 
@@ -99,7 +99,7 @@ class _Soak:
         # However short the run is, and whatever the dice say, everything happens once.
         wait_for("a load from a disk", self._engines[0].loads_from_disk)
         while not self._counts["evacuated_blocks"]:
-            require(self._events["evacuate"] < 5, "no evacuation moved a block")
+            require(self._events["evacuate"] < TRIES, "no evacuation moved a block")
             play(self._evacuate)
         for event in odds:
             if event != self._evacuate:
@@ -113,13 +113,12 @@ class _Soak:
         return [*self._clients, *self._engines]
 
     def _long_lived(self) -> dict[str, Peer | NodeProcess | EngineProcess]:
-        kinds: dict[str, list[Peer | NodeProcess | EngineProcess]] = {
-            "server": [self._servers[0]],
-            "client": [*self._clients[:-1]],
-            "node": [self._nodes[0]],
-            "attached engine": [*self._engines[:-1]],
+        return {
+            "server 0": self._servers[0],
+            **{f"client {n}": client for n, client in enumerate(self._clients[:-1])},
+            "node 0": self._nodes[0],
+            **{f"attached engine {n}": engine for n, engine in enumerate(self._engines[:-1])},
         }
-        return {f"{kind} {n}": one for kind, all in kinds.items() for n, one in enumerate(all)}
 
     def _stock(self, index: int) -> None:
         """Each prompt is on two servers."""

@@ -19,6 +19,7 @@ from transports.faults import Fault, Plan, Rule
 
 SLOTS = 640
 BLOCKS = 128  # Eight slices or more, and too few for their quarantine to hurry a fence.
+A_PREFIX = range(1, BLOCKS)  # How many of them a load keeps if it fails half-way.
 
 # A busy machine must not pass for a stalled peer, and no timeout may stand in for a message.
 UNHURRIED: dict[str, object] = {

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from kvpeer.console import Failure
+
 ANY = 1 << 30  # As an allowance, for a figure that is not judged.
 
 
@@ -17,6 +19,8 @@ class Usage(NamedTuple):
     def of(cls, pid: int) -> "Usage":
         process = Path(f"/proc/{pid}")
         private_kib = re.findall(r"RssAnon:\s*(\d+)", (process / "status").read_text())
+        if not private_kib:
+            raise Failure("a child process has ended")
         return cls(
             int(private_kib[0]) >> 10,
             (process / "maps").read_bytes().count(b"\n"),

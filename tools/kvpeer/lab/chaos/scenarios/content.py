@@ -1,9 +1,11 @@
 """Wrong bytes, wrong slots, and messages that should be ignored."""
 
+from collections.abc import Collection
+
 from kvpeer.lab.chaos.peer import Peer
 from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
-from kvpeer.lab.chaos.trial import BLOCKS, SLOTS, Trial
+from kvpeer.lab.chaos.trial import A_PREFIX, BLOCKS, SLOTS, Trial
 from tiering import Reason
 from transports.faults import Fault, Rule
 
@@ -20,13 +22,13 @@ A_SLICE = range(1, BLOCKS // 8 + 1)
         "never-written": (Fault.SKIP_WRITE, A_SLICE),
     },
 )
-def corrupt(trial: Trial, case: tuple[Fault, range]) -> None:
+def corrupt(trial: Trial, case: tuple[Fault, Collection[int]]) -> None:
     """A write ends well, but with the wrong bytes. Only the bad blocks are refused."""
     fault, spoiled = case
     server, client = trial.pair()
     trial.inject(server, Rule(fault, skip=2, times=1))
     load = client.load(trial.prompt(server), [server.address])
-    result = trial.falls_back(client, load, Reason.CORRUPT, keeps=range(1, BLOCKS))
+    result = trial.falls_back(client, load, Reason.CORRUPT, keeps=A_PREFIX)
     require(BLOCKS - result.fetched in spoiled, f"{BLOCKS - result.fetched} blocks were refused")
 
 

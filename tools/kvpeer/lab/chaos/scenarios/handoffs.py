@@ -7,7 +7,7 @@ from kvpeer.lab.chaos.blocks import LAYOUT
 from kvpeer.lab.chaos.peer import Peer
 from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
-from kvpeer.lab.chaos.trial import BLOCKS, SLOTS, Trial
+from kvpeer.lab.chaos.trial import A_PREFIX, BLOCKS, SLOTS, Trial
 from tiering import Reason, Remote, Shard, parse_params
 from transports.faults import Fault, Rule
 
@@ -66,7 +66,7 @@ def handoff_fails(trial: Trial, case: str) -> None:
     producer, consumer = trial.pair(failure_policy=case)
     trial.inject(producer, Rule(Fault.BREAK, skip=2, times=1))
     load = consumer.claim(*sealed_offer(trial, producer))
-    keeps = [0] if case == "fail" else range(1, BLOCKS)
+    keeps = [0] if case == "fail" else A_PREFIX
     result = trial.falls_back(consumer, load, Reason.TRANSFER_FAILED, keeps=keeps)
     require(result.failed == (case == "fail"), f"under {case}, failed is {result.failed}")
     wait_for("the load to retire", lambda: consumer.is_retired(load))
@@ -168,7 +168,7 @@ def handoff_aborted_while_moving(trial: Trial) -> None:
     load = trial.catch_midway(producer, consumer, lambda: consumer.claim(remote, keys))
     aborted_at = time.monotonic()
     consumer.cancel(load)
-    trial.falls_back(consumer, load, Reason.CANCELLED, since=aborted_at, keeps=range(1, BLOCKS))
+    trial.falls_back(consumer, load, Reason.CANCELLED, since=aborted_at, keeps=A_PREFIX)
     consumer.squat()
     require(not consumer.is_retired(load), "it retired with writes still to land")
     trial.late_writes_are_harmless(producer, consumer)

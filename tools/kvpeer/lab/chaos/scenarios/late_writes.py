@@ -4,10 +4,10 @@ import time
 from functools import partial
 
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import require, wait_for
+from kvpeer.lab.chaos.process import Breach, require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
-from kvpeer.lab.chaos.trial import AT_ONCE_S, BLOCKS, Trial
+from kvpeer.lab.chaos.trial import A_PREFIX, AT_ONCE_S, BLOCKS, Trial
 from kvpeer.lab.chaos.usage import Usage
 from tiering import Reason
 from transports.faults import Fault, Rule
@@ -51,7 +51,7 @@ def frozen_server_resumes_early(trial: Trial) -> None:
     server, client = trial.pair(drain_timeout_s=60)
     load, frozen_at = freeze_mid_write(trial, server, client), time.monotonic()
     client.cancel(load)
-    trial.falls_back(client, load, Reason.CANCELLED, since=frozen_at, keeps=range(1, BLOCKS))
+    trial.falls_back(client, load, Reason.CANCELLED, since=frozen_at, keeps=A_PREFIX)
     client.squat()
     trial.late_writes_are_harmless(server, client)
     trial.slots_come_back(client, since=frozen_at)
@@ -76,7 +76,7 @@ def frozen_at_random(trial: Trial) -> None:
         trial.fetch_works(server, client)
         if interrupted == 10:
             return
-    require(False, f"only {interrupted} freezes fell inside a load")
+    raise Breach(f"only {interrupted} freezes fell inside a load")
 
 
 @table.add(BOTH_PATHS)
@@ -102,7 +102,7 @@ def killed_server(trial: Trial) -> None:
     server.freeze_in_write(Mishap.FREEZE_AFTER_POST)
     killed_at = time.monotonic()
     server.kill()
-    trial.falls_back(client, load, Reason.UNREACHABLE, since=killed_at, keeps=range(1, BLOCKS))
+    trial.falls_back(client, load, Reason.UNREACHABLE, since=killed_at, keeps=A_PREFIX)
     trial.slots_come_back(client, since=killed_at)
     trial.restart(server)
 
@@ -115,7 +115,7 @@ def control_link_drops(trial: Trial, case: bool) -> None:
     trial.inject(client, Rule(Fault.DROP_LINK, times=1))
     cut_at = time.monotonic()
     client.cancel(load)  # The link breaks under the abort.
-    trial.falls_back(client, load, Reason.CANCELLED, since=cut_at, keeps=range(1, BLOCKS))
+    trial.falls_back(client, load, Reason.CANCELLED, since=cut_at, keeps=A_PREFIX)
     wait_for("the link to break", client.fired)
     if case:
         trial.slots_come_back(client)
@@ -138,7 +138,7 @@ def write_lands_late(trial: Trial, case: tuple[Fault, Reason]) -> None:
     server, client = trial.pair()
     trial.inject(server, Rule(fault, skip=2, times=1, delay_s=2))
     load = client.load(trial.prompt(server), [server.address])
-    trial.falls_back(client, load, reason, keeps=range(1, BLOCKS))
+    trial.falls_back(client, load, reason, keeps=A_PREFIX)
     trial.slots_come_back(client)
     trial.late_writes_are_harmless(server, client)
 

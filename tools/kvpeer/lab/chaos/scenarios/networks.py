@@ -1,7 +1,20 @@
 """Healthy peers in bad surroundings. Loads must work, and a frozen peer must still be noticed.
 
-Each node has a host of its own. Each scenario plays with default settings, and then with the policy
-on, at a prefill rate that the link beats.
+Each node has a network namespace of its own, on a switch that leads nowhere else. Settings are the
+defaults, with UCX_NET_DEVICES unset, except that CMA is off, as it is between hosts. The nodes are
+restarted as the loads go on, so first loads are among them. Each scenario then plays again with the
+policy on, at a prefill rate that its link beats.
+
+    Scenario        Surroundings                                 Loads: defaults, policy
+    shared-uplink   8 clients share the server's 100 Mbit/s.     24 and 16, of 3 x 2 MiB
+    distant-server  The server is 30 ms away, each way.          120 and 104, of 1 MiB
+    lossy-link      1% of packets are lost, each way.            120 and 104, of 512 KiB
+    dead-interface  Each host has a docker0 that leads nowhere.  The same
+    starved-hosts   8 CPU-bound processes run beside the nodes.  The same
+
+To pass, under 1 load in 100 may fail. The server is then frozen, and a client in mid-load and a new
+one must both have their result within 1.5 s. The figures of each play have `loads`, `failed` and
+`frozen_noticed_s`.
 """
 
 import os

@@ -3,14 +3,13 @@
 from kvpeer.lab.chaos.process import require
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
-from kvpeer.lab.chaos.trial import AT_ONCE_S, BLOCKS, SHORT_STALL_S, Trial
+from kvpeer.lab.chaos.trial import A_PREFIX, AT_ONCE_S, SHORT_STALL_S, Trial
 from tiering import Reason
 from transports.faults import Fault, Rule
 
 table = Table()
 
 FOR_EVER = 1 << 30
-A_PREFIX = range(1, BLOCKS)
 
 
 @table.add(
