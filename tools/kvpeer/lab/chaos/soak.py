@@ -35,6 +35,11 @@ TIMEOUTS: dict[str, Any] = {
 PAUSE_BETWEEN_LOADS_S = 0.05
 PAUSE_BETWEEN_FAULTS_S = 0.25
 
+# Only a checksum shows that a write which was called done has yet to land. None is taken if the
+# load is cancelled, and one passes if the slot last held that very block. Then no receiver
+# could keep the bytes out. `write-lands-late/done` has the case that can be caught.
+FAULTS = [fault for fault in Fault if fault is not Fault.LATE_DONE]
+
 
 def soak(minutes: float) -> Scenario:
     return Scenario("soak", SUMMARY, lambda trial: _Soak(trial).run(60 * minutes))
@@ -134,8 +139,11 @@ class _Soak:
         self._findings.wrong |= totals.wrong
         self._loads += totals.reasons
         self._counts += totals.counts
-        if isinstance(loader, EngineProcess):
+        if is_attached := isinstance(loader, EngineProcess):
             self._attached_loads += totals.reasons
+        if totals.wrong:
+            who = "an attached engine" if is_attached else "a client"
+            self._findings.problems.append(f"{who} read wrong bytes in {sorted(totals.wrong)}")
 
     # Events
 
@@ -145,7 +153,7 @@ class _Soak:
     def _inject(self) -> None:
         rules = [
             Rule(fault, times=20, probability=0.1, delay_s=self._random.random(), bytes_per_s=2e7)
-            for fault in self._random.sample(list(Fault), 3)
+            for fault in self._random.sample(FAULTS, 3)
         ]
         self._trial.inject(self._any_peer(), *rules)
 
