@@ -16,7 +16,6 @@ LIES = (Fault.LATE_DONE, Fault.FLIP_BIT, Fault.SWAP_BLOCKS, Fault.SKIP_WRITE)
 _MESSAGE_TYPES = (
     *("connect", "connect_ack", "disconnect", "lookup", "lookup_resp", "fetch", "slice_done"),
     *("failing", "transfer_done", "abort_fetch", "abort_ack", "working", "release"),
-    *("keep", "push", "announce"),
 )
 
 
