@@ -175,13 +175,13 @@ def test_a_short_soak_passes():
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("safeguard", "finding"),
-    [("sound_disk", "wrong_bytes"), ("whole_evacuation", "problems")],
+    ("safeguard", "complaint"),
+    [("sound_disk", "read wrong bytes"), ("whole_evacuation", "arrived: gave away")],
 )
-def test_the_soak_fails_without(safeguard, finding):
+def test_the_soak_fails_without(safeguard, complaint):
     status, [report] = without(safeguard, "--soak", "--minutes=0.1")
     assert status == 1
-    assert report[finding]
+    assert any(complaint in problem for problem in report["problems"])
 
 
 @pytest.mark.slow
