@@ -41,6 +41,8 @@ MAX_WINDOWS = 4096
 SWEEP_INTERVAL_S = 5.0
 _windows: list["Window"] = []  # Every one whose addresses this process holds.
 _addresses_lock = forks.lock_per_process()  # A sweep must not reach addresses that were given back.
+_ALREADY_SET = threading.Event()
+_ALREADY_SET.set()
 
 
 class NoWindow(Exception):
@@ -125,7 +127,7 @@ class Window:
             forks.blank_in_children(self, self._start, self._size)
             _windows.append(self)
         self.base_addr = self._start + offset
-        self._prefaulter = threading.Thread(
+        self._prefaulter: threading.Thread | None = threading.Thread(
             target=self._prefault, name="kvpeer-prefault", daemon=True
         )
         self._prefaulter.start()
@@ -170,8 +172,11 @@ class Window:
             before._is_bare = moved == len(self._pieces)
 
     def _stop_prefaulting(self) -> None:
-        self._closing.set()
-        self._prefaulter.join()
+        if self._prefaulter:
+            self._closing.set()
+            self._prefaulter.join()
+            # A covered window may be kept for good, and these two are most of its size.
+            self._closing, self._prefaulter = _ALREADY_SET, None
 
     def drop_scratch(self) -> None:
         with _addresses_lock():

@@ -5,6 +5,7 @@ import mmap
 import socket
 import tempfile
 import threading
+import tracemalloc
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -288,6 +289,20 @@ def test_a_pool_of_500_gib_has_a_hundred_windows_and_reuses_them(node, monkeypat
     receiver.blocks[0] = 1
     assert receiver.write(receiver.endpoint, [0], [len(receiver.blocks) - 1]) is Outcome.DONE
     assert receiver.blocks[-1].all()
+
+
+def test_a_window_that_is_kept_after_its_fence_takes_little_memory():
+    pool = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+    tracemalloc.start()
+    kept = []
+    for _ in range(100):
+        kept.append(window.Window(pool.ctypes.data, len(pool)))
+        kept[-1].cover()
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    for covered in kept:
+        covered.release()
+    assert taken / len(kept) < 1024
 
 
 def test_a_window_that_nobody_was_told_of_is_given_back(node, monkeypatch):
