@@ -20,7 +20,7 @@ from tiering.keys import Model
 from tiering.load import Load, Order, Progress, refuse_to_wait
 from tiering.loading.gain import Reuse
 from tiering.loading.request import LoadRequest, Purpose
-from tiering.moving.desk import Desk
+from tiering.moving.admin import AdminServer
 from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import Moved
 from tiering.moving.own import OwnBlocks
@@ -81,7 +81,7 @@ class Tier:
         self._driver = service.driver
         self._owner = OwnPoolOwner(service, storage)
         self._blocks = OwnBlocks(service, self._owner, storage)
-        self._desk = Desk(service, self._blocks)
+        self._admin = AdminServer(service, self._blocks)
         self._closing = threading.Lock()
         self._is_closed = False
         self._driver.start(self._owner)
@@ -270,7 +270,7 @@ class Tier:
                 self._service.close()
             finally:
                 if not was_closed:
-                    self._desk.close()
+                    self._admin.close()
                     self._owner.close()
             atexit.unregister(self.close)
 

@@ -75,7 +75,8 @@ class TestEmbedded:
     """These share two servers, and run in order."""
 
     @pytest.fixture(scope="class")
-    def servers(self, start):
+    @classmethod
+    def servers(cls, start):
         with reserved_ports(2) as port:
             both = [f"127.0.0.1:{port + n}" for n in range(2)]
             yield start(*({"listen": address, "peers": both} for address in both))

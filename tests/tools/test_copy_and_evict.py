@@ -65,7 +65,7 @@ def test_a_list_that_its_node_has_dropped_is_read_again(node, monkeypatch):
     old = filled(node(16), A, B)
     pages = mover.Mover(node(1)._service, LAYOUT, None).pages(old.address)
     first = next(pages)
-    old._desk._listings.clear()
+    old._admin._listings.clear()
     assert [entry.key for page in [first, *pages] for entry in page.entries] == [*B, *A]
 
 

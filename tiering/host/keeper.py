@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from p2p import Layout, Reason, Settings, Status
 from p2p.interface import NO_MODEL, AdminReply, Fill, logger, printable
-from tiering.moving.desk import refusal
+from tiering.moving.admin import refusal
 from tiering.parts import Parts
 from tiering.store.disk_files import DiskFiles, stored_layout
 from tiering.store.pool import Pool

@@ -25,7 +25,7 @@ STAKE_SHARE = 0.04
 # A pull that is seen to be slow may also fall this share of a stall timeout behind, for jitter.
 JITTER_STALLS = 0.25
 # A quiet pull is given just over a stall timeout, so that a frozen peer is reported as stalled.
-QUIET_STALLS = 1.05
+GIVE_UP_STALLS = 1.05
 # Blocks show only when their write ends, so even a winning link can seem a write behind. A small
 # write has about this many bytes, and is counted as one block at least and this many at most.
 WRITE_BYTES, WRITE_BLOCKS = 256 << 10, 4
@@ -117,7 +117,7 @@ class StopLoss:
     def give_up_at(self, blocks_left: int, busy_at: float) -> float:
         """When to stop waiting, if nothing more arrives."""
         recompute_s = blocks_left * self._block_s
-        quiet_s = QUIET_STALLS * self._stall_s
+        quiet_s = GIVE_UP_STALLS * self._stall_s
         latest_at = self._moved_at + max(quiet_s + STAKE_SHARE * recompute_s, recompute_s)
         return min(max(self._moved_at, busy_at) + quiet_s + self._stake_s(blocks_left), latest_at)
 

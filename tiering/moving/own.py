@@ -1,4 +1,4 @@
-"""Our own pool and disk, as the desk lists, fills and evicts them."""
+"""Our own pool and disk, as an `AdminServer` lists, fills and evicts them."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from p2p import Layout, Reason
 from p2p.interface import MAX_ENTRIES, AdminReply, Entry, Evict, Fill
-from tiering.moving.desk import refusal
+from tiering.moving.admin import refusal
 from tiering.results import LoadResult
 from tiering.service import RESET_TIMEOUT_S, Service
 from tiering.store.owner import OwnPoolOwner

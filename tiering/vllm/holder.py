@@ -1,4 +1,4 @@
-"""vLLM's pool, as the desk lists and evicts it and as it is evacuated.
+"""vLLM's pool, as other nodes' requests list and evicts it and as it is evacuated.
 
 These methods wait for the pool's chores, so they must not be called under vLLM's lock.
 """
@@ -12,7 +12,7 @@ from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
 
 from p2p import Layout, Reason
 from p2p.interface import MAX_ENTRIES, AdminReply, Entry, Evict, Fill, Promise, Workers, logger
-from tiering.moving.desk import refusal
+from tiering.moving.admin import refusal
 from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import LIST_S
 from tiering.service import Service

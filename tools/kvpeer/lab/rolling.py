@@ -1,7 +1,6 @@
 """Three real nodes under chat traffic, restarted one after another."""
 
 import random
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from kvpeer import contents
 from kvpeer.console import Failure
+from kvpeer.ports import reserve_port
 from tiering import Layout, Tier, attach
 
 NODES = 3
@@ -40,7 +40,7 @@ def hit_ratio(restarts: bool, flags: Sequence[str] = ()) -> float:
 class _Fleet:
     def __init__(self, folder: Path, flags: Sequence[str], stack: ExitStack) -> None:
         self._folder, self._flags, self._stack = folder, flags, stack
-        self._names = [f"127.0.0.1:{_reserve_port(stack)}" for _ in range(NODES)]
+        self._names = [f"127.0.0.1:{reserve_port(stack)}" for _ in range(NODES)]
         self._random, self._lengths = random.Random(0), [FIRST_BLOCKS] * CHATS
         self.asked = self.found = 0
         self._processes = [self._start(number) for number in range(NODES)]
@@ -87,11 +87,3 @@ class _Fleet:
                 raise Failure("an engine could not attach")
             time.sleep(0.01)
         return tier
-
-
-def _reserve_port(stack: ExitStack) -> int:
-    """It refuses connections until a node listens there, and no other process is given it."""
-    holder = stack.enter_context(socket.socket())
-    holder.bind(("127.0.0.1", 0))
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    return int(holder.getsockname()[1])

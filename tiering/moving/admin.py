@@ -27,8 +27,8 @@ LISTING_S = 60.0  # How long one is kept after a page. A slower reader starts ag
 BUSY_S = 1.0  # A node that moved blocks for an engine this lately probably will again.
 
 
-class Holder(Protocol):
-    """A node's blocks. These are called on the desk's threads."""
+class AdminTarget(Protocol):
+    """A node's blocks. These are called on the server's threads."""
 
     def ranked(self) -> list[Entry]: ...
 
@@ -41,10 +41,10 @@ def refusal(reason: Reason, why: str) -> AdminReply:
     return AdminReply("", reason, why)
 
 
-class Desk:
-    def __init__(self, service: Service, holder: Holder) -> None:
+class AdminServer:
+    def __init__(self, service: Service, holder: AdminTarget) -> None:
         self._service, self._holder = service, holder
-        self._workers = Workers("desk", THREADS)
+        self._workers = Workers("admin", THREADS)
         self._listings: OrderedDict[str, list[Entry]] = OrderedDict()
         self._expiry = Timer(service.context.clock)
         service.node.admin.serve = self._accept
