@@ -8,7 +8,7 @@ from p2p.core.node import Node
 _CONTAINERS = (dict, list, set, deque)
 # Not tables: a node's own addresses, its counters, and the parts that it is given.
 _SKIPPED = {"own_names", "context", "_context", "_pool", "_clock", "discovery", "_discovery"}
-_SKIPPED |= {"policy", "driver", "reasons", "buckets", "_failures", "tally"}
+_SKIPPED |= {"layout", "policy", "driver", "reasons", "buckets", "_failures", "tally"}
 # An ordered link's place in its order lasts as long as the link, which outlives any session.
 _SKIPPED |= {"_sent", "_received"}
 
