@@ -113,13 +113,13 @@ def test_bad_flags_name_their_cause(flags, cause):
 
 @pytest.mark.slow
 def test_the_table_gives_a_verdict_for_each_scenario():
-    run = kvpeer("chaos", "--scenario", "client-resets", "--scenario", "corrupt/flipped-bit/tcp")
+    run = kvpeer("chaos", "--scenario", "killed-server", "--scenario", "corrupt/flipped-bit/tcp")
     assert run.returncode == 0, run.stderr
     *rows, last = [line.split() for line in run.stdout.splitlines()[2:]]
     assert last == ["Nothing", "leaked."]
     assert [(row[0], row[1], row[-1]) for row in rows] == [
         (name, "passed", "0")
-        for name in ("client-resets/cma", "client-resets/tcp", "corrupt/flipped-bit/tcp")
+        for name in ("killed-server/cma", "killed-server/tcp", "corrupt/flipped-bit/tcp")
     ]
 
 

@@ -17,6 +17,9 @@ table = Table()
 MANY_BLOCKS = 4 * BLOCKS  # So much of the pool that its quarantine is fenced early.
 FROZEN_REPORTED_S = 3.0  # The aim is 1 s. This allows for a loaded machine.
 FENCES = 100
+# A server that wakes sees the closed connection before it writes about one time in four, and then
+# no late write puts the fence to the test. That happens this often in a row once in a million.
+RESETS = 10
 
 
 def freeze_mid_write(trial: Trial, server: Peer, client: Peer) -> int:
@@ -145,16 +148,18 @@ def write_lands_late(trial: Trial, case: tuple[Fault, Reason]) -> None:
 
 @table.add(BOTH_PATHS)
 def client_resets(trial: Trial) -> None:
-    """A client resets its cache while a frozen server is mid-write. It gets every slot at once."""
+    """Ten times, a client resets while a frozen server is mid-write, and gets every slot back."""
     server, client = trial.pair(drain_timeout_s=60)
-    load = freeze_mid_write(trial, server, client)
-    reset_at = time.monotonic()
-    client.clear()
-    took_s = trial.findings.note_slots_back(reset_at)
-    require(took_s < AT_ONCE_S, f"the reset took {took_s:.1f} s")
-    require(client.finish(load).result.reason is Reason.CANCELLED, "the load was not cancelled")
-    require(client.squat() == 0, "the reset left slots in use")
-    trial.late_writes_are_harmless(server, client)
+    for _ in range(RESETS):
+        load = freeze_mid_write(trial, server, client)
+        reset_at = time.monotonic()
+        client.clear()
+        took_s = trial.findings.note_slots_back(reset_at)
+        require(took_s < AT_ONCE_S, f"the reset took {took_s:.1f} s")
+        require(client.finish(load).result.reason is Reason.CANCELLED, "the load was not cancelled")
+        require(client.squat() == 0, "the reset left slots in use")
+        trial.late_writes_are_harmless(server, client)
+        trial.fetch_works(server, client)
 
 
 @table.add(BOTH_PATHS)
