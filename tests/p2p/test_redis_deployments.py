@@ -72,6 +72,7 @@ def test_a_server_alone_needs_the_documented_acl_and_no_less(tmp_path, program):
                 use_every_command(as_user([*ALONE_ACL, f"-{command}"], server))
 
 
+@pytest.mark.slow
 def test_a_cluster_spreads_the_directory_under_the_documented_acl(tmp_path, program, join):
     with redis_cluster(tmp_path, program=program) as shards:
         url = as_user(ALONE_ACL + CLUSTER_ACL, *shards)

@@ -14,6 +14,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "example",
     examples("library.md") + examples("../README.md"),

@@ -17,6 +17,8 @@ from tiering import Layout, Ranks, Reason, Shard, Tier, parse_params
 from tiering.staging import HEAD_MAJOR, LATENT, TOKEN_MAJOR
 from transports.faults import Fault, Rule
 
+pytestmark = pytest.mark.slow  # Each rank is a process.
+
 KEYS = prompt("main", BLOCKS)
 
 

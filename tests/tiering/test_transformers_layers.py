@@ -157,6 +157,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_next"])
 @pytest.mark.parametrize("way", WAYS)
 def test_every_way_of_generating(family, way):

@@ -93,6 +93,7 @@ def test_a_link_is_measured_without_the_peers_keys(tmp_path):
     assert server.address in gone.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

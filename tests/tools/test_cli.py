@@ -58,6 +58,7 @@ def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -13,6 +13,7 @@ from tests.vllm.nodes import PATIENT, assert_idle
 from tests.vllm.prompts import BLOCK_TOKENS, loadable, prompt, pull_from
 
 
+@pytest.mark.long  # Each command imports vLLM.
 def test_lookup_asks_a_stock_server_about_a_prompt(engine, tmp_path):
     server = engine(STOCK)
     text = "A prompt whose bytes are its tokens. " * 10

@@ -291,6 +291,7 @@ def test_a_pool_of_500_gib_has_a_hundred_windows_and_reuses_them(node, monkeypat
     assert receiver.blocks[-1].all()
 
 
+@pytest.mark.slow
 def test_a_window_that_is_kept_after_its_fence_takes_little_memory():
     pool = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
     tracemalloc.start()
