@@ -83,9 +83,7 @@ def blank():
         yield process.address, {**PATIENT, "port": port, "peers": [process.address]}
 
 
-@pytest.mark.parametrize(
-    "options", [{}, pytest.param({"tier_poll_interval_s": 0, "window": 64}, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("options", [{}, {"tier_poll_interval_s": 0, "window": 64}])
 def test_it_evacuates_to_a_blank_node_past_members_that_take_nothing(engine, blank, options):
     address, entry = blank
     bystander = engine({**PATIENT, "peers": [f"127.0.0.1:{entry['port']}"]}, **options)
