@@ -12,7 +12,7 @@ QUICK = ("--repeats", 1, "--largest", "2MiB")
 ONE_SHAPE = ("--repeats", 1, "--shape", "16x32KiB", "--path", "CMA")
 STORES_OTHER_BYTES = """
 put = Tier.put
-Tier.put = lambda self, keys, blocks: put(self, keys, [~block for block in blocks])
+Tier.put = lambda self, keys, blocks, *rest: put(self, keys, [~block for block in blocks], *rest)
 """
 
 

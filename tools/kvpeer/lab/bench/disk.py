@@ -19,7 +19,7 @@ from kvpeer.lab.bench.tiers import Puller
 from tiering import Layout, Tier
 from tiering.store.disk_files import BLOCKS, RECORDS
 
-SHAPES = {32 << 10: [8192], 2 << 20: [512]}
+SHAPES = {32 << 10: [64, 8192], 2 << 20: [512]}
 READ_BYTES = 8 << 20  # As in one of kvpeer's reads.
 FLUSH_S = 600.0
 SMALL_BLOCK_BYTES, BYTES_FOR_EACH = 64, 1024  # `--largest` of 1 GiB gives 1,048,576 of them.
