@@ -80,7 +80,7 @@ def test_a_process_that_has_crashed_fails_its_scenario_and_not_the_command():
     assert (report.passed, report.problems) == (False, ["a child process has ended"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_replaced_process_leaves_the_harness_no_descriptor():
     counts = []
 
@@ -111,7 +111,7 @@ def test_bad_flags_name_their_cause(flags, cause):
     assert cause in run.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_table_gives_a_verdict_for_each_scenario():
     run = kvpeer("chaos", "--scenario", "killed-server", "--scenario", "corrupt/flipped-bit/tcp")
     assert run.returncode == 0, run.stderr

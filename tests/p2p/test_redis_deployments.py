@@ -116,7 +116,7 @@ def test_a_demoted_primary_that_stays_up_is_left_for_the_new_one(tmp_path, progr
         wait_until(lambda: len(new.client.keys("*:lease:*")) == 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["demote", "kill", "freeze"])
 def test_a_cluster_fails_over_from_the_node_that_the_url_names(tmp_path, program, join, fault):
     quick = ("--cluster-node-timeout", "1500", "--repl-ping-replica-period", "1")

@@ -117,6 +117,7 @@ def save_request(cache, model, inputs, salt, tokens=None):
     return output, cache.save(output.sequences[:, :tokens], past, salt=salt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen", "llava", "gemma3"])
 @pytest.mark.parametrize(("saved", "restored"), [(None, 28), (24, 24), (12, 0), (4, 0)])
 def test_a_prompt_with_an_image_after_one_with_another(family, saved, restored):

@@ -83,6 +83,7 @@ def test_a_cache_that_has_dropped_tokens_is_refused():
         assert cache.save(IDS, cache.prefill(IDS, own)) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", STATEFUL)
 @pytest.mark.parametrize("named_by", ["hint", "setting"])
 def test_the_latest_state_that_a_prompt_shares_is_restored(family, named_by):
@@ -100,6 +101,7 @@ def test_the_latest_state_that_a_prompt_shares_is_restored(family, named_by):
             wait_until(lambda: cache.tier.status().pool.pinned == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", *STATEFUL])
 @pytest.mark.parametrize("length", [16, 18])
 def test_a_handoff(family, length):

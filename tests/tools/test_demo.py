@@ -38,7 +38,7 @@ def test_a_handoff_gives_the_same_tokens_as_one_process(tmp_path):
     assert rows == {"recompute": (0, "-", "yes"), "hand-off": (240, "complete", "yes")}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_engines_successor_finds_its_blocks(tmp_path):
     rows = run_demo(tmp_path, "--restart", "--model", "builtin")
     assert rows == {"recompute": (0, "-", "yes"), "after a restart": (240, "complete", "yes")}

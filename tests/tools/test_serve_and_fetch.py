@@ -210,6 +210,7 @@ def test_a_prompt_for_another_model_is_refused(tmp_path):
     assert r"serves '[red]other\x1b[0m', not 'builtin'" in done.stderr
 
 
+@pytest.mark.long
 def test_serve_prefills_prompts_for_fetch_to_find(tmp_path):
     (tmp_path / "first").write_text("Another prompt, served too.")
     (tmp_path / "second").write_text(PROMPT)

@@ -57,6 +57,7 @@ ONE_SIDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", conformance.checks(), ids=name)
 @pytest.mark.parametrize("kind", ONE_SIDED)
 def test_one_sided_transports_conform(kind, check):

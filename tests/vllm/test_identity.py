@@ -155,6 +155,7 @@ def test_what_cannot_be_checked_is_said_at_start_up(engine, host):
     assert "cannot reach vLLM's engine core" in said
 
 
+@pytest.mark.long
 def test_status_and_doctor_name_the_entry_and_warn_about_a_stock_peer(engine):
     server, other, stock = engine(), engine(**flags(hf_overrides=LINEAR_ROPE)), engine(STOCK)
     patient = ("--peer-timeout-s", 60, "--load-timeout-s", 120)

@@ -156,6 +156,7 @@ def test_status_shows_an_idle_server(servers, story):
     assert shown["prefill_tokens_per_s"] > 0
 
 
+@pytest.mark.long
 def test_lookup_and_fetch_derive_the_servers_keys(servers, story, tmp_path):
     (first, second), (prompt, _, loadable) = servers, story()
     second.complete(prompt, cache_salt="tenant")

@@ -189,8 +189,8 @@ def test_pages_that_collect_in_an_old_window_are_given_back(node, monkeypatch):
     wait_until(lambda: not scratch.any())
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("no_settling")
-@pytest.mark.slow
 def test_a_hundred_fences_leave_the_process_bounded(node, peer):
     receiver = node()
 
