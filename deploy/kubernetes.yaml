@@ -22,7 +22,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: node
-          image: registry.example.com/kvpeer:0.1.0  # EDIT
+          image: registry.example.com/kvpeer:0.2.0  # EDIT
           command: [kvpeer, serve]
           args:
             - --socket=/run/kvpeer/node
@@ -126,7 +126,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: vllm
-          image: registry.example.com/kvpeer:0.1.0  # EDIT
+          image: registry.example.com/kvpeer:0.2.0  # EDIT
           command: [vllm, serve]
           args:
             - HuggingFaceTB/SmolLM2-135M-Instruct  # EDIT

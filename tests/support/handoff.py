@@ -4,14 +4,11 @@ from datetime import timedelta
 
 from kvpeer.contents import block_for
 from p2p.parts import open_link, open_transport
+from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Layout, Parts, Tier
 from transports.faults import Fault, FaultyLink, FaultyTransport, Plan, Rule
 
-# No timeout ends anything within a test's own, unless the test shortens it.
-PATIENT = {
-    f"{name}_timeout_s": 600 for name in ("stall", "load", "handoff", "hold", "drain", "peer")
-}
 WAIT_S = 60
 STALL = Rule(Fault.STALL)
 

@@ -1,6 +1,6 @@
 from functools import partialmethod
 
-from tests.support.handoff import PATIENT
+from tests.support.patience import PATIENT
 from tests.tiering.test_library_docs import examples
 from tiering import Tier
 

@@ -2,10 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.release.trees import RELEASES, TODAY, Tree
 from tests.support.command import kvpeer, make_snapshot, serving
 
 QUICK = ("--repeats", 1, "--largest", "2MiB")
@@ -14,6 +14,13 @@ STORES_OTHER_BYTES = """
 put = Tier.put
 Tier.put = lambda self, keys, blocks, *rest: put(self, keys, [~block for block in blocks], *rest)
 """
+
+
+@pytest.fixture
+def other_tree(tmp_path):
+    for package in ("tiering", "p2p", "transports"):
+        shutil.copytree(Path(__file__).parents[2] / package, tmp_path / package)
+    return tmp_path
 
 
 @pytest.mark.long
@@ -31,10 +38,9 @@ def test_a_sweep_compares_every_contestant_on_both_paths(tmp_path):
 
 
 @pytest.mark.long
-def test_the_headlines_are_the_rows_ratios_against_a_release_and_the_floors(tmp_path):
-    release = Tree.of_commit(RELEASES[0], tmp_path).root
+def test_the_headlines_are_the_rows_ratios_against_another_tree_and_the_floors(other_tree):
     sections = ("--only", "sweep", "--only", "latency", "--contestant", "kvpeer")
-    done = kvpeer("bench", *sections, *ONE_SHAPE, "--against", release, "--json")
+    done = kvpeer("bench", *sections, *ONE_SHAPE, "--against", other_tree, "--json")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     rows = {r["contestant"]: r for r in report["rows"] if r["case"] == "CMA, 16 x 32 KiB"}
@@ -53,12 +59,10 @@ def test_the_headlines_are_the_rows_ratios_against_a_release_and_the_floors(tmp_
 
 
 @pytest.mark.long
-def test_the_other_tree_is_the_one_that_runs_and_its_bytes_are_checked(tmp_path):
-    for package in ("tiering", "p2p", "transports"):
-        shutil.copytree(TODAY.root / package, tmp_path / package)
-    with (tmp_path / "tiering/__init__.py").open("a") as source:
+def test_the_other_tree_is_the_one_that_runs_and_its_bytes_are_checked(other_tree):
+    with (other_tree / "tiering/__init__.py").open("a") as source:
         source.write(STORES_OTHER_BYTES)
-    done = kvpeer("bench", "--only", "sweep", *ONE_SHAPE, "--against", tmp_path)
+    done = kvpeer("bench", "--only", "sweep", *ONE_SHAPE, "--against", other_tree)
     assert (done.returncode, done.stdout) == (1, "")
     assert "block 0 arrived with the wrong bytes" in done.stderr
 
