@@ -10,8 +10,8 @@ import pytest
 from kvpeer.console import Failure
 from tests.support.forked import forked, together
 from tests.support.handoff import STALL, WAIT_S, prompt
-from tests.support.patience import PATIENT
 from tests.support.paged import paged
+from tests.support.patience import PATIENT
 from tests.support.rank import BLOCKS, Rank, block_table, model_kv
 from tests.support.waiting import wait_until
 from tiering import Layout, Ranks, Reason, Shard, Tier, parse_params
