@@ -32,7 +32,7 @@ from p2p.core.messages import PING_KEY, encode
 from p2p.core.node import Node, PoolOwner
 from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
-from transports.data import BLANK, ask_for_moving
+from transports.data import BLANK
 from transports.ordered import OrderedTransport, Receive
 
 # Each kind of work gets this long in a step, so none of them can hold up another.
@@ -70,12 +70,11 @@ class Driver(ABC):
         self._step_at = math.inf
         self._paused_s = 0.0
         self._out_of_step: set[Endpoint] = set()
-        ask_for_moving(transport)
         endpoint = transport.start(link.wake)
         ordered = isinstance(transport, OrderedTransport)
         clocks = Clock(self.now()), Clock(self.now())
         context = Context(link.address, incarnation, settings, endpoint, ordered, *clocks)
-        context.needs_new_window = lambda: getattr(transport, "needs_new_window", False)
+        context.needs_new_window = lambda: transport.needs_new_window
         self.node = Node(context, layout)
         self._retry = Timer(context.clock)
 
@@ -192,7 +191,7 @@ class Driver(ABC):
             case FenceWrites(write_ids):
                 self.transport.fence_writes(write_ids)
             case ReuseWindow(window):
-                getattr(self.transport, "reuse_window", lambda _: None)(window)
+                self.transport.reuse_window(window)
             case FenceWindow():
                 self.in_background(partial(self._fence_window, effect), urgent=False)
 

@@ -1,7 +1,7 @@
 """Keys from tokens. A key names a block and everything that the block's bytes depend on.
 
-Keys outlive releases, in snapshots and on peers that have not been upgraded, so the bytes that
-are hashed here must never change.
+Keys outlive releases, in snapshots and on disks, so the bytes that are hashed here must never
+change.
 """
 
 import hashlib

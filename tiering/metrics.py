@@ -64,12 +64,12 @@ def _peer_gauge(name: str, help: str, value: Callable[[PeerStatus], float | None
 
 
 def _gain(name: str, help: str, value: Callable[[Gain], float]) -> Metric:
-    return Metric(name, "counter", help, (), lambda status: {(): value(status.gain or Gain())})
+    return Metric(name, "counter", help, (), lambda status: {(): value(status.gain)})
 
 
 def _found(name: str, help: str, found: Callable[[Gain], Mapping[str, float]]) -> Metric:
     def read(status: Status) -> Values:
-        return {(source,): found(status.gain or Gain()).get(source, 0) for source in SOURCES}
+        return {(source,): found(status.gain).get(source, 0) for source in SOURCES}
 
     return Metric(name, "counter", help, ("source",), read)
 
@@ -88,7 +88,7 @@ def _labelled_peers(status: Status) -> list[PeerStatus]:
 
 
 def _prompts(status: Status) -> Values:
-    prompts = (status.gain or Gain()).prompts
+    prompts = status.gain.prompts
     return {(outcome,): prompts.get(outcome, 0) for outcome in ("hit", "miss")}
 
 
@@ -167,9 +167,7 @@ METRICS = (
         lambda status: status.prefill_tokens_per_s,
     ),
     _gauge("kvpeer_attached_engines", "Engines that use this node.", lambda status: status.engines),
-    _gauge(
-        "kvpeer_evacuating", "1 while it gives its blocks away.", lambda s: int(bool(s.evacuating))
-    ),
+    _gauge("kvpeer_evacuating", "1 while it gives its blocks away.", lambda s: int(s.evacuating)),
     _disk_gauge("kvpeer_disk_slots", "Blocks that the disk may hold.", lambda disk: disk.slots),
     _disk_gauge("kvpeer_disk_blocks", "Blocks on the disk.", lambda disk: disk.stored),
     _disk_gauge(

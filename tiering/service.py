@@ -79,7 +79,7 @@ class Service:
         """The arguments are the pool owner's own figures."""
         context, window, loader = self.context, self.context.endpoint, self.loader
         quarantined = self.node.quarantined_slots
-        windows = getattr(self.driver.transport, "windows_left", None)
+        windows = self.driver.transport.windows_left
         return Status(
             address=context.address,
             pool=PoolStatus(

@@ -57,13 +57,19 @@ class Completion:
 class DataTransport(Protocol):
     """Called from one thread, except for `fence_window`. Only that and `close` may wait.
 
-    A transport may also have any of these. `ask_for_moving` and `getattr` allow for their absence.
-
-        report_moving()          from now on, `poll` also gives MOVING for a write that is slow
-        windows_left             how many more fences can open a window of their own
-        reuse_window(endpoint)   the caller knows that nobody will write to this fenced one again
-        needs_new_window         true if no new peer can reach the present window until a fence
+    One that has no windows to run out of can inherit `windows_left`, `needs_new_window` and
+    `reuse_window`.
     """
+
+    @property
+    def windows_left(self) -> int | None:
+        """How many more fences can open a window of their own. None if there is no limit."""
+        return None
+
+    @property
+    def needs_new_window(self) -> bool:
+        """Whether no new peer can reach the present window, so that a fence is due."""
+        return False
 
     def start(self, wake: Callable[[], None]) -> Endpoint:
         """Open the first window. `wake` is called, from any thread, when `poll` has news."""
@@ -94,10 +100,9 @@ class DataTransport(Protocol):
         It runs on another thread, while the other methods go on being called.
         """
 
+    def reuse_window(self, endpoint: Endpoint) -> None:
+        """The caller knows that nobody will write to this fenced window again."""
+        return
+
     def close(self) -> None:
         """Fence both ways, in bounded time. Afterwards the pool is neither read nor written."""
-
-
-def ask_for_moving(transport: DataTransport) -> None:
-    """MOVING is sent only on request, since a caller that has not heard of it would see an end."""
-    getattr(transport, "report_moving", lambda: None)()

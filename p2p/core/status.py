@@ -1,6 +1,6 @@
 """A node's account of itself, for `kvpeer status`, the metrics and `Tier.status`."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 LOAD_SECONDS_BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 
@@ -61,6 +61,6 @@ class Status(Struct):
     failures: list[Failure]
     prefill_tokens_per_s: float | None = None
     engines: int | None = None  # Those attached, on a node that has a socket for them.
-    gain: Gain | None = None
+    gain: Gain = field(default_factory=Gain)
     disk: DiskStatus | None = None
-    evacuating: bool | None = None  # None from a node that is too old to list, fill or evict.
+    evacuating: bool = False

@@ -212,9 +212,9 @@ def test_a_fenced_window_is_reused_only_once_its_writer_says_that_it_has_stopped
     assert reused == [window]
 
 
-def test_a_window_that_no_new_peer_can_reach_is_replaced_at_the_first_failure(world):
+def test_a_window_that_no_new_peer_can_reach_is_replaced_at_the_first_failure(world, monkeypatch):
     s, c = acquainted(world)
-    c.process.transport.needs_new_window = True
+    monkeypatch.setattr(type(c.process.transport), "needs_new_window", True)
     s.process.inject(Rule(Fault.REFUSE, times=1))
     result_of(world, c.load(KEYS, s.address))
     world.timeline.run(0.1)

@@ -11,7 +11,7 @@ MODEL = Model("org/model", block_bytes=4096, block_tokens=4, fields={"dtype": "f
 
 
 def test_keys_never_change():
-    """Snapshots and older peers hold these. If this fails, fix the code and not the test."""
+    """Snapshots and disks hold these. If this fails, fix the code and not the test."""
     assert MODEL.layout.fingerprint == "c74d915369207bf5bfb9d4cee0593297"
     assert [key.hex() for key in MODEL.keys(range(9)) + MODEL.keys(range(4), "tenant")] == [
         "059dbe06482ced7165993df87b369590e60267064fb93ef19ae644dcfc3e9d06",

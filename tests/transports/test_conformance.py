@@ -125,6 +125,13 @@ class CallsRefusalsDone(Wrapper):
         return [Completion(ending.write_id, Outcome.DONE) for ending in self.inner.poll()]
 
 
+class CountsNoWindows(Wrapper):
+    def __getattr__(self, attribute):
+        if attribute == "windows_left":
+            raise AttributeError(attribute)
+        return super().__getattr__(attribute)
+
+
 class WritesOneBlockMore(Wrapper):
     def submit(self, write):
         sources, destinations = [*write.sources, 0], [*write.destinations, 1]
@@ -139,6 +146,7 @@ class WritesOneBlockMore(Wrapper):
         (NeverWakes, "an_empty_write_ends"),
         (EndsTwice, "every_write_ends_once"),
         (CallsRefusalsDone, "bad_writes_are_refused"),
+        (CountsNoWindows, "an_empty_write_ends"),
         (WritesOneBlockMore, "blocks_land_in_their_slots_and_nowhere_else"),
     ],
 )

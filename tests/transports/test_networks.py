@@ -14,7 +14,6 @@ from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import Node
 from tiering import Layout, Reason, Tier
 from transports import Outcome
-from transports.data import ask_for_moving
 
 pytestmark = pytest.mark.slow
 
@@ -52,20 +51,18 @@ class Machine(Host):
 
     def write_to_all(self, targets):
         node = self._nodes[0]
-        ask_for_moving(node.transport)
         writes = [node.submit(target) for target in targets]
-        return [node.ending(write_id) and node.outcomes(write_id) for write_id in writes]
+        return [node.ending(write_id) and node.story(write_id) for write_id in writes]
 
     def write_with_no_answer(self, target, ip):
         """What is said of a write whose SYNs are lost, after two and after three repeats."""
         self.shell(f"ip neighbour replace {ip} lladdr 02:00:00:00:00:01 dev eth0")
         node, stories = self._nodes[0], []
-        ask_for_moving(node.transport)
         write_id = node.submit(target)
-        wait_until(lambda: node.outcomes(write_id))
+        wait_until(lambda: node.story(write_id))
         for seen in ("segs_out:3", "segs_out:4"):
             wait_until(lambda seen=seen: seen in self.shell("ss -tin state syn-sent"))
-            stories.append(node.outcomes(write_id))
+            stories.append(node.story(write_id))
         return stories
 
 

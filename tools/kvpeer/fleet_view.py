@@ -117,7 +117,7 @@ def _state(answer: PeerInfo | PeerError, is_odd: bool) -> str:
 def _add_up(statuses: list[Status]) -> Totals:
     pools = [status.pool for status in statuses if status.pool.stored is not None]
     disks = [status.disk for status in statuses if status.disk]
-    gains = [status.gain for status in statuses if status.gain]
+    gains = [status.gain for status in statuses]
     loads = _merge(status.loads for status in statuses)
     return Totals(
         slots=sum(pool.slots for pool in pools),

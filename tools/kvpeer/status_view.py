@@ -68,8 +68,7 @@ def _show_figures(status: Status) -> None:
     _line("totals", _nonzero(status.counts))
     if status.prefill_tokens_per_s:
         _line("prefill", f"{status.prefill_tokens_per_s:.0f} tokens/s")
-    if status.gain:
-        _show_gain(status.gain)
+    _show_gain(status.gain)
 
 
 def _show_disk(disk: DiskStatus) -> None:

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from transports.data import Completion, DataTransport, Endpoint, Outcome, Write, ask_for_moving
+from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
 from transports.ordered import OrderedTransport, Receive
 
 Factory = Callable[[Sequence[memoryview], int], Sequence[DataTransport]]
@@ -35,8 +35,9 @@ class Node:
         self._ids = itertools.count(1)
         self._endings: dict[int, Completion | None] = {}
         self._unknown: set[int] = set()
-        ask_for_moving(transport)
         self.endpoint = transport.start(lambda: bench.woken.put(self))
+        for name in vars(DataTransport):
+            require(name.startswith("_") or hasattr(transport, name), f"it has no {name}")
 
     def blocks(self, slots: Iterable[int] = range(NUM_BLOCKS)) -> list[bytes]:
         return [bytes(self.pool[slot * BLOCK_LEN : (slot + 1) * BLOCK_LEN]) for slot in slots]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 from torch.distributed import ProcessGroup
 
-from transports.data import Completion, Endpoint, Outcome, Write
+from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
 from transports.distributed.pairing import Pairing, Transfer
 from transports.distributed.wire import open_wire
 from transports.ordered import Receive
@@ -23,7 +23,7 @@ from transports.slots import (
 _CLOSE_TIMEOUT_S = 2.0
 
 
-class DistributedTransport:
+class DistributedTransport(DataTransport):
     """An `OrderedTransport` between the ranks of `group`.
 
     The group must be the transport's own: other traffic would upset the order, and `close` tears

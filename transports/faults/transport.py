@@ -65,10 +65,13 @@ class FaultyTransport:
         self._link_free_at = 0.0
         self.set_plan(plan)
 
-    def __getattr__(self, name: str) -> object:
-        if name not in ("report_moving", "windows_left", "reuse_window", "needs_new_window"):
-            raise AttributeError(name)
-        return getattr(self._inner, name)
+    @property
+    def windows_left(self) -> int | None:
+        return self._inner.windows_left
+
+    @property
+    def needs_new_window(self) -> bool:
+        return self._inner.needs_new_window
 
     @property
     def writes_under_way(self) -> int:
@@ -139,6 +142,9 @@ class FaultyTransport:
 
     def fence_window(self) -> Endpoint:
         return self._inner.fence_window()
+
+    def reuse_window(self, endpoint: Endpoint) -> None:
+        self._inner.reuse_window(endpoint)
 
     def close(self) -> None:
         self._inner.close()

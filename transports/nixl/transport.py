@@ -57,7 +57,6 @@ class NixlTransport:
         self._wake: Callable[[], None] = lambda: None
         self._completions: list[Completion] = []
         self._completions_lock = threading.Lock()
-        self._reports_moving = False
 
         slots = (address_of(pool), self._num_blocks, block_len)
         options = AgentOptions(tuple(backends), allow_cma, loopback, interface)
@@ -95,9 +94,6 @@ class NixlTransport:
         """Only on evidence that everyone who was given this fenced endpoint has done with it."""
         self._home.require()
         self._receiver.reuse(endpoint)
-
-    def report_moving(self) -> None:
-        self._reports_moving = True
 
     def start(self, wake: Callable[[], None]) -> Endpoint:
         self._home.require()
@@ -159,8 +155,6 @@ class NixlTransport:
         self._pool.release()
 
     def _report(self, completion: Completion) -> None:
-        if completion.outcome is Outcome.MOVING and not self._reports_moving:
-            return
         with self._completions_lock:
             self._completions.append(completion)
             already_woken = len(self._completions) > 1

@@ -106,7 +106,7 @@ class Account:
 
     def _notify(self) -> None:
         self._notify_later()
-        # Naming each round is how a client, of this release or an earlier one, finds a lost one.
+        # Naming each round is how a client finds a lost one.
         if ids := [round.id for round in self._entries if round.state is not State.DRAINING]:
             writing = dict.fromkeys(s.round.id for s in self._slices if s.is_sending)
             self.session.send(Working(ids, list(writing)))

@@ -27,9 +27,8 @@ def meet_all(
     for name, answer in ask_all(list_members(fleet, namespace), settings, deadline).items():
         if isinstance(answer, PeerError):
             nodes.errors.append(answer)
-        elif answer.status is None or answer.status.evacuating is None:
-            kind = "vLLM's own tier" if answer.is_stock else "an older kvpeer"
-            why = f"{name} runs {kind}, which cannot list, take or evict blocks"
+        elif answer.status is None:
+            why = f"{name} runs vLLM's own tier, which cannot list, take or evict blocks"
             nodes.errors.append(PeerError(Reason.INCOMPATIBLE, why))
         elif all(answer.address != other.address for other in nodes.able):
             nodes.able.append(answer)
