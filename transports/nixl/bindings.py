@@ -4,6 +4,8 @@ NIXL ships one variant per GPU stack, and two variants cannot share a process. T
 chooses between them, so it is asked whenever that is cheap.
 """
 
+import contextlib
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -19,7 +21,19 @@ _REVEAL_CUDA_VERSION = ("torch", "cuda.bindings", "cupy")
 
 @functools.cache
 def load_bindings() -> Any:
+    _load_system_verbs()
     return importlib.import_module(f"{_choose_package()}._bindings")
+
+
+def _load_system_verbs() -> None:
+    """Before the first agent, or the process dies of SIGSEGV as it exits.
+
+    NIXL's wheel has its own libnl, which UCX makes global. UCX's EFA module then loads the system's
+    libibverbs and libnl, and that libnl enters itself in the tables of the first. At exit both take
+    the same entries out. Loaded beforehand and privately, the system's copy keeps to its own.
+    """
+    with contextlib.suppress(OSError):  # Without it there is no second copy.
+        ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_LOCAL)
 
 
 def _choose_package() -> str:
