@@ -41,6 +41,7 @@ class EmbeddedOffer:
     def __init__(self, driver: Driver, pool: Pool, id: str, will_end: bool) -> None:
         self._call, self._node, self._pool, self._id = driver.call, driver.node, pool, id
         self._keys: dict[bytes, None] = {}
+        self._is_sealed = self._is_aborted = False
         self._call(partial(self._node.open_offer, id, will_end))
 
     def pin(self, keys: list[bytes]) -> int:
@@ -59,9 +60,19 @@ class EmbeddedOffer:
         return sum(key in self._keys for key in keys)
 
     def end(self, aborted: bool) -> None:
-        self._call(partial(self._node.end_offer, self._id, aborted))
+        self._call(partial(self._end, aborted))
 
     def push(self, peer: str) -> None:
         if not self._node.context.ordered:
             raise ValueError("only an ordered transport can push: a NIXL write needs its slots")
         self._call(partial(self._node.push, peer, self._id, list(self._keys)))
+
+    def _end(self, aborted: bool) -> None:
+        """Others may produce under this id, so however often it is ended, that counts once."""
+        if self._is_aborted:
+            return
+        if not self._is_sealed:
+            self._node.end_offer(self._id, aborted)
+        elif aborted:
+            self._node.offers.withdraw(self._id)
+        self._is_sealed, self._is_aborted = not aborted, aborted

@@ -2,10 +2,13 @@
 
 An offer does no sending. Rounds pin what they send for themselves, so an offer can be released
 or expire at any moment without regard to writes, and a late consumer still gets what is cached.
+
+Several producers may open one id, as the prompts of one batched request do. Their offer ends with
+the last of them, and is kept until it has been released once for each.
 """
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -33,12 +36,21 @@ class Claimant(Protocol):
 class _Offer:
     expires_at: float
     timer: Timer
-    opened: bool = False  # False while only the consumer has spoken of it.
+    opened: int = 0  # By how many producers. 0 while only the consumer has spoken of it.
+    producing: int = 0  # Those that have neither sealed nor aborted.
+    promised: int = 0  # Ends that are sure to come.
+    sealed: int = 0
     ending: Reason | None = None  # What a round is told about a block that is not there.
     unpins: list[Unpin] = field(default_factory=list)
     claimants: dict[Claimant, None] = field(default_factory=dict)
-    finished_readers: set[int] = field(default_factory=set)
-    released: bool = False
+    releases: Counter[int] = field(default_factory=Counter)  # By reader.
+    readers: int = 1
+    given_up: bool = False  # It was aborted, or has expired.
+
+    @property
+    def released(self) -> bool:
+        finished = sum(count >= self.opened for count in self.releases.values())
+        return self.given_up or finished >= self.readers
 
 
 class Offers:
@@ -69,10 +81,13 @@ class Offers:
     def open(self, id: str, will_end: bool = False) -> None:
         """If the producer is sure to end it, its hold begins only then."""
         if id not in self._live and len(self._live) >= MAX_OFFERS and self._unclaimed:
-            self._expire(next(iter(self._unclaimed)))
+            self._give_up(next(iter(self._unclaimed)), Reason.MISS)
         self._over.forget(id)
         offer = self._entry(id)
-        offer.opened, offer.ending = True, None
+        offer.ending, offer.given_up = None, False
+        offer.opened += 1
+        offer.producing += 1
+        offer.promised += will_end
         self._extend(offer, math.inf if will_end else self._hold_s)
         self._review(id, offer)
 
@@ -89,18 +104,27 @@ class Offers:
             claimant.offered(keys)
 
     def end(self, id: str, ending: Reason) -> None:
-        if offer := self._live.get(id):
-            if offer.expires_at == math.inf:
-                offer.expires_at = self._context.now + self._hold_s
-            offer.ending = offer.ending or ending
-            offer.released |= ending is Reason.ABORTED
-            self._review(id, offer)
-            for claimant in list(offer.claimants):
-                claimant.offered(None)
+        """One producer has sealed it, with MISS, or has aborted. Call it once for each `open`."""
+        offer = self._live.get(id)
+        if offer is None or not offer.producing:
+            return
+        offer.producing -= 1
+        offer.sealed += ending is not Reason.ABORTED
+        # Nothing says which producer this is. In doubt the hold begins, so that it cannot be stuck.
+        offer.promised = max(offer.promised - 1, 0)
+        if not offer.promised and offer.expires_at == math.inf:
+            offer.expires_at = self._context.now + self._hold_s
+        self._count_producers(id, offer)
+
+    def withdraw(self, id: str) -> None:
+        """A producer that had sealed it gives up after all."""
+        if (offer := self._live.get(id)) and offer.sealed:
+            offer.sealed -= 1
+            self._count_producers(id, offer)
 
     def abort_all(self) -> None:
         for id in list(self._live):
-            self.end(id, Reason.ABORTED)
+            self._give_up(id, Reason.ABORTED)
 
     # The consumer
 
@@ -113,8 +137,8 @@ class Offers:
         if self._may_track(id):
             offer = self._entry(id)
             self._extend(offer, self._hold_s)  # The producer may be yet to come.
-            offer.finished_readers.add(reader)
-            offer.released |= len(offer.finished_readers) >= readers
+            offer.releases[reader] += 1
+            offer.readers = readers
             self._review(id, offer)
 
     def claim(self, id: str, claimant: Claimant) -> None:
@@ -133,13 +157,30 @@ class Offers:
     def _time_out(self, id: str, offer: _Offer) -> None:
         if offer.opened:
             self._context.counts["offers_expired"] += not offer.released
-            self._expire(id)
+            self._give_up(id, Reason.MISS)
         else:
             self._drop(id)
 
-    def _expire(self, id: str) -> None:
-        self._live[id].released = True
-        self.end(id, Reason.MISS)
+    def _count_producers(self, id: str, offer: _Offer) -> None:
+        if offer.producing:
+            self._review(id, offer)
+        elif offer.sealed:
+            self._finish(id, offer, Reason.MISS)
+        else:
+            self._give_up(id, Reason.ABORTED)
+
+    def _give_up(self, id: str, ending: Reason) -> None:
+        if offer := self._live.get(id):
+            offer.given_up = True
+            offer.producing = offer.promised = offer.sealed = 0
+            offer.expires_at = min(offer.expires_at, self._context.now + self._hold_s)
+            self._finish(id, offer, ending)
+
+    def _finish(self, id: str, offer: _Offer, ending: Reason) -> None:
+        offer.ending = offer.ending or ending
+        self._review(id, offer)
+        for claimant in list(offer.claimants):
+            claimant.offered(None)
 
     def _drop(self, id: str) -> None:
         self._live.pop(id).timer.cancel()
@@ -152,7 +193,7 @@ class Offers:
         if id not in self._live:
             ending = self._over.get(id)
             now, timer = self._context.now, Timer(self._context.clock)
-            self._live[id] = _Offer(now, timer, ending=ending, released=ending is not None)
+            self._live[id] = _Offer(now, timer, ending=ending, given_up=ending is not None)
         return self._live[id]
 
     def _extend(self, offer: _Offer, for_s: float) -> None:
