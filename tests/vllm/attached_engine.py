@@ -7,18 +7,19 @@ from itertools import count
 
 from vllm.config import KVEventsConfig, KVTransferConfig
 
+from kvpeer.lab.bench.servers import attached_to
 from tests.support.waiting import wait_until
+from tests.vllm.cpu.offload import PINNED
 from tests.vllm.engine import Engine, make_config
+from tests.vllm.servers import in_multi_connector
 
 
 class AttachedEngine(Engine):
     def _configure(self, path, flags, pool_bytes, beside, extra):
-        transfer = KVTransferConfig(
-            kv_connector="PeerConnector",
-            kv_connector_module_path="tiering.vllm",
-            kv_role="kv_both",
-            kv_connector_extra_config={"attach": str(path), **extra},
-        )
+        is_nested = extra.pop("is_nested", False)
+        transfer = attached_to(path)
+        transfer["kv_connector_extra_config"] |= extra
+        transfer = KVTransferConfig(**(in_multi_connector(transfer) if is_nested else transfer))
         config = make_config({**dict(flags), "kv_transfer_config": transfer})
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
         return config
@@ -50,6 +51,9 @@ class AttachedEngine(Engine):
 
     def is_attached(self):
         return self.manager.link.ready is not None
+
+    def pinned_pieces(self):
+        return list(PINNED.values())
 
     def last_sources(self):
         return {source.value: tokens for source, tokens in self._sources[-1].items()}
@@ -85,7 +89,7 @@ class AttachedEngine(Engine):
         def interrupted(*arguments):
             del self.manager.prepare_load
             os.kill(pid, signal.SIGKILL)
-            copier = self._workers[0].connector.connector_worker.worker
+            copier = self.offloading(self._workers[0]).connector_worker.worker
             wait_until(lambda: copier._incarnation is None)
             return prepare_load(*arguments)
 

@@ -20,6 +20,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import CheckpointState, EngineCore, EngineCoreProc, EngineShutdownState
 from vllm.v1.kv_hints import KvHintsEnvelope
+from vllm.v1.kv_offload.tiering import spec as tiering_spec
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -33,6 +34,8 @@ from tiering.vllm import prefill
 from tiering.vllm.identity import describe_engine
 
 MODEL = str(Path(__file__).with_name("tiny-model"))
+
+tiering_spec._reject_workers_across_nodes = lambda: None  # These ranks have no process group.
 
 
 @dataclass
@@ -65,6 +68,7 @@ class _Core(EngineCore):
 
     has_work, is_running = EngineCoreProc.has_work, EngineCoreProc.is_running
     _handle_shutdown = EngineCoreProc._handle_shutdown
+    _process_engine_step = EngineCoreProc._process_engine_step
 
     def __init__(self, config):
         self.vllm_config, self.batch_queue, self.engines_running = config, deque(), False
@@ -95,11 +99,18 @@ class Engine(Ledger):
         beside=(),
         log_level="WARNING",
         lookahead=0,
+        worker_layers=None,
         **extra,
     ):
-        """A `window` or `is_recurrent` adds a key group. `flags` are vLLM's, and `beside` tiers."""
+        """A `window` or `is_recurrent` adds a key group.
+
+        `flags` are vLLM's, and `beside` tiers. `worker_layers` gives the workers a wrong stride.
+        """
         kinds = [FULL, *([window] if window else []), *([RECURRENT] if is_recurrent else [])]
         layout = cache_layout(device_blocks, kinds)
+        worker_layout = (
+            cache_layout(device_blocks, kinds, worker_layers) if worker_layers else layout
+        )
         ranks = dict(flags).get("tensor_parallel_size", 1)
         pool_bytes = pool_blocks * ranks * layout.kv_cache_tensors[0].block_stride
         config = self._configure(tier, flags, pool_bytes, beside, extra)
@@ -112,7 +123,7 @@ class Engine(Ledger):
         try:
             outputs = StructuredOutputManager(config)
             kind = AsyncScheduler if is_async else Scheduler
-            self._workers = [Worker(config, layout, kinds, rank) for rank in range(ranks)]
+            self._workers = [Worker(config, worker_layout, kinds, rank) for rank in range(ranks)]
             self._scheduler = kind(config, layout, outputs, BLOCK_TOKENS, BLOCK_TOKENS)
             core.scheduler = self._scheduler
         except BaseException:
@@ -126,7 +137,7 @@ class Engine(Ledger):
         self._hasher = kv_cache_utils.get_request_block_hasher(
             BLOCK_TOKENS, hash_function, lookahead
         )
-        self.manager = self._scheduler.connector.connector_scheduler.manager
+        self.manager = self.offloading(self._scheduler).connector_scheduler.manager
         self.open_ledger()
         self._runs, self._crash = {}, None
         self._aggregator = KVOutputAggregator(ranks)
@@ -143,6 +154,10 @@ class Engine(Ledger):
         self._entry = {"host": "127.0.0.1", "port": free_port(), **tier}
         tiers = [self._entry, *beside]
         return make_config(flags, cpu_bytes_to_use=pool_bytes, secondary_tiers=tiers, **extra)
+
+    def offloading(self, owner):
+        """The scheduler's or a worker's connector, or the first of its `MultiConnector`."""
+        return getattr(owner.connector, "sub_connectors", [owner.connector])[0]
 
     @property
     def tier(self):
@@ -286,7 +301,7 @@ class Engine(Ledger):
             plan, output, done_at = batches.popleft()
             self._now = max(self._now, done_at)
             scheduler.update_from_output(plan, output)
-        if not scheduler.connector.connector_scheduler._job_statuses:  # Stores have landed.
+        if not self.offloading(scheduler).connector_scheduler._job_statuses:  # Stores have landed.
             for run in self._runs.values():
                 if run.request.is_finished() and not run.ended.done():
                     run.ended.set_result(None)

@@ -61,11 +61,6 @@ class Host(VllmHost, Ledger):
             pool.complete_write([key], context)
         return int(slot)
 
-    def hide_stores(self):
-        """As in a vLLM whose pool the tier cannot read."""
-        with self.manager.lock:
-            self.tier._pool._manager, self.tier._pool._store_of = None, lambda key: None
-
     def reset(self):
         """vLLM's cache reset, which calls `drain_jobs`. Returns the seconds that it took."""
         with self.manager.lock:

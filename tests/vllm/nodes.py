@@ -13,10 +13,10 @@ from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
 from tests.vllm.prompts import prompt, pull_from
 
-# The stand-in model computes faster than any pull, and CI's machine may pause for a second.
-PATIENT = {**PEER_TIER, "prefill_tokens_per_s": 1, "stall_timeout_s": 20, "load_timeout_s": 60}
-FIXED = {**PATIENT, "fixed_weights": True}  # It shares as before when its cache has been reset.
-TIERS = {"kvpeer": PATIENT, "stock": STOCK}
+# The stand-in model computes faster than any pull, so the policy is told otherwise.
+HASTY = {**PEER_TIER, "prefill_tokens_per_s": 1}
+FIXED = {**HASTY, "fixed_weights": True}  # It shares as before when its cache has been reset.
+TIERS = {"kvpeer": HASTY, "stock": STOCK}
 
 
 class NodeError(Exception):

@@ -30,13 +30,12 @@ def pull_from(address):
 
 def fetch_hint(endpoint):
     """The `kv_hints` of Dynamo's router."""
-    payload = {"source_control_endpoint": endpoint, "block_hashes": [1, 2]}
-    action = {"action_id": "a", "action_type": "kv.fetch", "action_version": "1.0"}
-    return {
-        "protocol_version": "0.1",
-        "message_id": "m",
-        "actions": [action | {"payload": payload}],
-    }
+    return hint("kv.fetch", source_control_endpoint=endpoint, block_hashes=[1, 2])
+
+
+def hint(kind, **payload):
+    action = {"action_id": "a", "action_type": kind, "action_version": "1.0", "payload": payload}
+    return {"protocol_version": "0.1", "message_id": uuid.uuid4().hex, "actions": [action]}
 
 
 def handoff_from(address):

@@ -1,60 +1,71 @@
-"""Real `vllm serve` processes on real nodes, with default settings. Two run at a time."""
-
-from contextlib import ExitStack
+"""Real `vllm serve` processes with PeerConnector, on real nodes with default settings."""
 
 import pytest
 
+from kvpeer.lab.bench.servers import attached_to
 from p2p import inquire
 from tests.support.command import serving
 from tests.support.waiting import wait_until
-from tests.vllm.servers import BLOCK_TOKENS, START_LIMIT_S, AttachedServer
-from tests.vllm.test_default_servers import story
+from tests.vllm.prompts import handoff_from
+from tests.vllm.servers import (
+    BLOCK_TOKENS,
+    START_LIMIT_S,
+    in_multi_connector,
+    ready,
+    shares,
+    story,
+)
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(2 * START_LIMIT_S + 180)]
+pytestmark = pytest.mark.timeout(2 * START_LIMIT_S + 180)
 
 
-def test_the_cache_outlives_a_server_and_is_shared_near_and_far(vllm_variables, tmp_path_factory):
+def is_cached(server, prompt, text):
+    again, cached = server.complete(prompt)
+    assert again == text
+    return cached >= 4 * BLOCK_TOKENS
+
+
+def attach(server):
+    def is_attached():
+        server.complete("Hello", max_tokens=1)  # vLLM collects metrics in its steps.
+        return server.metric("kvpeer_attached") == 1
+
+    wait_until(is_attached, timeout_s=90)
+
+
+def test_the_cache_outlives_a_server_and_a_server_outlives_its_node(serve, tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
-    with ExitStack() as stack:
+    with (
+        serving("--socket", folder / "here") as here,
+        serving("--socket", folder / "there", "--peers", here.address) as there,
+    ):
+        first, far = ready(*(serve(attached_to(folder / name)) for name in ("here", "there")))
+        attach(first), attach(far)
+        assert shares(first, far)
+        wait_until(lambda: far.metric("kvpeer_blocks_total", direction="received") >= 4)
+        found = far.metric("kvpeer_tokens_found_total", source="peer")
+        assert inquire(there.address).status.gain.tokens_found["peer"] == found >= 4 * BLOCK_TOKENS
 
-        def start(name, socket):
-            server = AttachedServer(folder / socket, vllm_variables, folder / f"{name}.log")
-            stack.callback(server.kill)
-            return server
+        prefill, decode = handoff_from(there.address)
+        text, _ = far.complete(prompt := story(), prefill)
+        again, cached = first.complete(prompt, decode)
+        assert again == text and cached >= 4 * BLOCK_TOKENS
 
-        def stored_by(server):
-            """A prompt and its text, once its blocks are in the pool."""
-            before = inquire(here.address).status.pool.stored
-            text, _ = server.complete(prompt := story())
-            wait_until(lambda: inquire(here.address).status.pool.stored > before)
-            return prompt, text
-
-        def is_cached(server, prompt, text):
-            again, cached = server.complete(prompt)
-            assert again == text
-            return cached >= 4 * BLOCK_TOKENS
-
-        here = stack.enter_context(serving("--socket", folder / "here"))
-        there = stack.enter_context(serving("--socket", folder / "there", "--peers", here.address))
-        first, neighbour = start("first", "here"), start("neighbour", "here")
-        for server in (first, neighbour):
-            server.wait_until_ready()
-        assert is_cached(neighbour, *stored_by(first))
-        assert not inquire(here.address).status.counts.get("blocks_sent")
-        wait_until(lambda: neighbour.metric("kvpeer_attached") == 1)
-
-        prompt, text = stored_by(first)
-        for server in (first, neighbour):
-            server.kill()
-        successor, far = start("successor", "here"), start("far", "there")
-        for server in (successor, far):
-            server.wait_until_ready()
+        before = inquire(here.address).status.pool.stored
+        text, _ = first.complete(prompt := story())
+        wait_until(lambda: inquire(here.address).status.pool.stored >= before + 4)
+        first.kill(), far.kill()
+        (successor,) = ready(serve(in_multi_connector(attached_to(folder / "here"))))
+        attach(successor)
         assert is_cached(successor, prompt, text)
 
-        wait_until(lambda: is_cached(far, *stored_by(successor)), timeout_s=90)  # CI may pause.
-        wait_until(lambda: far.metric("kvpeer_blocks_total", direction="received") >= 4)
-        assert inquire(there.address).status.counts["blocks_received"] >= 4
-        for server, source in ((successor, "pool"), (far, "peer")):
-            found = server.metric("kvpeer_tokens_found_total", source=source)
-            assert 4 * BLOCK_TOKENS <= found <= server.metric("kvpeer_tokens_asked_total")
-        assert inquire(there.address).status.gain.tokens_found["peer"] == found
+        here.kill()
+        successor.forget_on_device()
+        assert successor.complete(prompt) == (text, 0)
+
+    with serving("--socket", folder / "here") as here:
+        attach(successor)
+        text, _ = successor.complete(prompt := story())
+        wait_until(lambda: inquire(here.address).status.pool.stored >= 4)
+        successor.forget_on_device()
+        assert is_cached(successor, prompt, text)

@@ -9,7 +9,7 @@ from kvpeer.lab.vllm_host import STOCK
 from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from p2p import Layout, inquire
 from tests.support.command import kvpeer, serving, write_keys
-from tests.vllm.nodes import PATIENT, assert_idle
+from tests.vllm.nodes import HASTY, assert_idle
 from tests.vllm.prompts import BLOCK_TOKENS, loadable, prompt, pull_from
 
 
@@ -47,13 +47,13 @@ def test_blocks_fetched_from_a_stock_server_can_be_served_to_an_engine(engine, t
 @pytest.mark.parametrize(
     ("tier", "options", "flags", "count"),
     [
-        (PATIENT, {}, VllmFlags(), 12),
-        (PATIENT, {"window": 64}, VllmFlags(), 12 + 4),
-        (PATIENT, {"block_size": 48}, VllmFlags(), 4),
-        (PATIENT, {"hashing": "xxhash_cbor"}, VllmFlags(hash="xxhash_cbor"), 12),
+        (HASTY, {}, VllmFlags(), 12),
+        (HASTY, {"window": 64}, VllmFlags(), 12 + 4),
+        (HASTY, {"block_size": 48}, VllmFlags(), 4),
+        (HASTY, {"hashing": "xxhash_cbor"}, VllmFlags(hash="xxhash_cbor"), 12),
         (STOCK, {"block_size": 48}, VllmFlags(BLOCK_TOKENS, 48), 4),
         (STOCK, {"environment": {"PYTHONHASHSEED": "7"}}, VllmFlags(BLOCK_TOKENS), 12),
-        (PATIENT, {"lookahead": 1}, VllmFlags(), 12),
+        (HASTY, {"lookahead": 1}, VllmFlags(), 12),
         (STOCK, {"lookahead": 1}, VllmFlags(BLOCK_TOKENS, lookahead=1), 12),
     ],
     ids=[

@@ -5,15 +5,13 @@ import json
 from tests.support.command import kvpeer
 from tests.vllm.nodes import TIERS
 
-PATIENT = ("--peer-timeout-s", 60, "--load-timeout-s", 120)
-
 
 def test_status_and_doctor_see_both_kinds_of_tier_and_harm_neither(host):
     ours, stock = host(TIERS["kvpeer"]), host(TIERS["stock"])
     stock.fill(4)
 
-    statuses = [kvpeer("status", node.address(), "--json", *PATIENT) for node in (ours, stock)]
-    doctor = kvpeer("doctor", ours.address(), stock.address(), *PATIENT)
+    statuses = [kvpeer("status", node.address(), "--json") for node in (ours, stock)]
+    doctor = kvpeer("doctor", ours.address(), stock.address())
 
     our_status, stock_status = (json.loads(done.stdout) for done in statuses)
     assert our_status["pool"]["slots"] == 16

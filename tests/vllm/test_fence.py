@@ -4,7 +4,7 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import FIXED, PATIENT, TIERS, assert_idle, meet
+from tests.vllm.nodes import FIXED, HASTY, TIERS, assert_idle, meet
 from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
 
 BLOCKS, BLOCK_BYTES = 128, 1 << 20
@@ -40,6 +40,7 @@ def bytes_that_land_late(server, client):
 
 
 @pytest.mark.parametrize("server_tier", TIERS)
+@pytest.mark.patient
 def test_nothing_lands_after_drain_jobs(big_host, server_tier):
     server, client = big_host(TIERS[server_tier]), big_host(FIXED)
     server.fill(BLOCKS)
@@ -70,9 +71,10 @@ def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
 
 
 @pytest.mark.parametrize("producer_tier", TIERS)
+@pytest.mark.patient
 def test_a_fence_spares_a_healthy_kvpeer_load_and_ends_a_stock_one(engine, producer_tier):
     frozen, producer = engine(), engine(TIERS[producer_tier])
-    client = engine({**PATIENT, "drain_timeout_s": 0.5, "handoff_timeout_s": 600})
+    client = engine({**HASTY, "drain_timeout_s": 0.5, "handoff_timeout_s": 600})
     meet(producer, client)
     tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())
     waiting = client.submit(tokens, decode)
@@ -92,8 +94,9 @@ def test_a_fence_spares_a_healthy_kvpeer_load_and_ends_a_stock_one(engine, produ
     assert_idle(frozen, producer, client)
 
 
+@pytest.mark.patient
 def test_a_pool_that_vllm_splits_into_several_files_is_fenced_too(host):
-    server, client = host(PATIENT, BLOCKS, BLOCK_BYTES), host(FIXED, 2048, BLOCK_BYTES)
+    server, client = host(HASTY, BLOCKS, BLOCK_BYTES), host(FIXED, 2048, BLOCK_BYTES)
     assert client.pool_files() == 2
     server.fill(BLOCKS)
     freeze_mid_write(server, client)
@@ -104,6 +107,7 @@ def test_a_pool_that_vllm_splits_into_several_files_is_fenced_too(host):
     recover(server, client)
 
 
+@pytest.mark.patient
 def test_a_server_gets_its_pins_back_from_a_frozen_client(host):
     server, client = (host(FIXED, BLOCKS, BLOCK_BYTES, environment=PATHS["tcp"]) for _ in "sc")
     server.fill(BLOCKS)
@@ -120,6 +124,7 @@ def test_a_server_gets_its_pins_back_from_a_frozen_client(host):
     recover(server, client)
 
 
+@pytest.mark.patient
 def test_these_tests_see_the_late_writes_of_a_client_with_no_fence(host):
     server, client = (host(STOCK, BLOCKS, BLOCK_BYTES) for _ in "sc")
     server.fill(BLOCKS)

@@ -4,12 +4,12 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT, assert_idle
+from tests.vllm.nodes import HASTY, assert_idle
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, handoff_from, loadable, prompt, pull_from
 from transports.address import Address
 
 # Nothing expires during a test, so whatever ends was ended by a message.
-NO_EXPIRY = {**PATIENT, "hold_timeout_s": 600, "handoff_timeout_s": 600}
+NO_EXPIRY = {**HASTY, "hold_timeout_s": 600, "handoff_timeout_s": 600}
 
 
 @pytest.fixture
@@ -29,6 +29,7 @@ def test_prefill_first(pair, make):
     assert consumer.run(tokens, decode) >= loadable(tokens)
 
 
+@pytest.mark.patient
 def test_decode_first_waits_for_a_producer_that_is_still_computing(engine):
     hasty = {**NO_EXPIRY, "stall_timeout_s": 2}
     producer, consumer = engine(hasty), engine(hasty)
@@ -128,6 +129,7 @@ def test_a_producer_with_only_a_part_gives_that_part(pair):
     ]
 
 
+@pytest.mark.patient
 def test_a_producer_that_is_aborted_half_way_ends_the_wait(pair):
     producer, consumer = pair
     tokens, (prefill, decode) = prompt(400), handoff_from(producer.address())
@@ -160,6 +162,7 @@ def test_a_full_local_hit_releases_the_producer_without_a_load(pair):
 
 
 @pytest.mark.parametrize("prefill_first", [True, False])
+@pytest.mark.patient
 def test_an_abort_before_scheduling_releases_the_producer_without_a_load(pair, prefill_first):
     producer, consumer = pair
     tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())
@@ -212,7 +215,7 @@ def test_a_producer_that_resets_its_cache_takes_its_blocks_back(pair):
 
 
 def test_an_unclaimed_offer_expires_and_a_late_consumer_gets_what_is_cached(engine):
-    producer, consumer = engine({**PATIENT, "unbound_store_timeout_s": 1}), engine(NO_EXPIRY)
+    producer, consumer = engine({**HASTY, "unbound_store_timeout_s": 1}), engine(NO_EXPIRY)
     tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())
     producer.run(tokens, prefill)
     wait_until(lambda: not producer.slots_in_use(), timeout_s=20)

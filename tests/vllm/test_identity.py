@@ -13,7 +13,7 @@ from p2p import inquire
 from tests.support.command import kvpeer
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT
+from tests.vllm.nodes import HASTY
 from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
 
 TINY_MODEL = Path(__file__).with_name("tiny-model")
@@ -141,21 +141,17 @@ def test_two_checkpoints_at_one_path_are_told_apart(engine, tmp_path):
 
 
 def test_a_revision_names_the_weights(engine):
-    server, other, equal = (engine({**PATIENT, "revision": name}) for name in ["v1", "v2", "v1"])
+    server, other, equal = (engine({**HASTY, "revision": name}) for name in ["v1", "v2", "v1"])
 
     assert (pulled(server, other), pulled(server, equal)) == (0, 1)
     assert "checkpoint is 'v2' here and 'v1' there" in refusal(other, server)
     assert not [line for line in server.warnings() if "cannot" in line]
 
 
-def test_what_cannot_be_checked_is_said_at_start_up(engine, host):
+def test_what_cannot_be_checked_is_said_at_start_up(engine):
     assert any("set 'revision'" in line for line in engine().warnings())  # It has no weights.
-    said = "\n".join(host().warnings())  # No engine builds this one.
-    assert "cannot reach vLLM's configuration" in said
-    assert "cannot reach vLLM's engine core" in said
 
 
-@pytest.mark.long
 def test_status_and_doctor_name_the_entry_and_warn_about_a_stock_peer(engine):
     server, other, stock = engine(), engine(**flags(hf_overrides=LINEAR_ROPE)), engine(STOCK)
     patient = ("--peer-timeout-s", 60, "--load-timeout-s", 120)
@@ -178,7 +174,7 @@ def test_status_and_doctor_name_the_entry_and_warn_about_a_stock_peer(engine):
 
 def test_a_directory_keeps_different_engines_from_dialling_each_other(engine, tmp_path):
     with RedisServer(tmp_path) as redis:
-        tier = {**PATIENT, "peers": redis.url}
+        tier = {**HASTY, "peers": redis.url}
         server, equal, other = engine(tier), engine(tier), engine(tier, kv_cache_layout="LBNHC")
         server.run(tokens := prompt(20))
         wait_until(lambda: len(redis.entries()) == 20)

@@ -8,7 +8,7 @@ from kvpeer.lab.vllm_host import free_port
 from p2p import inquire
 from tests.support.command import kvpeer, serving, write_keys
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT, assert_idle
+from tests.vllm.nodes import HASTY, assert_idle
 from tests.vllm.prompts import blocks, loadable, prompt, pull_from
 from tiering import Tier
 
@@ -80,13 +80,13 @@ def blank():
     """A `kvpeer serve` with no model, and the entry of a `PeerTier` that it has as its peer."""
     port = free_port()
     with serving("--peers", f"127.0.0.1:{port}", "--stall-timeout-s", 20) as process:
-        yield process.address, {**PATIENT, "port": port, "peers": [process.address]}
+        yield process.address, {**HASTY, "port": port, "peers": [process.address]}
 
 
 @pytest.mark.parametrize("options", [{}, {"tier_poll_interval_s": 0, "window": 64}])
 def test_it_evacuates_to_a_blank_node_past_members_that_take_nothing(engine, blank, options):
     address, entry = blank
-    bystander = engine({**PATIENT, "peers": [f"127.0.0.1:{entry['port']}"]}, **options)
+    bystander = engine({**HASTY, "peers": [f"127.0.0.1:{entry['port']}"]}, **options)
     down = f"127.0.0.1:{free_port()}"
     leaver = engine({**entry, "peers": [bystander.address(), down, address]}, **options)
     leaver.run(tokens := prompt(40))

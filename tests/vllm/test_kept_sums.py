@@ -14,14 +14,12 @@ KEY, OTHER = b"key" + bytes(4), b"other" + bytes(4)
 def first_byte(node, key):
     """As a new peer gets it, or why it does not."""
     layout = inquire(node.address()).layout
-    with Tier(layout, layout.block_bytes, stall_timeout_s=20, load_timeout_s=60) as peer:
+    with Tier(layout, layout.block_bytes) as peer:
         reason = peer.load([key], node.address()).result().reason
         return peer.get([key])[0][0] if reason is Reason.COMPLETE else reason
 
 
-@pytest.mark.parametrize(
-    "how", ["recomputed", pytest.param("promoted", marks=pytest.mark.long), "reset"]
-)
+@pytest.mark.parametrize("how", ["recomputed", "promoted", "reset"])
 def test_the_same_key_in_the_same_slot_with_other_bytes_gets_a_new_sum(host, how):
     holder = host(FIXED, num_slots=1)
     slot = holder.store(KEY, 1)
@@ -33,17 +31,6 @@ def test_the_same_key_in_the_same_slot_with_other_bytes_gets_a_new_sum(host, how
 
     holder.spoil_block(KEY)  # The new sum was kept in its turn.
     assert first_byte(holder, KEY) is Reason.CORRUPT
-
-
-def test_with_no_proof_of_a_store_no_sum_is_kept(host):
-    holder = host(FIXED, num_slots=1)
-    wait_until(lambda: holder.status().pool.stored is not None)
-    holder.hide_stores()
-    for byte in (1, 2):
-        holder.store(OTHER, 9)
-        holder.store(KEY, byte)
-        assert first_byte(holder, KEY) == byte
-        assert_idle(holder)
 
 
 @pytest.mark.parametrize(("was", "policy"), [("lent", "lru"), ("received", "arc")])

@@ -6,7 +6,7 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER, free_port
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT, TIERS, assert_idle, meet
+from tests.vllm.nodes import HASTY, TIERS, assert_idle, meet
 from tests.vllm.prompts import fetch_hint, handoff_from, loadable, prompt, pull_from
 
 DRAINS = {"shutdown_timeout": 600}
@@ -35,9 +35,10 @@ def test_being_asked_promotes_and_evicts_nothing(engine, disk, asks):
     assert peer.run(cold) == loadable(cold)  # It was on the disk all along.
 
 
+@pytest.mark.patient
 def test_a_prefix_comes_partly_from_a_shared_disk_and_partly_from_a_peer(engine, disk):
     writer, holder = engine(beside=disk), engine()
-    client = engine({**PATIENT, "peers": [holder.address()]}, beside=disk)
+    client = engine({**HASTY, "peers": [holder.address()]}, beside=disk)
     holder.run(tokens := prompt(40))
     writer.run(tokens[: len(tokens) // 2])
     assert_idle(writer)
@@ -67,8 +68,8 @@ def test_a_handoff_includes_what_its_producer_read_from_a_disk(engine, disk):
 
 @pytest.mark.parametrize("locality", ["REMOTE", "remote"])
 def test_a_request_limited_to_local_tiers_takes_nothing_from_a_remote_one(engine, locality):
-    server = engine({**PATIENT, "hold_timeout_s": 600})
-    client = engine({**PATIENT, "locality": locality, "peers": [server.address()]})
+    server = engine({**HASTY, "hold_timeout_s": 600})
+    client = engine({**HASTY, "locality": locality, "peers": [server.address()]})
     prefill, decode = handoff_from(server.address())
     for params, given in [({}, None), (pull_from(server.address()), None), (decode, prefill)]:
         server.run(tokens := prompt(8), given)
@@ -81,7 +82,7 @@ def test_a_request_limited_to_local_tiers_takes_nothing_from_a_remote_one(engine
 
 
 def test_an_unknown_locality_is_named(host):
-    assert any("'locality'" in line for line in host({**PATIENT, "locality": "rack"}).warnings())
+    assert any("'locality'" in line for line in host({**HASTY, "locality": "rack"}).warnings())
 
 
 def test_a_drain_waits_for_an_offer_to_be_claimed(engine):

@@ -4,11 +4,8 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER, free_port
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import FIXED, PATIENT, NodeError, assert_idle, meet
+from tests.vllm.nodes import FIXED, HASTY, NodeError, assert_idle, meet
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, loadable, prompt, pull_from
-
-# The default timeouts. Only the stand-in model's speed is overridden.
-HASTY = {**PEER_TIER, "prefill_tokens_per_s": 1}
 
 
 def reasons(node):
@@ -126,10 +123,11 @@ def test_a_request_does_not_go_back_to_a_peer_that_failed_it(engine):
     assert_idle(server, client)
 
 
+@pytest.mark.patient
 def test_a_second_holder_finishes_the_load_into_fresh_slots(engine):
     first, second = engine(), engine()
     fleet = {"peers": [first.address(), second.address()], "drain_timeout_s": 600}
-    client = engine({**PATIENT, **fleet, "stall_timeout_s": 3})
+    client = engine({**HASTY, **fleet, "stall_timeout_s": 3})
     first.run(tokens := prompt(20))
     second.run(tokens)
     client.freeze_before_next_load(first.pid)
@@ -151,7 +149,7 @@ def test_a_second_holder_finishes_the_load_into_fresh_slots(engine):
 
 def test_peers_share_a_prefix_without_any_parameters(engine):
     stranger, holder = engine(), engine()
-    client = engine({**PATIENT, "peers": [stranger.address(), holder.address()]})
+    client = engine({**HASTY, "peers": [stranger.address(), holder.address()]})
     holder.run(start := blocks(20))
 
     assert client.run(start + prompt(5)) == len(start)
@@ -159,6 +157,7 @@ def test_peers_share_a_prefix_without_any_parameters(engine):
     assert_idle(stranger, holder, client)
 
 
+@pytest.mark.patient
 def test_an_abort_during_the_lookup_loads_nothing(engine):
     server, client = engine(), engine()
     server.run(tokens := prompt(20))
@@ -173,8 +172,9 @@ def test_an_abort_during_the_lookup_loads_nothing(engine):
     assert client.loads() == []
 
 
+@pytest.mark.patient
 def test_an_abort_during_the_load_holds_its_slots_until_the_server_answers(engine):
-    server, client = engine(), engine({**PATIENT, "drain_timeout_s": 600})
+    server, client = engine(), engine({**HASTY, "drain_timeout_s": 600})
     server.run(tokens := prompt(20))
     client.freeze_before_next_load(server.pid)
     id = client.submit(tokens, pull_from(server.address()))
@@ -205,6 +205,7 @@ def test_a_preempted_request_resumes_with_the_right_kv(engine):
     assert_idle(server, client)
 
 
+@pytest.mark.patient
 def test_a_cache_reset_during_a_load_fences_it_and_the_request_goes_on(engine):
     server, client = engine(), engine(FIXED)
     server.run(tokens := prompt(20))
@@ -220,6 +221,7 @@ def test_a_cache_reset_during_a_load_fences_it_and_the_request_goes_on(engine):
     assert_idle(server, client)
 
 
+@pytest.mark.patient
 def test_a_load_whose_server_has_lost_blocks_since_the_lookup_keeps_the_rest(engine):
     server, client = engine(FIXED), engine()
     server.run(tokens := prompt(20))
@@ -263,6 +265,7 @@ def test_a_busy_server_is_not_waited_for_when_recomputing_is_quicker(engine):
     assert client.status().failures[-1].reason == "too_slow"
 
 
+@pytest.mark.patient
 def test_an_answer_that_comes_in_the_middle_of_a_step_is_used(engine):
     server, client = engine(), engine()
     server.run(tokens := prompt(20))
@@ -292,6 +295,25 @@ def test_32_loads_at_once_all_complete(engine):
     assert_idle(server, client)
 
 
+@pytest.mark.parametrize("is_known", [False, True], ids=["searched", "trusted"])
+@pytest.mark.patient
+def test_loads_that_do_not_fit_the_pool_together_take_turns(engine, is_known):
+    server, client = engine(pool_blocks=1024), engine(device_blocks=1024, pool_blocks=64)
+    if is_known:
+        meet(server, client)
+    prompts = [prompt(20) for _ in range(24)]
+    for tokens in prompts:
+        server.run(tokens)
+    client.pause()
+    ids = [client.submit(tokens, pull_from(server.address())) for tokens in prompts]
+    client.pause(False)
+
+    assert [client.finish(id) for id in ids] == [[20 * BLOCK_TOKENS]] * 24
+    assert list(reasons(client)) == ["complete"]
+    assert_idle(server, client)
+
+
+@pytest.mark.patient
 def test_two_requests_for_one_prefix_load_it_once(engine):
     server, client = engine(), engine()
     server.run(start := blocks(20))
@@ -304,6 +326,7 @@ def test_two_requests_for_one_prefix_load_it_once(engine):
     assert_idle(server, client)
 
 
+@pytest.mark.patient
 def test_a_request_takes_over_the_load_of_one_that_is_aborted(engine):
     server, client = engine(), engine()
     server.run(start := blocks(20))

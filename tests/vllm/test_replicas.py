@@ -4,25 +4,24 @@ from itertools import count
 
 import pytest
 
-from kvpeer.lab.vllm_host import PEER_TIER, unlink_pool
+from kvpeer.lab.vllm_host import unlink_pool
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tests.vllm import servers
-from tests.vllm.servers import START_LIMIT_S, Server
+from tests.vllm.servers import START_LIMIT_S, ready, with_tier
 
 
 @pytest.fixture
-def server(vllm_variables, tmp_path):
+def server(serve):
     with reserved_ports(2) as port:
-        tier = {**PEER_TIER, "host": "127.0.0.1", "port": port, "peers": f"dns://localhost:{port}"}
-        variables = {**vllm_variables, "VLLM_CPU_SIM_MULTI_NUMA": "1"}  # They share a NUMA node.
+        variables = {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # They share a NUMA node.
         flags = ["--data-parallel-size", "2", "--api-server-count", "1"]
-        server = Server(tier, variables, tmp_path / "log", flags)
+        server = serve(
+            with_tier(port=port, peers=f"dns://localhost:{port}"), *flags, variables=variables
+        )
         try:
-            server.wait_until_ready()
-            yield server
+            yield from ready(server)
         finally:
-            server.kill()
             unlink_pool(f"{server._engine_id}_dp*")
 
 

@@ -1,22 +1,21 @@
-"""Two real `vllm serve` processes with SmolLM2 and PeerTier, which all of these tests share."""
+"""Two real `vllm serve` processes with SmolLM2, PeerTier and default settings."""
 
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 from transformers import AutoTokenizer
 
 from kvpeer.files.promptfile import read_prompt
 from kvpeer.files.snapshot import Snapshot
-from kvpeer.lab.vllm_host import PEER_TIER, free_port
+from kvpeer.lab.vllm_host import STOCK, free_port
 from kvpeer.models import tokenize
 from p2p import inquire
-from tests.support.command import kvpeer
+from tests.support.command import kvpeer, serving
 from tests.support.waiting import wait_until
 from tests.vllm.prompts import handoff_from, pull_from
-from tests.vllm.servers import BLOCK_TOKENS, MODEL, START_LIMIT_S, Server
+from tests.vllm.servers import BLOCK_TOKENS, MODEL, START_LIMIT_S, ready, shares, with_tier
 
 pytestmark = pytest.mark.timeout(START_LIMIT_S + 180)
 
@@ -26,20 +25,17 @@ _random = random.Random(0)
 
 
 @pytest.fixture(scope="module")
-def servers(vllm_variables, tmp_path_factory):
+def spare_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def servers(serve, spare_port):
     """Only the first lists the other in `peers`, so the second loads only when it is told to."""
-    folder = tmp_path_factory.mktemp("servers")
-    shared = {**PEER_TIER, "host": "127.0.0.1", "stall_timeout_s": 3}  # CI's machine may pause.
-    first, second = ({**shared, "port": free_port()} for _ in range(2))
-    first["peers"] = [f"127.0.0.1:{second['port']}"]
-    with ExitStack() as stack:
-        started = []
-        for name, tier in [("first", first), ("second", second)]:
-            started.append(Server(tier, vllm_variables, folder / f"{name}.log"))
-            stack.callback(started[-1].kill)
-        for server in started:
-            server.wait_until_ready()
-        yield started
+    spawned = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # As vLLM does by default.
+    second = serve(with_tier(), variables=spawned)
+    peers = [second.address, f"127.0.0.1:{spare_port}"]
+    return ready(serve(with_tier(peers=peers), "--shutdown-timeout", 60), second)
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +152,6 @@ def test_status_shows_an_idle_server(servers, story):
     assert shown["prefill_tokens_per_s"] > 0
 
 
-@pytest.mark.long
 def test_lookup_and_fetch_derive_the_servers_keys(servers, story, tmp_path):
     (first, second), (prompt, _, loadable) = servers, story()
     second.complete(prompt, cache_salt="tenant")
@@ -182,3 +177,27 @@ def test_a_requests_json_gives_the_tokens_that_the_server_makes_of_it(servers, t
         (tmp_path / "request.json").write_text(json.dumps(request))
         served = servers[0].post("/tokenize", model=MODEL, **request)["tokens"]
         assert tokenize(MODEL, read_prompt(tmp_path / "request.json")) == served
+
+
+def test_a_stock_server_pulls_and_hands_off_in_both_directions(servers, serve, story):
+    (_, ours), (stock,) = servers, ready(serve(with_tier(STOCK)))
+    try:
+        for holder, client in ((stock, ours), (ours, stock)):
+            # Stock misses until its session is open.
+            wait_until(lambda h=holder, c=client: shares(h, c, pull_from(h.address)), timeout_s=90)
+            (prompt, code, loadable), (prefill, decode) = story(), handoff_from(holder.address)
+            text = computed_on(holder, prompt, code, prefill)
+            assert client.complete(prompt, decode) == (text, loadable)
+    finally:
+        stock.kill()  # Its NIXL thread spins on a core.
+
+
+def test_a_server_that_stops_evacuates_to_a_blank_node(servers, story, spare_port):
+    """It comes last, since it stops the first server."""
+    (first, second), (prompt, code, loadable) = servers, story()
+    text = computed_on(first, prompt, code)
+    with serving("--listen", f"127.0.0.1:{spare_port}", "--peers", first.address) as blank:
+        wait_until(lambda: "down" not in {peer.state for peer in status(first).peers[:2]})
+        first.terminate()
+        assert "PeerTier is stopping, and gave away" in first.log()
+        assert second.complete(prompt, pull_from(blank.address)) == (text, loadable)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import PATIENT, NodeError, assert_idle
+from tests.vllm.nodes import HASTY, NodeError, assert_idle
 from tests.vllm.prompts import blocks, handoff_from, loadable, prompt, pull_from
 
 TWO_RANKS = {"flags": {"tensor_parallel_size": 2}}
@@ -14,7 +14,7 @@ SHAPES = {
     "two_ranks": TWO_RANKS,
     "all": {"is_recurrent": True, "blocks_per_chunk": 4, "is_async": True, **TWO_RANKS},
 }
-NO_EXPIRY = {**PATIENT, "hold_timeout_s": 600, "handoff_timeout_s": 600}
+NO_EXPIRY = {**HASTY, "hold_timeout_s": 600, "handoff_timeout_s": 600}
 
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 

@@ -101,6 +101,7 @@ def test_a_consumer_that_comes_after_the_offer_has_expired(engine, names, blocks
 
 
 @pytest.mark.parametrize("names", [("stock", "kvpeer"), ("kvpeer", "stock")], ids="-".join)
+@pytest.mark.patient
 def test_an_aborted_handoff_leaves_nothing_behind(engine, names):
     producer, consumer = (engine(TIERS[name]) for name in names)
     tokens, (prefill, decode) = prompt(400), handoff_from(producer.address())
@@ -117,6 +118,7 @@ def test_an_aborted_handoff_leaves_nothing_behind(engine, names):
     assert_idle(producer, consumer)
 
 
+@pytest.mark.patient
 def test_a_frozen_stock_producer_is_given_up_when_its_connection_drops(engine):
     producer = engine(TIERS["stock"])
     consumer = engine({**TIERS["kvpeer"], "peer_timeout_s": 4, "handoff_timeout_s": 600})

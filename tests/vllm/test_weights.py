@@ -5,7 +5,7 @@ import pytest
 from kvpeer.lab.vllm_host import free_port
 from p2p import inquire
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import FIXED, PATIENT, assert_idle
+from tests.vllm.nodes import FIXED, HASTY, assert_idle
 from tests.vllm.prompts import loadable, prompt
 
 
@@ -13,7 +13,7 @@ from tests.vllm.prompts import loadable, prompt
 def pair(engine):
     """Two engines that list each other, and the prompt that both hold."""
 
-    def make(tier=PATIENT):
+    def make(tier=HASTY):
         ports = free_port(), free_port()
         peers = [f"127.0.0.1:{port}" for port in ports]
         a, b = (engine({**tier, "port": port, "peers": peers}) for port in ports)
@@ -69,6 +69,7 @@ def test_nothing_passes_until_both_are_updated_and_then_they_share(pair, steps, 
     assert_idle(a, b)
 
 
+@pytest.mark.patient
 def test_an_idle_engine_never_serves_its_old_kv_under_a_new_version(pair):
     a, b, tokens = pair()
     a.pause()

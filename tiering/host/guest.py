@@ -53,6 +53,8 @@ class Guest:
                 return True
             case m.Unpin(_, handle) if held := self._find(handle, Lease):
                 pool.unpin(held)
+            case m.Forget(_, keys):
+                tier._storage.forget(keys)
             case m.StartLoad():
                 self._start_load(request)
             case m.AskProgress(_, handle):

@@ -16,7 +16,7 @@ from tiering.handoff import Remote
 from tiering.loading.gain import Reuse
 from tiering.results import LoadResult, LookupResult
 
-VERSION = 1
+VERSION = 2
 BEATS_PER_STALL = 4  # So three can be late before an engine gives its node up.
 MAX_EVICTIONS = 4096  # Notices kept for an engine that is idle or frozen.
 
@@ -41,6 +41,7 @@ class Welcome(Struct, tag=True):
     incarnation: str  # Of one engine's attachment. Its workers use no other's slots.
     address: str
     num_slots: int
+    block_bytes: int
     settings: Settings
 
 
@@ -79,6 +80,10 @@ class Commit(Request):
     keys: Turn
     parents: list[Key | None]
     slots: list[int]
+
+
+class Forget(Request):
+    keys: Turn
 
 
 class Unpin(Request):
@@ -193,6 +198,6 @@ _events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
     Find | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | LookUp | OpenOffer
     | AddToOffer | EndOffer | Release | ReleaseRemote | Prefilled | Reused | AskStatus | Clear
-    | Mapped
+    | Mapped | Forget
 )  # fmt: skip
 read_greeting, read_event, read_request = _greetings.decode, _events.decode, _requests.decode

@@ -191,7 +191,11 @@ class HostNode:
             _spawn("events", self._send_events, attachment, Channel(ours))
             with theirs:
                 welcome = m.Welcome(
-                    attachment.incarnation, tier.address, tier.num_slots, tier.settings
+                    attachment.incarnation,
+                    tier.address,
+                    tier.num_slots,
+                    tier.layout.block_bytes,
+                    tier.settings,
                 )
                 socket.send_fds(
                     calls.socket, packets(m.encode(welcome)), [tier.fd, theirs.fileno()]

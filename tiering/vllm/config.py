@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from msgspec.structs import replace as replace_fields
+from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_utils import get_none_hash_seed
 from vllm.v1.kv_offload.base import Locality, OffloadingSpec
 from vllm.v1.kv_offload.file_mapper import FileMapper
@@ -14,7 +15,6 @@ from p2p import Layout, Settings
 from p2p.interface import abridged, digest, finding_replicas, logger, open_discovery
 from tiering.parts import Parts
 from tiering.vllm import identity, weights
-from tiering.vllm.engine import find_config
 from transports.address import Address
 
 STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")
@@ -31,14 +31,14 @@ _LONGEST_TIMEOUT_S = 86_400
 
 
 def set_up_replica(
-    spec: OffloadingSpec, entry: Mapping[str, object], parts: Parts
+    spec: OffloadingSpec, vllm_config: VllmConfig | None, entry: Mapping[str, object], parts: Parts
 ) -> tuple[Settings, Parts]:
     """This data-parallel replica's settings, and parts that find the other replicas too."""
     index, count = spec.config.parallel.data_parallel_index, spec.config.parallel.data_parallel_size
     settings = read_settings(entry, index)
     if not settings.peers or parts.discovery is not open_discovery:
         return settings, parts
-    if vllm_config := find_config():
+    if vllm_config:
         # vLLM tells each replica of a dense model that it is alone. Only this field keeps the size.
         count = max(count, vllm_config.parallel_config.elastic_ep_max_dp_size)
     discovery = finding_replicas(settings, index, max(count, index + 1))
@@ -95,7 +95,11 @@ def are_weights_fixed(entry: Mapping[str, object]) -> bool:
 
 
 def describe_blocks(
-    spec: OffloadingSpec, block_bytes: int, entry: Mapping[str, object], current: weights.Weights
+    spec: OffloadingSpec,
+    vllm_config: VllmConfig | None,
+    block_bytes: int,
+    entry: Mapping[str, object],
+    current: weights.Weights,
 ) -> Callable[[], Layout]:
     """The layout is read at each handshake: vLLM sets its hash seed late, and weights change."""
     config = FileMapper.from_offloading_spec("", spec, spec.blocks_per_chunk, True).get_run_config()
@@ -111,20 +115,22 @@ def describe_blocks(
         for group in spec.config.groups
         if (window := group.sliding_window_size_in_chunks) is not None
     )
-    fields |= _beyond_the_fingerprint(spec, entry.get("revision"))
+    fields |= _beyond_the_fingerprint(spec, vllm_config, entry.get("revision"))
     fingerprint = _digest(config)
     return lambda: Layout(
         block_bytes, fingerprint, get_none_hash_seed(), {**fields, weights.FIELD: current.stated}
     )
 
 
-def _beyond_the_fingerprint(spec: OffloadingSpec, revision: object) -> dict[str, str]:
+def _beyond_the_fingerprint(
+    spec: OffloadingSpec, vllm_config: VllmConfig | None, revision: object
+) -> dict[str, str]:
     if revision == "" or not isinstance(revision, str | None):
         raise ValueError(f"bad setting 'revision': expected some text, not {revision!r}")
     fields = {}
     if spec.config.kv_cache_layout:
         fields["kv_cache_layout"] = str(spec.config.kv_cache_layout)
-    if vllm_config := find_config():
+    if vllm_config:
         fields |= identity.describe_engine(vllm_config, revision)
     elif revision:
         fields["checkpoint"] = abridged(revision)

@@ -5,7 +5,6 @@ These methods wait for the pool's chores, so they must not be called under vLLM'
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 from vllm.v1.kv_offload.base import ReqContext
 from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
@@ -17,6 +16,7 @@ from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import LIST_S
 from tiering.service import Service
 from tiering.store.ranking import chosen_by, ranked
+from tiering.vllm.internals import Tiering
 from tiering.vllm.pool import EnginePool
 
 POLL_S = 0.001  # As often as vLLM's own thread polls.
@@ -41,16 +41,13 @@ class EngineBlocks:
 
     def evict(self, request: Evict) -> AdminReply:
         entries, stores = self._list(LIST_S)
-        if self._pool.stored is None:
-            why = "it cannot reach vLLM's pool: use /reset_prefix_cache?reset_external=true"
-            return refusal(Reason.INCOMPATIBLE, why)
         listed = chosen_by(request, ranked(entries))
         store_of = {entry.key: store for entry, store in zip(entries, stores, strict=True)}
         tails_first = [(entry.key, store_of[entry.key]) for entry in reversed(listed)]
         self._finish(self._pool.drop(tails_first), LIST_S)
         return AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
 
-    def evacuate(self, manager: Any) -> None:
+    def evacuate(self, tiering: Tiering) -> None:
         """The engine takes no more steps, and vLLM's polling may be off, so this thread polls."""
         timeout_s = self._service.context.settings.evacuate_timeout_s
 
@@ -61,11 +58,11 @@ class EngineBlocks:
 
         (worker := Workers("evacuation")).put(run)
         while not worker.close(wait_s=POLL_S):
-            if manager.lock.acquire(blocking=False):  # An engine that crashed may have kept it.
+            if tiering.lock.acquire(blocking=False):  # An engine that crashed may have kept it.
                 try:
-                    manager.poll_tiers()
+                    tiering.poll()
                 finally:
-                    manager.lock.release()
+                    tiering.lock.release()
 
     def _list(self, timeout_s: float) -> tuple[list[Entry], list[ChunkStatus]]:
         for context in list(self._running.values()):  # The others were noted as they finished.

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from vllm.v1.kv_offload.base import ReqContext
+from vllm.v1.request import Request, RequestStatus
 
 from tiering.loading.policy import PrefillRate
 
@@ -19,37 +19,37 @@ class PrefillTimer:
 
     def __init__(self, policy: PrefillRate) -> None:
         self._policy = policy
-        self._prefilling: dict[str, tuple[ReqContext, int]] = {}  # With the tokens done so far.
-        self._running: set[str] = set()
+        self._prefilling: dict[Request, int] = {}  # With the tokens done so far.
+        self._running: list[Request] = []
         self._since = self._beyond_s = 0.0
 
-    def step_scheduled(self, started: Iterable[ReqContext], stopped: Iterable[str]) -> None:
+    def step_scheduled(self, started: Iterable[Request]) -> None:
         now, tokens = time.monotonic(), 0
         seconds, self._since = now - self._since, now
-        self._running.difference_update(stopped := list(stopped))
+        self._running = [request for request in self._running if _is_running(request)]
         if self._prefilling:
             self._beyond_s += max(seconds - self._policy.step_s, 0)
         elif self._running:
             self._policy.record_prefill(0, seconds)
-        for id, (context, before) in list(self._prefilling.items()):
-            done = prefilled(context)
+        for request, before in list(self._prefilling.items()):
+            self._prefilling[request] = done = prefilled(request)
             tokens += max(done - before, 0)
-            self._prefilling[id] = (context, done)
-            if done == context.num_prompt_tokens:
-                del self._prefilling[id]
+            if done == request.num_prompt_tokens or not _is_running(request):
+                del self._prefilling[request]
         if tokens >= FEWEST_TOKENS:
             self._policy.record_prefill(tokens, self._policy.step_s + self._beyond_s)
-        for id in stopped:
-            self._prefilling.pop(id, None)
         # With asynchronous scheduling a step's tokens are counted a step later, so its time waits.
         if tokens or not self._prefilling:
             self._beyond_s = 0.0
-        for context in started:
-            if context.num_prompt_tokens is not None:
-                self._prefilling[context.req_id] = (context, prefilled(context))
-                self._running.add(context.req_id)
+        for request in started:
+            self._prefilling[request] = prefilled(request)
+            self._running.append(request)
 
 
-def prefilled(context: ReqContext) -> int:
-    done = (context.num_computed_tokens or 0) - (context.num_in_flight_tokens or 0)
-    return min(done, context.num_prompt_tokens or 0)
+def prefilled(request: Request) -> int:
+    done = request.num_computed_tokens - request.num_in_flight_tokens
+    return int(min(done, request.num_prompt_tokens))
+
+
+def _is_running(request: Request) -> bool:
+    return request.status is RequestStatus.RUNNING

@@ -1,7 +1,7 @@
 """A vLLM plug-in that lets the official wheel, which is built for CUDA, run on a CPU.
 
-It covers one rank, full attention and greedy sampling. The scheduler, the offloading connector and
-the tiers are left as they are.
+It covers full attention and greedy sampling, with adapters and several ranks. The scheduler, the
+offloading connector, its worker and the tiers are left as they are.
 """
 
 from pathlib import Path

@@ -14,6 +14,7 @@ class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, config):
         super().check_and_update_config(config)
-        config.parallel_config.distributed_executor_backend = "uni"  # One process fewer.
+        if config.parallel_config.world_size == 1:
+            config.parallel_config.distributed_executor_backend = "uni"  # One process fewer.
         config.compilation_config.custom_ops = ["none"]
         config.kernel_config.enable_jit_warmup = False

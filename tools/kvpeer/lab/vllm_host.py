@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from kvpeer import contents
-from kvpeer.lab.bench.scheduler import Scheduler, offloading_spec
+from kvpeer.lab.bench.scheduler import Scheduler, no_engine, offloading_spec
 from kvpeer.ports import free_port as free_port
 
 STOCK = {"type": "p2p"}
@@ -48,6 +48,8 @@ class VllmHost(Scheduler):
         if tier["type"] == STOCK["type"]:
             set_nixl_wrapper_sleeping(nixl_sleeps)
         self._entry = {"host": "127.0.0.1", "port": free_port(), **tier}
+        if tier["type"] == PEER_TIER["type"]:
+            self._entry["engine"] = no_engine()
         self.manager = _build_manager(self._entry, num_slots, block_bytes, data_parallel_index)
         self.tier = self.manager.secondary_tiers[0]
         pool = np.asarray(self.manager.primary_tier.get_kv_memoryview())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpeer import contents
-from kvpeer.lab.bench.scheduler import BLOCK_TOKENS, Scheduler, offloading_spec
+from kvpeer.lab.bench.scheduler import BLOCK_TOKENS, Scheduler, no_engine, offloading_spec
 from tiering import Layout
 from tiering.host.attached import AttachedTier
 from tiering.host.node import HostNode
@@ -51,7 +51,7 @@ class AttachedHost(Scheduler):
         self._watch_tier()
         spec = offloading_spec("bench", block_bytes, cpu_bytes_to_use=block_bytes)
         names = Names(lambda: EngineState(DEFAULT_VERSION), are_fixed=True)
-        self.manager = Manager(spec, Link(self._tier, workers=0), names, STEP_TOKENS)
+        self.manager = Manager(spec, Link(self._tier, workers=0), names, STEP_TOKENS, no_engine())
         self.memory = self._tier.memory
         self._start_engine()
 
