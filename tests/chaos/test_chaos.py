@@ -141,14 +141,13 @@ def test_what_needs_namespaces_is_refused_or_left_out_by_name_without_iproute2(m
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "group",
-    ["loopback", *(pytest.param(name, marks=pytest.mark.long) for name in ("cma", "namespaces"))],
+    "group", ["cma", "tcp", pytest.param("namespaces", marks=pytest.mark.long)]
 )
 def test_every_scenario_passes(request, group):
     def group_of(scenario):
         if scenario.needs_hosts:
             return "namespaces"
-        return "cma" if scenario.name.endswith("/cma") else "loopback"
+        return "cma" if scenario.name.endswith("/cma") else "tcp"
 
     if group == "namespaces":
         request.getfixturevalue("namespaces")

@@ -1,19 +1,16 @@
 import re
-from functools import partialmethod
 
 import pytest
 
 from kvpeer.lab.chaos.scenarios import SCENARIOS
 from tests.tiering.test_library_docs import DOCS, examples
-from tiering import Tier
 
 PAGE = (DOCS / "reliability.md").read_text()
 
 
 @pytest.mark.parametrize("example", examples("testing.md"), ids=["faults", "conformance"])
 @pytest.mark.slow
-def test_the_examples_pass_their_own_assertions(example, monkeypatch):
-    monkeypatch.setattr(Tier, "__init__", partialmethod(Tier.__init__, stall_timeout_s=60))
+def test_the_examples_pass_their_own_assertions(example):
     assert "assert " in example
     exec(example, {})
 

@@ -38,7 +38,7 @@ PYTHON
     kvpeer serve --load served.safetensors --capacity 1MiB >serve.out &
     server=$!
     read -r -t 120 _ _ address <serve.out
-    kvpeer fetch "$address" --keys served.safetensors --out fetched.safetensors --stall-timeout-s 60
+    kvpeer fetch "$address" --keys served.safetensors --out fetched.safetensors
     kill "$server"
     wait "$server"
     server=

@@ -10,7 +10,7 @@ from kvpeer.lab.sglang_host import PEER_STORAGE, SglangRank, write_model
 from tests.sglang import cpu  # noqa: F401  It must come before any import of SGLang.
 
 PAGES = 600  # In a host pool.
-PATIENT = {"listen": "127.0.0.1:0", "capacity": "8MiB", "stall_timeout_s": 60, "num_threads": 1}
+SMALL = {"listen": "127.0.0.1:0", "capacity": "8MiB", "num_threads": 1}
 
 
 def tiny_model(folder, **entries):
@@ -43,7 +43,7 @@ class Rank(SglangRank):
     """Pages are written and read by SGLang's own methods, which know each layout."""
 
     def __init__(self, model, entry, extra_config=None, **options):
-        entry = entry if "attach" in entry else {**PATIENT, **entry}
+        entry = entry if "attach" in entry else {**SMALL, **entry}
         config = {**PEER_STORAGE, "kvpeer": entry, **(extra_config or {})}
         tokens = PAGES * options.get("page_size", 16)
         super().__init__(model, tokens, "dynamic", config, **options)

@@ -11,7 +11,7 @@ def test_the_benchmark_moves_pages_through_both_back_ends_and_checks_them(tmp_pa
     write_model(tmp_path / "model", **SHAPE)
     server, client = Side(tmp_path, 2), Side(tmp_path, 2)
     try:
-        client.build("page_first", server.build("page_first", None), stall_timeout_s=60)
+        client.build("page_first", server.build("page_first", None))
         with pytest.raises(Failure, match="only 0 of 2 pages"):
             client.fetch("dynamic")
         server.store()

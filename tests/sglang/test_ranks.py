@@ -88,7 +88,7 @@ def test_mla_is_stored_by_one_rank_and_read_by_all(rank, firsts):
 @pytest.mark.parametrize(("is_mla", "copies"), [(False, 2), (True, 1)])
 def test_one_node_holds_all_the_ranks_that_attach(rank, tmp_path_factory, is_mla, copies):
     path, shards = tmp_path_factory.mktemp("s") / "node", ["", "" if is_mla else "second"]
-    with serving("--socket", path, "--capacity", "8MiB", "--stall-timeout-s", 60):
+    with serving("--socket", path, "--capacity", "8MiB"):
         ranks = [rank({"attach": str(path)}, rank=n, tp_size=2, is_mla=is_mla) for n in range(2)]
         for each, shard in zip(ranks, shards, strict=True):
             if each.is_writer:

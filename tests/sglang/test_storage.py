@@ -11,6 +11,7 @@ import pytest
 from kvpeer.lab.bench.tiers import Throttle
 from tests.sglang.ranks import hashes, hinting, info, tiny_model
 from tests.support.command import serving
+from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Reason
 from tiering.sglang import config
@@ -51,14 +52,14 @@ def crawling(rank, monkeypatch):
     link = Throttle()
     with monkeypatch.context() as patch:
         patch.setattr(config, "Tier", partial(config.Tier, parts=link.parts))
-        holder = rank()
+        holder = rank(PATIENT)
     link.set(1)
     return holder
 
 
 def test_a_lookup_starts_the_transfer_and_does_not_wait_for_it(rank, crawling):
     holder = crawling
-    reader = rank({"peers": holder.tier.address, "load_timeout_s": 600})
+    reader = rank({"peers": holder.tier.address, **PATIENT})
     holder.store(KEYS)
     assert reader.storage.batch_exists(KEYS) == 40
     wait_until(lambda: holder.tier.status().pool.pinned)
@@ -74,7 +75,7 @@ def test_a_lookup_starts_the_transfer_and_does_not_wait_for_it(rank, crawling):
 
 
 def test_loads_ahead_leave_room_for_a_get(rank, crawling):
-    quick, reader = rank(), rank({"capacity": 20 * BLOCK_BYTES, "load_timeout_s": 600})
+    quick, reader = rank(), rank({"capacity": 20 * BLOCK_BYTES, **PATIENT})
     quick.store(KEYS)
     for prompt in "bcd":
         crawling.store(keys := hashes(10, prompt))
@@ -153,7 +154,7 @@ def test_a_hint_names_a_peer_and_a_bad_one_is_ignored(rank, caplog):
 def test_an_attached_rank_finds_the_node_s_peers_and_outlives_the_node(rank, tmp_path_factory):
     holder, path = rank(), tmp_path_factory.mktemp("s") / "node"
     holder.store(KEYS)
-    flags = ("--peers", holder.tier.address, "--capacity", "8MiB", "--stall-timeout-s", 60)
+    flags = ("--peers", holder.tier.address, "--capacity", "8MiB")
     with serving("--socket", path, *flags):
         reader = rank({"attach": str(path)})
         assert reader.storage.batch_exists(KEYS) == reader.fetch(KEYS) == 40
@@ -168,7 +169,7 @@ def test_each_page_counts_once_in_the_gain(rank, tmp_path_factory, is_attached):
     holder, path = rank(), tmp_path_factory.mktemp("s") / "node"
     holder.store(KEYS[:30])
     holder.store(never_got := hashes(5, "never got"))
-    flags = ("--peers", holder.tier.address, "--capacity", "8MiB", "--stall-timeout-s", 60)
+    flags = ("--peers", holder.tier.address, "--capacity", "8MiB")
     with serving("--socket", path, *flags) if is_attached else nullcontext():
         reader = rank({"attach": str(path)} if is_attached else {"peers": holder.tier.address})
         reader.store(KEYS[:10])

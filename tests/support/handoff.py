@@ -4,7 +4,6 @@ from datetime import timedelta
 
 from kvpeer.contents import block_for
 from p2p.parts import open_link, open_transport
-from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Layout, Parts, Tier
 from transports.faults import Fault, FaultyLink, FaultyTransport, Plan, Rule
@@ -39,7 +38,7 @@ class Side:
             return self.transport
 
         parts = Parts(link=faulty_link, transport=faulty_transport)
-        self.tier = Tier(layout, slots * layout.block_bytes, parts=parts, **PATIENT | settings)
+        self.tier = Tier(layout, slots * layout.block_bytes, parts=parts, **settings)
         self.offers, self.loads = {}, {}
         return self.tier.address
 

@@ -9,12 +9,12 @@ from kvpeer.contents import block_for
 from kvpeer.replay.fleet import reserved_addresses
 from p2p.discovery import directory, membership, redis_discovery
 from tests.support.command import make_snapshot, serving
+from tests.support.patience import PATIENT
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason, Tier
 
 BLOCK_BYTES = 1024
-PATIENT = {"stall_timeout_s": 60, "load_timeout_s": 120, "peer_timeout_s": 120}
 
 
 def prompt(name, length=8):
@@ -47,7 +47,7 @@ def peer_states(tier):
 def start():
     def start(slots=64, **settings):
         layout = Layout(block_bytes=BLOCK_BYTES)
-        return tiers.enter_context(Tier(layout, slots * BLOCK_BYTES, **PATIENT | settings))
+        return tiers.enter_context(Tier(layout, slots * BLOCK_BYTES, **settings))
 
     with ExitStack() as tiers:
         yield start
@@ -123,18 +123,18 @@ def test_a_hint_is_tried_first_and_the_fleet_makes_up_the_rest(start):
 def test_a_silent_member_does_not_hold_up_what_others_can_serve(start, frozen):
     holder = start()
     put(holder, prompt("chat"))
-    tier = start(peers=[frozen, holder.address])
+    tier = start(peers=[frozen, holder.address], **PATIENT)
     assert load(tier, prompt("chat")).reason is Reason.COMPLETE
     assert peer_states(tier)[frozen] != "silent"  # The load ended before the stall timeout did.
 
 
 def test_a_silent_member_is_not_waited_for_again(start, frozen):
-    tier = start(peers=[frozen], stall_timeout_s=1.5)
+    tier = start(peers=[frozen])
     assert load(tier, prompt("first")).usable == 0
     wait_until(lambda: peer_states(tier).get(frozen) == "silent")
     # A load that waited would run out of time, since it has less than a stall timeout.
     for number in range(5):
-        with tier.load(prompt(number), timeout_s=1.4) as loading:
+        with tier.load(prompt(number), timeout_s=0.7) as loading:
             assert loading.result().reason in (Reason.MISS, Reason.PEER_DOWN)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.forked import forked
 from tests.support.handoff import STALL, WAIT_S, BlockSide, prompt
+from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Reason, Remote
 from tiering.store import owner
@@ -224,7 +225,7 @@ def test_a_release_after_a_failed_receive_changes_nothing(pair):
 
 
 def test_a_release_never_ends_another_requests_live_round(pair):
-    pair.start()
+    pair.start(producer=PATIENT, **PATIENT)
     remote = pair.offer()
     pair.producer("inject", STALL)
     load = pair.tier.claim(remote, KEYS)
@@ -363,7 +364,7 @@ def test_aborting_a_queued_hand_off_gets_one_reply_without_waiting_for_capacity(
 
 
 def test_aborting_a_moving_hand_off_replies_at_once_and_retires_when_its_writes_end(pair):
-    pair.start()
+    pair.start(producer=PATIENT, **PATIENT)
     load = pair.tier.claim(pair.producer("add", "main", KEYS[:3]), KEYS)
     wait_until(lambda: load.progress == 3)
     pair.producer("inject", STALL)

@@ -9,14 +9,13 @@ from contextlib import ExitStack
 import pytest
 
 from kvpeer.child import Child
+from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason, Tier
 
 LAYOUT = Layout(4096)
 KEYS = [b"%d" % n for n in range(8)]
 PEERS = 40
-# A loaded machine must not pass for a stalled peer. A server that said nothing would still fail.
-UNHURRIED = {"stall_timeout_s": 20, "load_timeout_s": 30}
 
 
 class Server:
@@ -60,9 +59,8 @@ def new_client():
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     with ExitStack() as stack:
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
-        # With CMA, each of forty would wait a moment as it closes.
-        settings = {"num_threads": 1, "allow_cma": False, **UNHURRIED}
-        yield lambda: stack.enter_context(Tier(LAYOUT, "1MiB", **settings))
+        # Each client keeps its session, or its claim, while up to forty others start.
+        yield lambda: stack.enter_context(Tier(LAYOUT, "1MiB", num_threads=1, **PATIENT))
 
 
 @pytest.mark.slow

@@ -1,11 +1,9 @@
 import re
-from functools import partialmethod
 from pathlib import Path
 
 import pytest
 
 from kvpeer.files.snapshot import Snapshot
-from tiering import Tier
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -20,8 +18,7 @@ def examples(page):
     examples("library.md") + examples("../README.md"),
     ids=["tier", "transformers", "readme"],
 )
-def test_the_examples_pass_their_own_assertions(example, monkeypatch):
-    monkeypatch.setattr(Tier, "__init__", partialmethod(Tier.__init__, stall_timeout_s=60))
+def test_the_examples_pass_their_own_assertions(example):
     assert "assert " in example
     exec(example, {})
 

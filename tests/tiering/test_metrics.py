@@ -20,7 +20,7 @@ SOURCE = Path(__file__).parents[2]
 
 @pytest.fixture
 def tier():
-    with Tier(Layout(1024), "16KiB", stall_timeout_s=60, allow=["127.0.0.1"]) as tier:
+    with Tier(Layout(1024), "16KiB", allow=["127.0.0.1"]) as tier:
         yield tier
 
 

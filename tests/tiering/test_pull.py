@@ -7,6 +7,7 @@ import pytest
 from kvpeer.child import Child
 from p2p.core.messages import PING_KEY
 from tests.support.handoff import WAIT_S, BlockSide, prompt
+from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Reason
 from transports.faults import Fault, Rule
@@ -83,7 +84,7 @@ def test_the_first_request_gets_every_byte_up_to_the_first_miss(serve, connect):
 
 def test_a_failed_submission_ends_the_load_with_no_timeout_and_leaks_nothing(serve, connect):
     keys = prompt("a")
-    server, client = serve(keys), connect()  # Every timeout is longer than the test's own.
+    server, client = serve(keys, **PATIENT), connect(**PATIENT)
     for fault in (Fault.REFUSE, Fault.BREAK, Fault.RAISE_AFTER_SUBMIT):
         server.call("inject", Rule(fault, skip=1, times=1))
         result = pull(client, keys, server)
@@ -99,7 +100,7 @@ def test_a_failed_submission_ends_the_load_with_no_timeout_and_leaks_nothing(ser
 
 def test_a_dead_peer_leaves_its_prefix_and_its_successor_is_picked_up(serve, connect):
     keys = prompt("a")
-    server, client = serve(keys), connect()
+    server, client = serve(keys, **PATIENT), connect(**PATIENT)
     with start_stalled_pull(client, keys, server) as load:
         server.kill()
         result = load.result(WAIT_S)
@@ -112,7 +113,7 @@ def test_a_dead_peer_leaves_its_prefix_and_its_successor_is_picked_up(serve, con
 
 def test_a_frozen_peer_leaves_its_prefix_and_its_slots_wait_for_evidence(serve, connect):
     keys = prompt("a")
-    server, client = serve(keys), connect(stall_timeout_s=3)
+    server, client = serve(keys, **PATIENT), connect(**PATIENT | {"stall_timeout_s": 3})
     with start_stalled_pull(client, keys, server) as load:
         server.freeze()
         result = load.result(WAIT_S)
@@ -129,7 +130,7 @@ def test_a_frozen_peer_leaves_its_prefix_and_its_slots_wait_for_evidence(serve, 
 
 def test_loads_share_blocks_and_each_ends_by_itself(serve, connect):
     keys = prompt("a", 12)
-    server, client = serve(keys), connect()
+    server, client = serve(keys, **PATIENT), connect(**PATIENT)
     with start_stalled_pull(client, keys[:8], server) as first:
         timed_out = pull(client, keys[:8], server, timeout_s=0.05)
         assert (timed_out.reason, timed_out.usable) == (Reason.TIMEOUT, 1)

@@ -4,22 +4,26 @@ import pytest
 
 from tests.support.forked import forked, together
 from tests.support.handoff import STALL, WAIT_S, BlockSide, prompt
+from tests.support.patience import PATIENT
 from tiering import Reason
 from transports.faults import Fault, Rule
 
 BLOCK_BYTES = 128 << 10  # So that each hand-off takes several slices.
 SLOTS = 24
 PROMPTS = {name: prompt(name) for name in ("first", "middle", "last")}
+HOLDS_A_WRITE = pytest.mark.parametrize("link", [(PATIENT, PATIENT)], indirect=True, ids=[""])
 # When a link breaks, the producer cannot vouch for its writes, so only a fence frees their slots.
-FENCES_SOON = pytest.mark.parametrize("link", [{"drain_timeout_s": 0.05}], indirect=True, ids=[""])
+FENCES_SOON = pytest.mark.parametrize(
+    "link", [(PATIENT, PATIENT | {"drain_timeout_s": 0.05})], indirect=True, ids=[""]
+)
 
 
 class Link:
-    def __init__(self, store, producer, consumer, settings):
+    def __init__(self, store, producer, consumer, producing, consuming):
         self.processes = producer, consumer
         self.producer, self.consumer = producer.call, consumer.call
-        producer.begin("start_on_gloo", store, 0, BLOCK_BYTES, 4 * SLOTS, {})
-        self.address = self.consumer("start_on_gloo", store, 1, BLOCK_BYTES, SLOTS, settings)
+        producer.begin("start_on_gloo", store, 0, BLOCK_BYTES, 4 * SLOTS, producing)
+        self.address = self.consumer("start_on_gloo", store, 1, BLOCK_BYTES, SLOTS, consuming)
         producer.finish()
         self.remotes = {}
 
@@ -51,9 +55,9 @@ class Link:
 
 @pytest.fixture
 def link(tmp_path, request):
-    """A test's parameter, if it has one, is the consumer's settings."""
+    """A test's parameter, if it has one, is the producer's and the consumer's settings."""
     with forked(BlockSide) as producer, forked(BlockSide) as consumer:
-        yield Link(tmp_path / "store", producer, consumer, getattr(request, "param", {}))
+        yield Link(tmp_path / "store", producer, consumer, *getattr(request, "param", ({}, {})))
 
 
 def test_a_claim_needs_no_push(link):
@@ -87,6 +91,7 @@ def test_a_push_that_was_released_beforehand_is_refused(link):
     assert link.consumer("status").loads == {"complete": 2}
 
 
+@HOLDS_A_WRITE
 @pytest.mark.parametrize("is_claimed", [True, False], ids=["cancelled", "released"])
 def test_an_aborted_push_keeps_its_turn_between_two_good_ones(link, is_claimed):
     link.push("first")
@@ -125,6 +130,7 @@ def test_a_push_that_its_producer_aborts_half_way_leaves_the_order_intact(link):
     link.the_good_ones_arrive_unasked()
 
 
+@HOLDS_A_WRITE
 def test_a_claim_joins_a_moving_push_and_fetches_what_was_offered_later(link):
     keys = PROMPTS["first"]
     link.producer("inject", STALL)

@@ -36,7 +36,9 @@ class Engines:
         """The two sides have different layouts and block tables. One head stands for MLA."""
         self.kv_heads = kv_heads
         source, self.layout = (LATENT, LATENT) if kv_heads == 1 else (TOKEN_MAJOR, HEAD_MAJOR)
-        together(self.producers, "start", kv_heads, source, heads_per_group, True, 64, WAIT_S, {})
+        together(
+            self.producers, "start", kv_heads, source, heads_per_group, True, 64, WAIT_S, settings
+        )
         options = heads_per_group, False, slots, timeout_s, settings
         together(self.consumers, "start", kv_heads, self.layout, *options)
 
@@ -118,7 +120,7 @@ def test_each_rank_gets_exactly_its_heads(start, producing, consuming, kv_heads,
 
 
 def test_mla_reads_from_one_rank_and_releases_the_others_without_waiting_for_it(start):
-    engines = start(4, 1, kv_heads=1)
+    engines = start(4, 1, kv_heads=1, **PATIENT)
     params = engines.prefill()
     together(engines.producers, "inject", STALL)
     assert together(engines.producers, "leftovers") == [{"offers": 1, "pinned": BLOCKS}] * 4
@@ -161,7 +163,7 @@ def test_a_rank_that_gets_nothing_ends_the_others_waiting(start):
 
 
 def test_a_cancelled_hand_off_is_retired_only_when_every_ranks_transfer_has_ended(start):
-    engines = start(2, 2, kv_heads=4)
+    engines = start(2, 2, kv_heads=4, **PATIENT)
     (quick, slow), (first, second) = engines.producers, engines.consumers
     slow.call("inject", STALL)
     engines.claim(engines.prefill())
@@ -203,7 +205,7 @@ def test_a_part_that_is_cached_does_not_take_the_room_of_an_earlier_hand_off(sta
     small, filler = prompt("small", 2), prompt("filler", 22)
     offers = {"main": engines.prefill(), "small": engines.prefill("small", small)}
     layout = engines.producers[0].call("layout")
-    with Tier(layout, 26 * layout.block_bytes, **PATIENT) as tier:  # The first needs 24 slots.
+    with Tier(layout, 26 * layout.block_bytes) as tier:  # The first needs 24 slots.
         ranks, zeros = Ranks(tier, Shard(4)), bytes(layout.block_bytes)
         tier.put(Shard(4, 0, 2).keys(small), [zeros] * 4)
         tier.put(filler, [zeros] * 22)

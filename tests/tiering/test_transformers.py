@@ -39,8 +39,7 @@ def build(config=None, dtype=torch.float32, seed=0):
 
 def open_cache(model, capacity="1MiB", **settings):
     # Without a stated speed, these tiny models would rightly be recomputed instead.
-    patient = {"stall_timeout_s": 60, "prefill_tokens_per_s": 0.1}
-    return PromptCache(model, capacity, block_tokens=4, **patient, **settings)
+    return PromptCache(model, capacity, block_tokens=4, prefill_tokens_per_s=0.1, **settings)
 
 
 def compute(model, tokens):

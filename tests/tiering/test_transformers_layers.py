@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
+from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tests.tiering.test_transformers import build, compute, one_thread, open_cache  # noqa: F401
 from tests.tiering.test_transformers_generate import LIVELY, assert_same, count_tokens, generate
@@ -251,11 +252,10 @@ def test_restore_async_leaves_the_loop_free_and_can_be_cancelled(family):
             await waiting
         return hit
 
-    patient = {"peer_timeout_s": 600, "load_timeout_s": 600}
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         open_cache(model) as holder,
-        open_cache(model, **patient) as cache,
+        open_cache(model, **PATIENT) as cache,
     ):
         holder.save(IDS, holder.prefill(IDS[:, :13]))
         hit = asyncio.run(use(cache, holder.tier.address, f"127.0.0.1:{silent.getsockname()[1]}"))

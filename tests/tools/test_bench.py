@@ -89,7 +89,7 @@ def test_a_section_reports_its_contestants(section, contestants):
 def test_a_link_is_measured_without_the_peers_keys(tmp_path):
     make_snapshot(tmp_path / "kv.safetensors")
     with serving("--listen", "127.0.0.1:0", "--load", tmp_path / "kv.safetensors") as server:
-        done = kvpeer("bench", "--peer", server.address, *QUICK, "--stall-timeout-s", 30)
+        done = kvpeer("bench", "--peer", server.address, *QUICK)
     assert done.returncode == 0, done.stderr
     assert "1,024 x 1 KiB" in done.stdout
     gone = kvpeer("bench", "--peer", server.address)

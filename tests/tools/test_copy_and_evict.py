@@ -19,6 +19,7 @@ from p2p import inquire
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
 from tests.support.command import KVPEER, make_snapshot, serving, write_keys
 from tests.support.handoff import BlockSide, prompt
+from tests.support.patience import PATIENT, PATIENT_FLAGS
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout
@@ -175,7 +176,7 @@ def test_a_load_that_is_reading_the_disk_does_not_undo_an_evict(node, tmp_path, 
     disk = {"disk": tmp_path, "disk_capacity": "1MiB"}
     filled(node(8, **disk), A).close()
     monkeypatch.setattr(Disk, "read", paused)
-    tier = node(8, stall_timeout_s=60, **disk)
+    tier = node(8, **PATIENT, **disk)
     with tier.load(A) as loading:
         has_read.wait()
         assert run("evict", tier.address, "--all")[1]["evicted"] == 8
@@ -215,7 +216,7 @@ def test_serve_takes_on_a_layout_evacuates_on_sigterm_and_keeps_its_disk(node, t
 
 def test_a_second_signal_ends_an_evacuation_at_once(tmp_path):
     make_snapshot(tmp_path / "blocks")
-    patient = ["--stall-timeout-s", 600, "--peer-timeout-s", 600, "--evacuate-timeout-s", 600]
+    patient = [*PATIENT_FLAGS, "--evacuate-timeout-s", 600]
     with Child(BlockSide) as frozen:
         peers = ["--peers", frozen.call("start", 1024, 8, {})]
         frozen.freeze()

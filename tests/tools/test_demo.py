@@ -22,9 +22,9 @@ def run_demo(tmp_path, *flags):
     return {name: (int(loaded), reason, same) for name, loaded, reason, same in rows}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_real_model_gives_the_same_tokens_three_ways(tmp_path):
-    rows = run_demo(tmp_path, "--stall-timeout-s", 3)
+    rows = run_demo(tmp_path)
     assert rows == {
         "recompute": (0, "-", "yes"),
         "load from peer": (48, "complete", "yes"),
@@ -32,19 +32,19 @@ def test_the_real_model_gives_the_same_tokens_three_ways(tmp_path):
     }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_handoff_gives_the_same_tokens_as_one_process(tmp_path):
-    rows = run_demo(tmp_path, "--handoff", "--model", "builtin", "--stall-timeout-s", 60)
+    rows = run_demo(tmp_path, "--handoff", "--model", "builtin")
     assert rows == {"recompute": (0, "-", "yes"), "hand-off": (240, "complete", "yes")}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_killed_engines_successor_finds_its_blocks(tmp_path):
     rows = run_demo(tmp_path, "--restart", "--model", "builtin")
     assert rows == {"recompute": (0, "-", "yes"), "after a restart": (240, "complete", "yes")}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_model_that_cannot_be_downloaded_points_to_the_built_in_one(tmp_path):
     done = kvpeer("demo", env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})
     assert done.returncode == 1

@@ -19,7 +19,6 @@ from tiering.host.keeper import NO_MODEL
 from transports import Completion, Outcome
 from transports.nixl import NixlTransport
 
-PATIENT = {"peer_timeout_s": 60, "load_timeout_s": 120}
 OK, WARNING, FAILED = Verdict.OK, Verdict.WARNING, Verdict.FAILED
 
 
@@ -31,7 +30,7 @@ def by_check(findings):
 
 def failure(peer, **settings):
     """The step that failed, which must be the last one taken."""
-    *passed, last = by_check(PeerCheck(peer, PATIENT | settings).run()).values()
+    *passed, last = by_check(PeerCheck(peer, settings).run()).values()
     assert FAILED not in [finding.verdict for finding in passed]
     assert last.verdict is FAILED, last
     return f"{last.check}: {last.text}"
@@ -44,9 +43,8 @@ def model(dtype):
 @pytest.mark.slow
 def test_a_healthy_peer_passes_and_two_that_differ_fail():
     with Tier(model("float16"), "4KiB") as half, Tier(model("float32"), "4KiB") as full:
-        flags = ("--peer-timeout-s", 60, "--load-timeout-s", 120)
-        alone = kvpeer("doctor", half.address, *flags)
-        both = kvpeer("doctor", half.address, full.address, *flags)
+        alone = kvpeer("doctor", half.address)
+        both = kvpeer("doctor", half.address, full.address)
 
     assert (alone.returncode, alone.stderr) == (0, "")
     assert "FAIL" not in alone.stdout
@@ -60,7 +58,7 @@ def test_a_healthy_peer_passes_and_two_that_differ_fail():
 
 
 def test_it_names_tcp_when_cma_is_refused():
-    found = by_check(check_machine(Settings(allow_cma=False, **PATIENT)))
+    found = by_check(check_machine(Settings(allow_cma=False)))
 
     assert "tcp/lo" in found["path"].text
     assert found["fence"].verdict is OK
@@ -69,7 +67,7 @@ def test_it_names_tcp_when_cma_is_refused():
 def test_it_notices_a_fence_that_does_nothing(monkeypatch):
     monkeypatch.setattr(NixlTransport, "fence_window", lambda _: None)
 
-    fence = by_check(check_machine(Settings(**PATIENT)))["fence"]
+    fence = by_check(check_machine(Settings()))["fence"]
 
     assert fence.verdict is FAILED
     assert "landed late" in fence.text
@@ -128,7 +126,7 @@ def test_each_way_for_secrets_to_differ(tmp_path):
         assert "requires a secret" in failure(locked.address)
         assert "secret differs" in failure(locked.address, secret_file=str(ours))
         assert "it has none" in failure(open.address, secret_file=str(ours))
-        findings = PeerCheck(locked.address, PATIENT | {"secret_file": str(theirs)}).run()
+        findings = PeerCheck(locked.address, {"secret_file": str(theirs)}).run()
         assert [finding.verdict for finding in findings] == [OK] * 4
 
 
@@ -142,7 +140,7 @@ def test_a_peer_that_gives_itself_an_address_that_nobody_can_dial():
         bound.bind(("127.0.0.1", 0))
         port = bound.getsockname()[1]
         with Tier(Layout(64), 64, listen=f"127.0.0.2:{port}", advertise="127.0.0.1"):
-            found = by_check(PeerCheck(f"127.0.0.2:{port}", PATIENT).run())
+            found = by_check(PeerCheck(f"127.0.0.2:{port}", {}).run())
 
     assert found["own address"].verdict is WARNING
     assert "advertise" in found["own address"].fix
@@ -166,7 +164,7 @@ def test_a_peer_whose_writes_go_nowhere(outcome, cause):
 
 def test_the_data_path_of_a_stock_peer_is_not_checked():
     with scripted_peer(answer_as_stock) as address:
-        found = by_check(PeerCheck(address, PATIENT).run())
+        found = by_check(PeerCheck(address, {}).run())
 
     assert [finding.verdict for finding in found.values()] == [OK, OK, OK, WARNING]
     assert "cannot be checked" in found["data path"].text

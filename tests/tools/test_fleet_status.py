@@ -26,7 +26,7 @@ KEYS = MODEL.keys(range(64))
 
 
 def status(*arguments):
-    return CliRunner().invoke(app, ["status", "--peer-timeout-s", "60", *arguments])
+    return CliRunner().invoke(app, ["status", *arguments])
 
 
 def lines(text):
@@ -38,7 +38,7 @@ def fleet():
     """On four ports in a row: another model, a holder, a node that loaded from it, and nothing."""
     with reserved_ports(4) as first, ExitStack() as stack:
         names = [f"127.0.0.1:{first + offset}" for offset in range(4)]
-        settings = {"stall_timeout_s": 60, "prefill_tokens_per_s": 0.01}
+        settings = {"prefill_tokens_per_s": 0.01}
         _, holder, loader = (
             stack.enter_context(Tier(model, "8KiB", listen=name, **settings))
             for model, name in zip([OTHER, MODEL, MODEL], names, strict=False)
@@ -117,7 +117,7 @@ def test_a_directory_is_watched_as_its_members_come_and_go(tmp_path, monkeypatch
 
 def test_a_stock_member_is_asked_only_once(fleet):
     with scripted_peer(answer_as_stock) as stock:
-        readings = command._read_fleet(f"{stock},{fleet[3]}", None, {"peer_timeout_s": 60}, None)
+        readings = command._read_fleet(f"{stock},{fleet[3]}", None, {}, None)
         first = next(readings)[stock]
         assert first.is_stock and next(readings)[stock] is first
 

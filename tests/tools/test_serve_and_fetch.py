@@ -17,13 +17,13 @@ from kvpeer.files.snapshot import Snapshot
 from kvpeer.peers import open_tier
 from p2p import PeerInfo
 from tests.support.command import KVPEER, kvpeer, make_snapshot, serving, write_keys
+from tests.support.patience import PATIENT_FLAGS
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 from tiering import Layout, Model, Reason, Tier
 
 pytestmark = pytest.mark.slow  # Each test runs several commands.
 
-PATIENT = ("--stall-timeout-s", 60)
 MODEL = Model("builtin", block_bytes=1024, block_tokens=4, fields={"dtype": "float16"})
 PROMPT = "Thirty-two bytes make 8 blocks.."
 KEYS = MODEL.keys(list(PROMPT.encode()))
@@ -33,7 +33,7 @@ ABSENT = bytes(32)
 
 @pytest.fixture(scope="module")
 def holder():
-    with Tier(MODEL, "1MiB", stall_timeout_s=60) as tier:
+    with Tier(MODEL, "1MiB") as tier:
         tier.put(KEYS, BLOCKS)
         yield tier
 
@@ -47,7 +47,7 @@ def refusing():
 
 def fetch(peer, keys, out, *flags):
     key_file = write_keys(out.with_name("keys"), keys)
-    done = kvpeer("fetch", peer, "--keys", key_file, "--out", out, "--json", *PATIENT, *flags)
+    done = kvpeer("fetch", peer, "--keys", key_file, "--out", out, "--json", *flags)
     return done, json.loads(done.stdout)
 
 
@@ -78,7 +78,7 @@ def test_a_partial_hit_saves_the_leading_run_and_the_layout(holder, tmp_path):
 
 
 def test_a_list_of_peers_is_stitched_together_though_one_is_down(holder, refusing, tmp_path):
-    with Tier(MODEL, "1MiB", stall_timeout_s=60) as other:
+    with Tier(MODEL, "1MiB") as other:
         other.put([ABSENT], BLOCKS[:1])
         peers = f"{refusing}, {holder.address},{other.address}"
         done, _ = fetch(peers, [*KEYS, ABSENT], tmp_path / "out")
@@ -102,7 +102,7 @@ def test_a_miss_or_a_failure_leaves_an_existing_file(holder, refusing, tmp_path)
 def test_the_timeout_ends_the_wait_for_a_silent_peer(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         peer = f"127.0.0.1:{silent.getsockname()[1]}"
-        done, report = fetch(peer, KEYS, tmp_path / "out", "--timeout", 0.2)
+        done, report = fetch(peer, KEYS, tmp_path / "out", "--timeout", 0.2, *PATIENT_FLAGS)
     assert (done.returncode, report["reason"]) == (1, "timeout")
     assert peer in done.stderr
 
@@ -120,7 +120,7 @@ def test_a_peer_that_dies_midway_leaves_its_prefix_beside_an_existing_file(tmp_p
 
         monkeypatch.setattr(download.SnapshotWriter, "append", close_and_append)
         monkeypatch.setattr(download, "PIECE_BYTES", 3 * 1024)
-        report = download.download([dying.address], KEYS, out, {"stall_timeout_s": 60})
+        report = download.download([dying.address], KEYS, out, {})
     assert (report.fetched, report.out) == (3, f"{out}.partial")
     assert report.reason not in (Reason.COMPLETE, Reason.MISS)
     assert np.array_equal(load_file(report.out)["blocks"], BLOCKS[:3])
@@ -141,9 +141,7 @@ def test_a_terminal_gets_a_progress_bar_and_dns_finds_the_peer(holder, tmp_path)
     screen, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm"}
     shown = b""
-    with subprocess.Popen(
-        [*command, *map(str, PATIENT)], stderr=terminal, cwd=tmp_path, env=environment
-    ) as process:
+    with subprocess.Popen(command, stderr=terminal, cwd=tmp_path, env=environment) as process:
         os.close(terminal)
         with suppress(OSError):  # How a terminal says that its other end has closed.
             while data := os.read(screen, 4096):
@@ -159,14 +157,12 @@ def test_a_directory_finds_the_peer_under_the_namespace_that_lookup_prints(tmp_p
         tier.put(KEYS, BLOCKS)
         wait_until(redis.entries)
         keys = write_keys(tmp_path / "keys", KEYS)
-        found = json.loads(
-            kvpeer("lookup", tier.address, "--keys", keys, "--json", *PATIENT).stdout
-        )
+        found = json.loads(kvpeer("lookup", tier.address, "--keys", keys, "--json").stdout)
         done, report = fetch(redis.url, KEYS, tmp_path / "out", "--namespace", found["namespace"])
         assert (done.returncode, report["fetched"]) == (0, 8)
 
         # A snapshot knows its own namespace.
-        again = ("--keys", tmp_path / "out", "--out", tmp_path / "again", *PATIENT)
+        again = ("--keys", tmp_path / "out", "--out", tmp_path / "again")
         assert kvpeer("fetch", redis.url, *again).returncode == 0
 
 
@@ -194,7 +190,7 @@ def test_lookup_reports_every_key_and_pins_nothing(tmp_path):
     keys = write_keys(tmp_path / "keys", [KEYS[0], ABSENT, KEYS[1]])
     with Tier(Layout(1024), 8 * 1024) as tier:
         tier.put(KEYS, BLOCKS)
-        done = kvpeer("lookup", tier.address, "--keys", keys, "--json", *PATIENT)
+        done = kvpeer("lookup", tier.address, "--keys", keys, "--json")
         assert tier.put(MODEL.keys(range(32)), BLOCKS) == 8  # Every slot could be reused.
     report = json.loads(done.stdout)
     assert (done.returncode, report["held"], report["leading"]) == (3, 2, 1)
@@ -205,7 +201,7 @@ def test_a_prompt_for_another_model_is_refused(tmp_path):
     (tmp_path / "prompt").write_text(PROMPT)
     with Tier(Model("[red]other\x1b[0m", 1024, 4), 1024) as tier:
         prompt = ("--model", "builtin", "--prompt-file", tmp_path / "prompt")
-        done = kvpeer("lookup", tier.address, *prompt, *PATIENT)
+        done = kvpeer("lookup", tier.address, *prompt)
     assert done.returncode == 1
     assert r"serves '[red]other\x1b[0m', not 'builtin'" in done.stderr
 
@@ -214,7 +210,7 @@ def test_a_prompt_for_another_model_is_refused(tmp_path):
 def test_serve_prefills_prompts_for_fetch_to_find(tmp_path):
     (tmp_path / "first").write_text("Another prompt, served too.")
     (tmp_path / "second").write_text(PROMPT)
-    prompt = ("--model", "builtin", "--prompt-file", tmp_path / "second", *PATIENT)
+    prompt = ("--model", "builtin", "--prompt-file", tmp_path / "second")
     with serving(*prompt, "--prompt-file", tmp_path / "first", "--salt", "a") as server:
         fetched = kvpeer("fetch", server.address, *prompt, "--salt", "a", "--out", tmp_path / "out")
         unsalted = kvpeer("lookup", server.address, *prompt)

@@ -10,12 +10,11 @@ from tiering import Model, Reason, Tier
 
 MODEL = Model("tiny", 1024, 16, {"dtype": "float16"})
 KEYS = MODEL.keys(range(48))
-PATIENT = ("--peer-timeout-s", "60")
 
 
 @pytest.fixture
 def node():
-    with Tier(MODEL, "8KiB", stall_timeout_s=60, allow=["127.0.0.1"]) as node:
+    with Tier(MODEL, "8KiB", allow=["127.0.0.1"]) as node:
         yield node
 
 
@@ -26,8 +25,8 @@ def test_it_shows_identity_pool_peers_and_failures(node):
             assert node.load(KEYS[:count], source.address).result().reason is Reason.COMPLETE
         assert node.load(KEYS, "127.0.0.2:1").result().reason is Reason.DENIED
 
-        text = kvpeer("status", node.address, *PATIENT).stdout
-        status = json.loads(kvpeer("status", node.address, "--json", *PATIENT).stdout)
+        text = kvpeer("status", node.address).stdout
+        status = json.loads(kvpeer("status", node.address, "--json").stdout)
 
     for part in ("model=tiny", "8 slots of 1 KiB: 2 stored", "complete 2, denied 1", "allow-list"):
         assert part in text
@@ -40,7 +39,7 @@ def test_it_shows_identity_pool_peers_and_failures(node):
 
 
 def test_watching_follows_changes_and_outlasts_the_node(node):
-    command = [*KVPEER, "status", node.address, "--watch", "--json", *PATIENT]
+    command = [*KVPEER, "status", node.address, "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
         try:
             readings = map(json.loads, watcher.stdout)
@@ -67,7 +66,7 @@ def test_a_node_that_is_gone_is_a_failure(node):
 
 def test_a_stock_peer_shows_its_layout_once():
     with scripted_peer(answer_as_stock) as address:
-        done = kvpeer("status", address, "--watch", *PATIENT)
+        done = kvpeer("status", address, "--watch")
 
     assert done.returncode == 0
     assert "stock vLLM" in done.stdout

@@ -143,7 +143,7 @@ def a_lingering_child_keeps_nothing_alive(cma):
 
 def new_tiers_work_in_children_and_grandchildren(cma):
     def tier(name):
-        made = Tier(Layout(4096), "1MiB", allow_cma=cma, stall_timeout_s=20, load_timeout_s=30)
+        made = Tier(Layout(4096), "1MiB", allow_cma=cma)
         made.put([name], [name.ljust(4096)])
         return made
 

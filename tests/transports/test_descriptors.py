@@ -144,7 +144,7 @@ def test_a_receiver_that_could_not_accept_asks_for_a_fence_and_recovers(cramped,
 
 class Counting:
     def __init__(self):
-        self._tier = Tier(Layout(1 << 20), "64MiB", stall_timeout_s=20)
+        self._tier = Tier(Layout(1 << 20), "64MiB")
         self._tier.put(keys("hub"), [bytes(1 << 20)] * 8)
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
@@ -168,7 +168,7 @@ def test_no_peer_takes_more_room_than_was_said():
         room = hub.call("room")
         assert room >= 10
         for n in range(1, 5):
-            peer = stack.enter_context(Tier(Layout(1 << 20), "16MiB", stall_timeout_s=20))
+            peer = stack.enter_context(Tier(Layout(1 << 20), "16MiB"))
             peer.put(keys(n), [bytes(1 << 20)] * 8)
             assert peer.load(keys("hub"), hub.call("address")).result().reason is Reason.COMPLETE
             assert hub.call("load", n, peer.address) is Reason.COMPLETE

@@ -37,7 +37,7 @@ class Machine(Host):
         return self._tiers[-1].address
 
     def load(self, peer, settings):
-        with Tier(Layout(BLOCK_BYTES), "16MiB", stall_timeout_s=3, **settings) as tier:
+        with Tier(Layout(BLOCK_BYTES), "16MiB", **settings) as tier:
             return tier.load(KEYS, peer).result().reason
 
     def doctor(self, peer, settings):
