@@ -5,6 +5,7 @@ VLLM_VENV := .venv-vllm
 SGLANG_VENV := .venv-sglang
 # Each engine's tests run in an environment of its own.
 NO_ENGINES := --ignore tests/vllm --ignore tests/sglang
+ON_TWO_CORES := --numprocesses 2 --dist worksteal
 
 # Tests and the demo keep their data plane on loopback.
 export UCX_NET_DEVICES := lo
@@ -22,15 +23,14 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(BIN)/pytest $(NO_ENGINES) --numprocesses 2 --dist worksteal -m "not slow and not long"
+	$(BIN)/pytest $(NO_ENGINES) $(ON_TWO_CORES) -m "not slow and not long"
 
 test-slow: install
-	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --numprocesses 2 --dist worksteal -m "slow and not long"
+	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos $(ON_TWO_CORES) -m "slow and not long"
 
-# The chaos scenarios on loopback, proof that they can fail, and a network partition (which needs root).
-# One that has a form for each data path runs over TCP here, and over CMA in test-long.
+# The chaos scenarios over CMA and TCP, proof that they can fail, and a network partition (which needs root).
 test-chaos: install
-	$(BIN)/pytest tests/chaos -m "slow and not long"
+	$(BIN)/pytest tests/chaos $(ON_TWO_CORES) -m "slow and not long"
 
 # A wheel and a git URL, each installed into a clean environment.
 test-install:
@@ -50,7 +50,7 @@ test-vllm: $(VLLM_VENV)/installed
 test-sglang: $(SGLANG_VENV)/installed
 	$(SGLANG_VENV)/bin/pytest tests/sglang
 
-# What does not fit in CI's half hour on two cores. Run it before a release.
+# What does not fit in CI's hour on two cores. Run it before a release.
 test-long: install $(VLLM_VENV)/installed
 	$(BIN)/pytest $(NO_ENGINES) -m long
 	PYTHON=$(PYTHON) tests/install/check.sh --lowest

@@ -128,6 +128,7 @@ def test_settings_are_refused_by_name(path, setting, complaint):
         attach(MODEL, path, **{setting: "x"})
 
 
+@pytest.mark.slow
 def test_the_socket_is_private_unless_widened_and_is_never_taken_from_a_live_node(start_node, path):
     node = start_node()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
@@ -217,6 +218,7 @@ def take(channel, count):
         b"\x03" + messages.encode(messages.LookUp(2, 5, [], "no address")),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_message_hurts_only_its_sender_whose_slots_stay_its_own(
     start_node, engine, stack, path, bad
 ):

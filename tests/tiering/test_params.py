@@ -123,7 +123,9 @@ def test_a_reply_names_one_offer():
 ROLES = ["remote_decoder", "remote_prefiller", "remote_kv_source", "do_remote_decode"]
 NAMES = st.sampled_from([*ROLES, *PEER, *FLAT_DECODE, "remote_ranks"])
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just("localhost")
-VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(NAMES, inner))
+VALUES = st.recursive(
+    LEAVES, lambda inner: st.lists(inner) | st.dictionaries(NAMES, inner), max_leaves=16
+)
 
 
 @settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -205,6 +205,7 @@ assert [bytes(block) for block in peer.get(keys)] == [b"p" * 64] * 8
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_refused_at_once_makes_its_own_tier_and_spares_its_parent():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=120)
 

@@ -82,6 +82,7 @@ def test_the_first_request_gets_every_byte_up_to_the_first_miss(serve, connect):
     server.call("await_idle")
 
 
+@pytest.mark.slow
 def test_a_failed_submission_ends_the_load_with_no_timeout_and_leaks_nothing(serve, connect):
     keys = prompt("a")
     server, client = serve(keys, **PATIENT), connect(**PATIENT)
@@ -98,6 +99,7 @@ def test_a_failed_submission_ends_the_load_with_no_timeout_and_leaks_nothing(ser
         client.tier.clear()
 
 
+@pytest.mark.slow
 def test_a_dead_peer_leaves_its_prefix_and_its_successor_is_picked_up(serve, connect):
     keys = prompt("a")
     server, client = serve(keys, **PATIENT), connect(**PATIENT)
@@ -111,6 +113,7 @@ def test_a_dead_peer_leaves_its_prefix_and_its_successor_is_picked_up(serve, con
     assert pull(client, keys, successor).reason is Reason.COMPLETE
 
 
+@pytest.mark.slow
 def test_a_frozen_peer_leaves_its_prefix_and_its_slots_wait_for_evidence(serve, connect):
     keys = prompt("a")
     server, client = serve(keys, **PATIENT), connect(**PATIENT | {"stall_timeout_s": 3})

@@ -87,6 +87,7 @@ def test_pools_evict_and_take_only_the_start_of_a_request_that_is_too_long():
     assert tally == fleet.Tally(hits=[0, 0, 0, 0, 4], fetched_blocks=4)
 
 
+@pytest.mark.slow
 def test_a_disk_brings_back_what_the_pool_evicted_for_its_own_node_and_for_peers(tmp_path, capsys):
     first, second, third = [1, 2], [3, 4], [5, 6]
     # Node 0 has lost `first` from its pool when node 1 wants it, and then wants `second` again.

@@ -163,6 +163,7 @@ def keys(name):
     return [f"{name} {n}".encode() for n in range(8)]
 
 
+@pytest.mark.slow
 def test_no_peer_takes_more_room_than_was_said():
     with Child(Counting) as hub, ExitStack() as stack:
         room = hub.call("room")
