@@ -36,6 +36,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: KVPEER_SECRET
               valueFrom: {secretKeyRef: {name: kvpeer, key: secret}}
+            - name: KVPEER_SECOND_SECRET  # Only while the secret is being changed.
+              valueFrom: {secretKeyRef: {name: kvpeer, key: second, optional: true}}
           ports:
             - {name: control, containerPort: 5710}
             - {name: metrics, containerPort: 9710}

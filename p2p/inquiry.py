@@ -33,7 +33,7 @@ def inquire(peer: str, settings: Settings | None = None) -> PeerInfo:
     """Waits up to `peer_timeout_s`. The peer dials back, so `listen` must be reachable from it."""
     settings = settings or Settings()
     Address.parse(peer)
-    link = open_link(settings)
+    link = open_link(settings, is_command=True)
     try:
         # A stock peer answers with its own `connect` before it finds fault with this one.
         hello = Hello(VERSION, incarnation=0, token=0, stall_timeout_s=0, inquiry=True)

@@ -32,10 +32,8 @@ from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
 from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
 from p2p.discovery import Discovery, is_directory, open_discovery
-from p2p.discovery.contract import Selective
 from p2p.discovery.replicas import finding_replicas
 from p2p.driver import Driver
-from p2p.permission import objection_to
 from p2p.promise import Promise
 from p2p.threaded import ThreadedDriver
 from p2p.workers import Workers
@@ -47,8 +45,8 @@ __all__ = [
     "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
     "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
-    "Promise", "RateLimitedLog", "Recent", "Selective", "ThreadedDriver", "Timer", "Trouble",
+    "Promise", "RateLimitedLog", "Recent", "ThreadedDriver", "Timer", "Trouble",
     "Unpin", "Workers",
     "abridged", "completed", "digest", "finding_replicas", "is_directory", "logger",
-    "objection_to", "open_discovery", "pick", "printable", "sums_of", "table",
+    "open_discovery", "pick", "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -5,24 +5,36 @@ from contextlib import suppress
 from pathlib import Path
 
 from p2p.core.settings import Settings
+from p2p.discovery import is_directory
 from transports import ControlLink, DataTransport
-from transports.address import Address, resolve_with_system
+from transports.address import Address, find_ips, resolve_with_system
+from transports.admission import Admission
 from transports.interfaces import interface_of
 
 SECRET_VARIABLE = "KVPEER_SECRET"
+SECOND_SECRET_VARIABLE = "KVPEER_SECOND_SECRET"
 MAX_SECRET_BYTES = 4096
 
 
-def open_link(settings: Settings) -> ControlLink:
+def open_link(settings: Settings, is_command: bool = False) -> ControlLink:
     from transports.zmq import ZmqLink
 
     return ZmqLink(
         settings.listen,
         advertise=settings.advertise,
-        allow=settings.allow,
-        secret=_read_secret(settings),
+        admission=admission_for(settings, is_command),
         peer_timeout_s=settings.peer_timeout_s,
     )
+
+
+def admission_for(settings: Settings, is_command: bool = False) -> Admission:
+    """A command dials only the nodes that its user names, so it admits those."""
+    allow, secrets = settings.allow, _read_secrets(settings)
+    if is_command:
+        return Admission(allow, secrets, "dialled")
+    if is_directory(settings.peers):
+        return Admission(allow, secrets, "directory")
+    return Admission(allow, secrets, "named" if settings.peers else "none")
 
 
 def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> DataTransport:
@@ -43,8 +55,6 @@ def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> Da
 
 def data_interface(settings: Settings) -> str | None:
     """The interface of `listen`, or of `advertise` with a wildcard. None leaves it to UCX."""
-    from transports.zmq.names import find_ips
-
     listen = address = Address.parse(settings.listen)
     if listen.is_wildcard and settings.advertise:
         address = Address.parse(settings.advertise, default_port=0)
@@ -58,22 +68,23 @@ def data_interface(settings: Settings) -> str | None:
     return None if interface == "lo" else interface  # A routed IP on `lo` may come in by any.
 
 
-def has_secret(settings: Settings) -> bool:
-    return settings.secret_file is not None or SECRET_VARIABLE in os.environ
-
-
-def _read_secret(settings: Settings) -> bytes | None:
-    if settings.secret_file is not None:
-        source = f"secret_file {settings.secret_file!r}"
+def _read_secrets(settings: Settings) -> list[bytes]:
+    """The one to use, and then any others to accept. Files win over variables."""
+    if settings.secret_file is None:
+        names = [name for name in (SECRET_VARIABLE, SECOND_SECRET_VARIABLE) if name in os.environ]
+        return [_cleaned(name, os.fsencode(os.environ[name])) for name in names]
+    secrets, files = [], settings.secret_file
+    for path in [files] if isinstance(files, str) else files:
+        source = f"secret_file {path!r}"
         try:
-            with Path(settings.secret_file).open("rb") as file:
-                secret = file.read(MAX_SECRET_BYTES + 1)
+            with Path(path).open("rb") as file:
+                secrets.append(_cleaned(source, file.read(MAX_SECRET_BYTES + 1)))
         except OSError as error:
             raise ValueError(f"cannot read {source}: {error.strerror}") from None
-    elif SECRET_VARIABLE in os.environ:
-        source, secret = SECRET_VARIABLE, os.fsencode(os.environ[SECRET_VARIABLE])
-    else:
-        return None
+    return secrets
+
+
+def _cleaned(source: str, secret: bytes) -> bytes:
     if len(secret) > MAX_SECRET_BYTES:
         raise ValueError(f"{source} is longer than {MAX_SECRET_BYTES} bytes")
     # An editor's byte-order mark or final newline must not make two copies of a secret differ.

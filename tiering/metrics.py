@@ -142,6 +142,8 @@ METRICS = (
     Metric("kvpeer_fences_total", "counter", "Fences against late writes.", ("side",), _fences),
     _counter("kvpeer_checksum_failures_total", "Blocks that arrived damaged.", "checksum_failures"),
     _counter("kvpeer_rotten_blocks_total", "Blocks damaged in storage.", "rotten_blocks"),
+    _counter("kvpeer_connections_refused_total", "Callers not admitted.", "connections_refused"),
+    _counter("kvpeer_dials_refused_total", "Peers not admitted, nor dialled.", "dials_refused"),
     _counter("kvpeer_requests_refused_total", "Peers' requests refused.", "requests_refused"),
     _counter("kvpeer_pushes_refused_total", "Pushed hand-offs refused.", "pushes_refused"),
     _counter("kvpeer_offers_expired_total", "Offers that expired unreleased.", "offers_expired"),

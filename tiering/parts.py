@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 from p2p import Layout, Settings, open_link, open_transport
 from p2p.interface import Discovery, Driver, ThreadedDriver, open_discovery
@@ -37,16 +36,15 @@ def assemble(
     with ExitStack() as on_error:
         link = parts.link(settings)
         on_error.callback(link.close)
-        find_peers = parts.discovery
-        if find_peers is open_discovery:  # A replacement need not accept `fields`.
-            find_peers = partial(open_discovery, fields=lambda: layout().fields)
-        discovery = find_peers(
+        discovery = parts.discovery(
             settings.peers,
             address=link.address,
             namespace=lambda: layout().namespace,
             held_keys=held_keys,
+            fields=lambda: layout().fields,
         )
         on_error.callback(discovery.close)
+        link.admission.follow(discovery)
         transport = parts.transport(pool, block_bytes, settings)
         on_error.callback(transport.close)
         driver = parts.driver(link, transport, pool, layout, settings)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from p2p import Status
-from p2p.interface import Discovery, Driver, PeerStatus, PoolStatus, Promise, Selective, Trouble
+from p2p.interface import Discovery, Driver, PeerStatus, PoolStatus, Promise, Trouble
 from tiering.loading.loader import Loader
 from tiering.loading.sources import DISK, Sources
 
@@ -88,7 +88,7 @@ class Service:
             peers=self._peers(),
             tables=self.node.tables() | tables,
             queued_bytes=self.node.queued_bytes,
-            counts=dict(context.counts),
+            counts={**context.counts, **self.driver.link.admission.counts},
             loads=dict(loader.reasons),
             load_seconds_buckets=list(loader.buckets),
             load_seconds_total=loader.total_s,
@@ -105,9 +105,8 @@ class Service:
         rows = {p.address: PeerStatus(p.address, "closed") for p in health.all()}
         rows = {name: row for name, row in rows.items() if not self.node.is_self(name)}
         rows.pop(DISK, None)
-        if isinstance(self.discovery, Selective):
-            for name, detail in self.discovery.refusals().items():
-                rows[name] = PeerStatus(name, "refused", detail=detail)
+        for name, detail in self.discovery.refusals().items():
+            rows[name] = PeerStatus(name, "refused", detail=detail)
         for session in self.node.sessions.all():
             name, state = session.address, session.state.name.lower()
             detail = session.failure.detail if session.failure else ""

@@ -3,10 +3,12 @@
 import ipaddress
 import re
 import socket
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+Resolve = Callable[[str], Sequence[str]]
 
 # An address travels as a ZMQ identity, which holds 255 bytes. ":65535" takes six of them.
 _MAX_HOST_CHARS = 249
@@ -68,6 +70,19 @@ class Address:
     def is_wildcard(self) -> bool:
         ip = self.ip
         return ip is not None and ip.is_unspecified
+
+
+def find_ips(address: Address, resolve: Resolve) -> list[IP]:
+    """At least one IP. IPv4 comes first, so that listeners and diallers pick the same one."""
+    if address.ip is not None:
+        return [address.ip]
+    try:
+        ips = [ip for text in resolve(address.host) if (ip := parse_ip(text)) is not None]
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot resolve {address.host}: {error}") from None
+    if not ips:
+        raise OSError(f"cannot resolve {address.host}: it has no IP address")
+    return sorted(ips, key=lambda ip: ip.version)
 
 
 def _split(text: str, default_port: int | None) -> tuple[str, int]:

@@ -1,8 +1,8 @@
-"""Which IPs this node may dial. Peer addresses come from request bodies, so they are suspect."""
+"""The ranges in `allow`, and the addresses that no other setting can admit."""
 
 import ipaddress
 from collections.abc import Sequence
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from transports.address import IP
 
@@ -12,27 +12,30 @@ _IPV4_CARRIERS = (IPv6Network("::/96"), IPv6Network("64:ff9b::/96"))
 
 
 class AllowList:
-    """Addresses and CIDR ranges. An empty list allows everything but link-local addresses.
-
-    Clouds serve credentials on a link-local address, so only an entry that is itself link-local
-    allows one: `0.0.0.0/0` does not.
-    """
+    """Addresses and CIDR ranges."""
 
     def __init__(self, entries: Sequence[str] = ()) -> None:
         if isinstance(entries, str):
             raise ValueError(f"allow must be a list of addresses and ranges, not {entries!r}")
         self._ranges = [_parse_range(entry) for entry in entries]
 
-    def objection(self, ip: IP) -> str | None:
-        """Why `ip` must not be dialled, or None if it may be."""
-        if isinstance(ip, IPv6Address) and ip.ipv4_mapped is not None:
-            ip = ip.ipv4_mapped
-        listed = [allowed for allowed in self._ranges if ip in allowed]
-        if _is_link_local(ip) and not any(allowed.is_link_local for allowed in listed):
+    def __len__(self) -> int:
+        return len(self._ranges)
+
+    def __contains__(self, ip: IP) -> bool:
+        return any(ip in allowed for allowed in self._ranges)
+
+    def forbids(self, ip: IP) -> str:
+        """Why `ip` is out of bounds whoever is there, or nothing.
+
+        Clouds serve credentials on a link-local address, so only an entry that is itself link-local
+        allows one: `0.0.0.0/0` does not. Loopback is limited only by a list that names part of it.
+        """
+        if _is_link_local(ip) and not any(r.is_link_local and ip in r for r in self._ranges):
             return f"{ip} is link-local, and the allow-list does not name it"
-        if self._ranges and not listed:
+        if ip.is_loopback and ip not in self and any(r.is_loopback for r in self._ranges):
             return f"{ip} is not on the allow-list"
-        return None
+        return ""
 
 
 def _is_link_local(ip: IP) -> bool:

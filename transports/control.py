@@ -6,7 +6,10 @@ a peer under the name that the peer advertises, which need not be the name it wa
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from transports.admission import Admission
 
 MAX_FRAME_BYTES = 64 << 20
 OUT_OF_DESCRIPTORS = (
@@ -24,7 +27,7 @@ class Received:
 class Loss(Enum):
     REFUSED = auto()  # Never connected: nothing listens there, or the name does not resolve.
     DROPPED = auto()  # The connection broke, or the peer stopped reading it.
-    DENIED = auto()  # The allow-list forbids the address, or the two secrets differ.
+    DENIED = auto()  # One of the two nodes does not admit the other.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,10 @@ class ControlLink(Protocol):
     @property
     def address(self) -> str:
         """The name that this node advertises, and that peers dial back."""
+
+    @property
+    def admission(self) -> "Admission":
+        """Whom it hears and dials."""
 
     def send(self, peer: str, frame: bytes) -> None:
         """Queue a frame, dialling if need be. A failure comes back from `receive` as `Lost`."""

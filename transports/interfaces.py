@@ -3,8 +3,10 @@
 import ctypes
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -30,6 +32,16 @@ class _Entry(ctypes.Structure):
 def interface_of(ip: IP) -> str | None:
     """The interface that has this IP, if one here does."""
     return dict(_addresses()).get(ip)
+
+
+def is_here(ip: IP) -> bool:
+    """Whether it is one of this host's. Strangers can make a node ask, so it is cheap."""
+    return ip.is_loopback or ip.is_unspecified or ip in _own_ips(int(time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _own_ips(second: int) -> set[IP]:
+    return set(dict(_addresses()))
 
 
 def rdma_ports() -> list[str]:

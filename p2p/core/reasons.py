@@ -14,7 +14,7 @@ class Reason(StrEnum):
     PEER_DOWN = "peer_down"  # The peer failed a moment ago, so it was not waited for again.
     UNREACHABLE = "unreachable"  # The connection was refused or broke.
     INCOMPATIBLE = "incompatible"  # The two nodes' blocks are not interchangeable.
-    DENIED = "denied"  # The allow-list or the secret rules the peer out.
+    DENIED = "denied"  # One of the two nodes does not admit the other.
     OVERLOADED = "overloaded"  # A queue on one side is full.
     TRANSFER_FAILED = "transfer_failed"  # The data plane reported an error.
     CORRUPT = "corrupt"  # A block did not match its checksum.

@@ -18,7 +18,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     advertise: str | None = None
     peers: str | tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
-    secret_file: str | None = None
+    secret_file: str | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
 
     stall_timeout_s: Seconds = 0.75
     load_timeout_s: Seconds = 10.0
@@ -52,9 +52,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 known = [*cls.__struct_fields__, *also_known]
                 nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
                 raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
-        values = {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in values.items()}
+        values = {name: _paths_as_text(value) for name, value in values.items()}
         try:
             return msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:
             problem, _, name = str(error).partition(" - at `$.")
             raise ValueError(f"bad setting {name.rstrip('`')!r}: {problem}") from None
+
+
+def _paths_as_text(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_paths_as_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

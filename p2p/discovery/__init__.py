@@ -23,7 +23,7 @@ def open_discovery(
     address: str,
     namespace: Callable[[], str],
     held_keys: Callable[[], Sequence[bytes]] | None,
-    fields: GetFields = dict,
+    fields: GetFields,
 ) -> Discovery:
     """Start finding peers for the node that advertises `address`.
 

@@ -21,7 +21,7 @@ class Directory:
     """
 
     def __init__(
-        self, store: Store, address: str, held_keys: HeldKeys | None, fields: GetFields = dict
+        self, store: Store, address: str, held_keys: HeldKeys | None, fields: GetFields
     ) -> None:
         self.statement = Statement(fields)
         self._membership = Membership(store, address, self.statement)

@@ -36,7 +36,9 @@ class DnsDiscovery(StaticDiscovery):
         threading.Thread(target=self._follow, name="kvpeer-dns", daemon=True).start()
         self._tried.wait(STARTUP_WAIT_S)
 
-    def vouched_for(self, name: str) -> list[str]:
+    def roster(self) -> list[str]:
+        with suppress(OSError, ValueError):
+            return [*self._resolve_members(), *self._seen_at]
         return list(self._seen_at)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from p2p.discovery.directory import BATCH_EVERY_S, HEARTBEAT_S, Directory
 from p2p.discovery.publisher import HeldKeys
 from p2p.discovery.redis_store import SOCKET_TIMEOUT_S, RedisStore
 from p2p.discovery.statement import GetFields
-from p2p.discovery.store import StoreError
+from p2p.discovery.store import WHOLE_ROSTER, StoreError, is_address
 
 log = logging.getLogger("kvpeer")
 
@@ -51,7 +51,7 @@ class _Question:
 
 class RedisDiscovery:
     def __init__(
-        self, store: RedisStore, address: str, held_keys: HeldKeys | None, fields: GetFields = dict
+        self, store: RedisStore, address: str, held_keys: HeldKeys | None, fields: GetFields
     ) -> None:
         self._store = store
         self._directory = Directory(store, address, held_keys, fields)
@@ -62,6 +62,8 @@ class RedisDiscovery:
         self._patience_s = STARTUP_PATIENCE_S
         self._bypass_from = inf  # From this time on, callers get the known peers at once.
         self._closed = threading.Event()
+        self._has_ticked = threading.Event()
+        self._roster: list[str] = []  # As last read, for when the store is away.
         # An engine that owns the pool only settles the model's identity once it has started.
         self._in_use = threading.Event()
         if held_keys is not None:
@@ -91,10 +93,12 @@ class RedisDiscovery:
     def members(self) -> list[str]:
         return self._directory.known()
 
-    def vouched_for(self, name: str) -> list[str]:
+    def roster(self) -> list[str]:
+        self._join()
         with suppress(StoreError):
-            return list(self._store.leased([name]))
-        return []
+            names = list(filter(is_address, self._store.sample(WHOLE_ROSTER)))
+            self._roster = list(self._store.leased(names))
+        return self._roster
 
     def refusals(self) -> dict[str, str]:
         return self._directory.statement.refusals()
@@ -117,6 +121,11 @@ class RedisDiscovery:
             thread.join(max(0, give_up_at - time.monotonic()))
         self._store.close()
 
+    def _join(self) -> None:
+        """Peers admit only those that hold a lease, so this node takes its own before it dials."""
+        self._in_use.set()
+        self._has_ticked.wait(STARTUP_PATIENCE_S)
+
     def _keep(self) -> None:
         self._in_use.wait()
         due_at = -inf
@@ -128,6 +137,7 @@ class RedisDiscovery:
             if now >= due_at:
                 due_at, failing = self._tick(now, failing)
                 self._patience_s = PATIENCE_S
+                self._has_ticked.set()
             self._closed.wait(BATCH_EVERY_S)
         if not failing:
             with suppress(StoreError):
@@ -153,6 +163,7 @@ class RedisDiscovery:
 
     def _search(self) -> None:
         while question := self._to_search.get():
+            self._join()
             if question.answered.is_set():
                 continue
             self._bypass_from = time.monotonic() + question.patience_s

@@ -29,7 +29,7 @@ Command = tuple[str | int, ...]
 
 
 class RedisStore:
-    """Any thread may call it. It connects, and asks for the namespace, when it is first used."""
+    """Any thread may call it. It connects when it is first used."""
 
     def __init__(self, url: str, namespace: Callable[[], str]) -> None:
         self._url = re.sub(r"^[A-Za-z]+", lambda s: s[0].lower().replace("valkey", "redis"), url)
@@ -38,7 +38,8 @@ class RedisStore:
         self._client: Any = None
         self._connecting = threading.Lock()
 
-    def renew(self, member: str, statement: str = "") -> bool:
+    def renew(self, member: str, statement: str) -> bool:
+        vars(self).pop("_prefix", None)  # An engine may settle its namespace after it has joined.
         was_held, *_ = self._run(
             [
                 ("EXISTS", self._lease(member)),

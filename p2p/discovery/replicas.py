@@ -13,8 +13,9 @@ from p2p.core.settings import Settings
 from p2p.discovery import is_directory, open_discovery
 from p2p.discovery.contract import Discovery
 from p2p.discovery.static import StaticDiscovery
+from p2p.parts import admission_for
 from transports.address import Address
-from transports.allow import AllowList
+from transports.admission import Admission
 from transports.zmq.knock import Door, Forbidden, knock
 
 LOOK_EVERY_S = 2.0  # As often as DNS is read, and a refusal costs only two packets.
@@ -28,13 +29,12 @@ def finding_replicas(settings: Settings, index: int, count: int) -> Callable[...
         return open_discovery
 
     def open_with_replicas(peers: str | Sequence[str], *, address: str, **rest: Any) -> Discovery:
-        allowed = AllowList(settings.allow)
         named = open_discovery(peers, address=address, **rest)
         own = Address.parse(address)
         # If the system picked this replica's port, it says nothing of where the siblings are.
         is_picked = not Address.parse(settings.listen, default_port=0).port
         first_sibling = None if is_picked else Address(own.host, own.port - index)
-        return ReplicaDiscovery(named, own, first_sibling, count, allowed)
+        return ReplicaDiscovery(named, own, first_sibling, count, admission_for(settings))
 
     return open_with_replicas
 
@@ -46,14 +46,20 @@ class ReplicaDiscovery(StaticDiscovery):
         own: Address,
         first_sibling: Address | None,
         count: int,
-        allow: AllowList,
+        admission: Admission,
     ) -> None:
         super().__init__(named.members())
-        self._named, self._own, self._count, self._allow = named, own, count, allow
+        self._named, self._own, self._count = named, own, count
+        self._admission = admission
+        admission.follow(named)
         self._siblings = self._from(first_sibling) if first_sibling else [own]
         self._answered = {own}  # One that dies later stays a member, and is shown as down.
         self._closed = threading.Event()
         threading.Thread(target=self._follow, name="kvpeer-replicas", daemon=True).start()
+
+    def roster(self) -> list[str]:
+        groups = [self._siblings, *map(self._from, map(Address.parse, self._named.roster()))]
+        return [str(replica) for group in groups for replica in group]
 
     def close(self) -> None:
         self._closed.set()
@@ -90,7 +96,8 @@ class ReplicaDiscovery(StaticDiscovery):
             if address in self._answered or self._closed.is_set():
                 continue
             try:
-                if knock(str(address), self._allow, KNOCK_TIMEOUT_S) in (Door.OPEN, Door.LOCKED):
+                door = knock(str(address), self._admission, KNOCK_TIMEOUT_S)
+                if door in (Door.OPEN, Door.LOCKED):
                     self._answered.add(address)
             except ConnectionRefusedError:
                 continue

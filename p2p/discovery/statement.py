@@ -27,10 +27,10 @@ class Statement:
         self._refusals: dict[str, tuple[float, str]] = {}  # When last seen, and why.
 
     def text(self) -> str:
-        return msgspec.json.encode(brief).decode() if (brief := self._brief()) else ""
+        return msgspec.json.encode(self._brief()).decode()
 
     def conflicting(self, leases: Mapping[str, str], now: float) -> set[str]:
-        """Those whose statements contradict ours. An empty or unreadable one matches anything."""
+        """Those whose statements contradict ours, or cannot be read."""
         ours = self._brief()
         conflicts = {member: _conflict(ours, text) for member, text in leases.items()}
         with self._lock:
@@ -61,7 +61,7 @@ def _conflict(ours: Mapping[str, str], text: str) -> str:
     try:
         theirs = msgspec.json.decode(text, type=dict[str, str])
     except msgspec.DecodeError:
-        return ""
+        return "its lease cannot be read"
     return "; ".join(
         f"{name} is {value!r} here and {theirs[name]!r} there"
         for name, value in ours.items()

@@ -15,6 +15,12 @@ class StaticDiscovery:
     def members(self) -> list[str]:
         return list(self._members)
 
+    def roster(self) -> list[str]:
+        return self.members()
+
+    def refusals(self) -> dict[str, str]:
+        return {}
+
     def stored(self, keys: Sequence[bytes]) -> None:
         """Nobody needs to be told: the peers ask."""
 

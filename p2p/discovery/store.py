@@ -7,6 +7,7 @@ from transports.address import Address
 
 LEASE_S = 10  # Outlasts an engine's long step, and is how long a dead node is still named.
 ENTRY_TTL_S = 3600  # Long, since renewals cost as much as stores and a stale entry only a lookup.
+WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply.
 MAX_HOLDERS = 8  # For each key. The latest to store it are listed, so a hot key's load moves on.
 
 
@@ -20,7 +21,7 @@ class Store(Protocol):
     Anyone who can write to the store chooses the names that come back: see `is_address`.
     """
 
-    def renew(self, member: str, statement: str = "") -> bool:
+    def renew(self, member: str, statement: str) -> bool:
         """Join the roster and hold a lease for `LEASE_S`. True if the lease was held already."""
 
     def leased(self, members: Sequence[str]) -> dict[str, str]:

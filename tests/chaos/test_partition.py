@@ -9,7 +9,7 @@ from kvpeer.lab.chaos.blocks import LAYOUT
 from kvpeer.lab.chaos.peer import Peer
 from kvpeer.lab.chaos.process import wait_for
 from kvpeer.lab.chaos.trial import SLOTS, UNHURRIED, Trial
-from kvpeer.lab.namespaces import Wire
+from kvpeer.lab.namespaces import SUBNET, Wire
 from tiering import Reason
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("namespaces")]
@@ -34,7 +34,7 @@ def test_a_partition_mid_transfer_keeps_the_prefix_and_heals_without_a_wrong_byt
     server, client = hosts = trial.hosts(Wire(uplink_mbit=20), Wire())
     # The server never gives up on its writes, so they are all still to come when the wire heals.
     for host, settings in [(server, {"drain_timeout_s": 600}), (client, {"stall_timeout_s": 2})]:
-        where = {"listen": f"{host.ip}:0", "allow_cma": False}
+        where = {"listen": f"{host.ip}:0", "allow": [SUBNET], "allow_cma": False}
         host.start(LAYOUT, SLOTS, UNHURRIED | where | settings)
 
     load = client.load(trial.prompt(server, blocks=BLOCKS), [server.address])

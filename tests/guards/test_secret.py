@@ -95,3 +95,20 @@ def test_a_bad_secret_file_stops_the_node_rather_than_leaving_it_open(tmp_path, 
 
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "reason"),
+    [("ab", "ba", Reason.COMPLETE), ("a", "ab", Reason.COMPLETE), ("a", "ba", Reason.DENIED)],
+)
+def test_two_nodes_share_if_each_accepts_the_others_first(
+    tier, tmp_path, monkeypatch, ours, theirs, reason
+):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    for variable, secret in zip(("KVPEER_SECRET", "KVPEER_SECOND_SECRET"), theirs, strict=True):
+        monkeypatch.setenv(variable, secret)
+    nodes = tier(secret_file=[tmp_path / name for name in ours]), tier()
+
+    for asker, asked in (nodes, nodes[::-1]):
+        assert asker.lookup([b"key"], asked.address).result().reason is reason

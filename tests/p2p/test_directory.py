@@ -29,7 +29,7 @@ class Fleet:
         self.store = MemoryStore(lambda: self.now)
         self.pools = [set() for _ in range(size)]
         self.nodes = {
-            node: Directory(self.store, address(node), pool.copy if can_list_pools else None)
+            node: Directory(self.store, address(node), pool.copy if can_list_pools else None, dict)
             for node, pool in enumerate(self.pools)
         }
         self.run(2)
@@ -93,7 +93,7 @@ def test_a_large_fleet_asks_nobody_about_a_new_prompt_and_a_small_one_asks_every
 
 def test_a_small_fleet_meets_a_newcomer_without_waiting_for_a_heartbeat():
     fleet = Fleet(1)
-    Directory(fleet.store, address(1), list).tick(fleet.now)
+    Directory(fleet.store, address(1), list, dict).tick(fleet.now)
     assert fleet.ask(0, prompt("chat", 5)) == [address(1)]
 
 

@@ -12,7 +12,9 @@ from transports.address import Address
 
 
 def discover(peers, address="127.0.0.1:7000"):
-    return open_discovery(peers, address=address, namespace=lambda: "model", held_keys=None)
+    return open_discovery(
+        peers, address=address, namespace=lambda: "model", held_keys=None, fields=dict
+    )
 
 
 @pytest.mark.parametrize("peers", ["", (), [], " ", [""], ","])

@@ -32,7 +32,9 @@ def join(monkeypatch):
     monkeypatch.setattr(redis_discovery, "HEARTBEAT_S", 0.05)
 
     def join(url, address, held=()):
-        node = open_discovery(url, address=address, namespace=str, held_keys=lambda: held)
+        node = open_discovery(
+            url, address=address, namespace=str, held_keys=lambda: held, fields=dict
+        )
         return nodes.enter_context(closing(node))
 
     with ExitStack() as nodes:

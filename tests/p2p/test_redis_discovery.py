@@ -122,19 +122,24 @@ def test_members_that_conflict_are_skipped_until_their_leases_agree(server, join
 
 
 @pytest.mark.parametrize("statement", [b"\xff", b"[1]", b'{"weights": 1}', b"[" * 2000], ids=len)
-def test_an_unreadable_statement_matches_anything(server, join, statement):
+def test_a_member_whose_statement_is_unreadable_is_left_out(server, join, statement):
     a = join(A, fields={"weights": "v1"}.copy)
     [roster] = wait_until(lambda: server.client.keys("*:roster"))
     server.client.set(roster.replace(b"roster", f"lease:{B}".encode()), statement)
     server.client.sadd(roster, B)
 
-    wait_until(lambda: a.members() == [B])
+    assert wait_until(a.refusals) == {B: f"{B}: its lease cannot be read"}
+    assert a.members() == []
 
 
 def test_inside_an_engine_the_identity_is_not_read_before_first_use(server, join):
     asked = []
     node = open_discovery(
-        server.url, address=A, namespace=lambda: asked.append(1) or "model", held_keys=None
+        server.url,
+        address=A,
+        namespace=lambda: asked.append(1) or "model",
+        held_keys=None,
+        fields=dict,
     )
     with closing(node):
         b, _ = join(B), join(C)
@@ -150,7 +155,7 @@ def test_everything_expires_and_a_key_keeps_only_its_latest_holders(server):
     with closing(RedisStore(server.url, lambda: "model")) as store:
         holders = [f"node-{number}:1" for number in range(10, 30)]
         for holder in holders:
-            store.renew(holder)
+            store.renew(holder, "{}")
             store.publish(holder, KEYS[:1], [])
         assert sorted(*store.holders(KEYS[:1])) == holders[-MAX_HOLDERS:]
         (entry,) = server.entries()

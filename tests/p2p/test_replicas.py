@@ -10,6 +10,7 @@ from p2p import Settings
 from p2p.discovery import open_discovery, replicas
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
+from transports.admission import Admission
 from transports.zmq import ZmqLink
 
 HERE, THERE = 0, 10  # The first ports of two servers, each with four replicas.
@@ -40,7 +41,7 @@ class Fleet:
     def join(self, peers, index=0, **settings):
         [own] = self.at(HERE + index)
         find = replicas.finding_replicas(Settings(listen=own, peers=peers, **settings), index, 4)
-        node = find(peers, address=own, namespace=str, held_keys=None)
+        node = find(peers, address=own, namespace=str, held_keys=None, fields=dict)
         return self._stack.enter_context(closing(node))
 
     def knocks(self, offset):
@@ -77,7 +78,7 @@ def test_dns_finds_the_siblings(fleet, index):
 
 
 def test_indexes_that_run_on_other_hosts_are_no_members(fleet):
-    fleet.listen(THERE + 2, THERE + 3, secret=b"a secret that the fleet shares")
+    fleet.listen(THERE + 2, THERE + 3, admission=Admission(secrets=[b"the fleet's"]))
     fleet.expect(fleet.join(tuple(fleet.at(HERE, THERE)), index=1), THERE + 2, THERE + 3)
 
 

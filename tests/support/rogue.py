@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from p2p.core.messages import VERSION, Connect, ConnectAck, Hello, Working, decode, encode
 from tests.support.waiting import wait_until
 from transports import Lost
+from transports.admission import Admission
 from transports.zmq import ZmqLink
 
 
@@ -29,7 +30,8 @@ class Tripwire:
 class Rogue:
     """A kvpeer client driven by hand, so that it can ask for what a `Tier` never would."""
 
-    def __init__(self, server, block_bytes, **link_options):
+    def __init__(self, server, block_bytes, secret=None, **link_options):
+        link_options["admission"] = Admission(secrets=[secret] if secret else [])
         self.link = ZmqLink("127.0.0.1:0", peer_timeout_s=120, **link_options)
         self._server, self._block_bytes = server, block_bytes
         self._inbox = deque()

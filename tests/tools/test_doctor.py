@@ -130,9 +130,15 @@ def test_each_way_for_secrets_to_differ(tmp_path):
         assert [finding.verdict for finding in findings] == [OK] * 4
 
 
-def test_a_peer_that_does_not_dial_back():
+def test_a_peer_that_does_not_admit_us():
     with Tier(Layout(64), 64, allow=["127.0.0.2"]) as tier:
-        assert failure(tier.address, peer_timeout_s=2).startswith("dial-back: ")
+        assert failure(tier.address).startswith("admission: it does not admit user")
+
+
+def test_a_peer_that_cannot_dial_back():
+    with Tier(Layout(64), 64) as tier:
+        cause = failure(tier.address, advertise="127.0.0.1:1", peer_timeout_s=0.5)
+    assert cause.startswith("dial-back: ")
 
 
 def test_a_peer_that_gives_itself_an_address_that_nobody_can_dial():

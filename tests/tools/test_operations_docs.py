@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvpeer.exporter import MAX_CLIENTS
 from p2p import Reason, Status
 from p2p.core import admin, layout, messages
 from p2p.core.server import offers
@@ -11,6 +12,7 @@ from tiering.metrics import METRICS, PEER_STATES
 from tiering.store import owner
 from transports.control import MAX_FRAME_BYTES
 from transports.zmq.dealers import MAX_QUEUED_FRAMES
+from transports.zmq.gate import MAX_WAITING
 
 DOCS = Path(__file__).parents[2] / "docs"
 OPERATIONS = (DOCS / "operations.md").read_text()
@@ -52,6 +54,8 @@ def test_the_stated_limits_are_those_enforced():
     assert {name: int(value.replace(",", "")) for name, value in stated.items()} == {
         "Bytes in a message": MAX_FRAME_BYTES,
         "Keys in a request": messages.MAX_KEYS,
+        "Connections waiting to be admitted": MAX_WAITING,
+        "Clients of the metrics port": MAX_CLIENTS,
         "Bytes in a key": messages.MAX_KEY_BYTES,
         "Rounds of one peer": messages.MAX_ROUNDS_PER_PEER,
         "Keys, and so pins, in one peer's rounds": messages.MAX_KEYS_PER_PEER,

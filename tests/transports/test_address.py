@@ -1,8 +1,7 @@
-from ipaddress import ip_address
-
 import pytest
 
-from transports.address import Address
+from transports.address import Address, parse_ip
+from transports.admission import Admission, Party
 from transports.allow import AllowList
 
 
@@ -82,7 +81,8 @@ def test_a_bare_host_takes_the_default_port(text, full):
     ],
 )
 def test_the_allow_list_decides(entries, ip, allowed):
-    assert (AllowList(entries).objection(ip_address(ip)) is None) == allowed
+    admission = Admission(entries, secrets=[b"a secret"])  # So that only the list can object.
+    assert (admission.objection(Party(parse_ip(ip)), 0) == "") == allowed
 
 
 @pytest.mark.parametrize("entries", [["somehost"], ["10.0.0.1/8"], ["10.0.0.1:80"], "10.0.0.1"])

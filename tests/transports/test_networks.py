@@ -8,7 +8,7 @@ from kvpeer.child import Child
 from kvpeer.doctor.findings import Verdict
 from kvpeer.doctor.machine import check_interface
 from kvpeer.doctor.peer import PeerCheck
-from kvpeer.lab.namespaces import Host, Network
+from kvpeer.lab.namespaces import SUBNET, Host, Network
 from p2p import Settings
 from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import Node
@@ -76,11 +76,11 @@ def hosts(namespaces):
 
 
 def listening(n):
-    return {"listen": f"{IPS[n]}:0"}
+    return {"listen": f"{IPS[n]}:0", "allow": [SUBNET]}
 
 
 def advertising(n):
-    return {"listen": "0.0.0.0:0", "advertise": IPS[n]}
+    return {"listen": "0.0.0.0:0", "advertise": IPS[n], "allow": [SUBNET]}
 
 
 @pytest.mark.parametrize("settings", [listening, advertising])

@@ -16,6 +16,7 @@ from tiering import Layout, Reason, Tier
     ],
 )
 def test_a_tier_loads_from_one_node_under_all_its_names(settings, hosts):
+    settings = {**settings, "allow": ["127.0.0.0/8"]}
     with Tier(Layout(4096), "1MiB", **settings) as server, Tier(Layout(4096), "1MiB") as client:
         port = server.address.split(":")[1]
         for n, host in enumerate(hosts * 3):

@@ -14,6 +14,7 @@ import zmq
 
 from tests.support.waiting import wait_until
 from transports import Loss, Lost, Received
+from transports.admission import Admission
 from transports.control import MAX_FRAME_BYTES
 from transports.zmq import ZmqLink, frames, local_address_towards
 
@@ -22,8 +23,9 @@ from transports.zmq import ZmqLink, frames, local_address_towards
 def link():
     links = []
 
-    def make(listen="127.0.0.1:0", **options):
-        links.append(ZmqLink(listen, **options))
+    def make(listen="127.0.0.1:0", allow=(), secret=None, **options):
+        admission = Admission(allow, [secret] if secret else [])
+        links.append(ZmqLink(listen, admission=admission, **options))
         return links[-1]
 
     yield make
@@ -103,7 +105,7 @@ def test_advertise_takes_the_bound_port_unless_it_has_one(link):
         ("0.0.0.0:0", {}, "advertise"),
         ("[::]:0", {}, "advertise"),
         ("127.0.0.1:0", {"advertise": "0.0.0.0"}, "advertise"),
-        ("127.0.0.1:0", {"secret": b""}, "secret is empty"),
+        ("127.0.0.1:0", {"admission": Admission(secrets=[b""])}, "secret is empty"),
         ("127.0.0.1:0", {"peer_timeout_s": 0}, "peer_timeout_s"),
     ],
 )
@@ -256,7 +258,7 @@ def test_frames_of_the_wrong_shape_or_from_a_bad_identity_are_dropped(
     for identity in [None, b"no-port", b"host:0", b"\xff:1"]:
         stranger = dealer(identity, a.address)
         stranger.send(b"bad name")
-        wait_until(lambda: frames.has_message(a._inbox.socket))
+        wait_until(lambda: a._gate.advance() or frames.has_message(a._inbox.socket))
         assert a.receive() == []
     stock = dealer(b"stock:1", a.address)
     stock.send_multipart([b"two", b"parts"])
@@ -272,7 +274,10 @@ def test_a_new_connection_is_heard_beside_an_old_one_with_its_identity(link):
 
 
 def test_any_names_and_ips_of_one_listener_are_all_heard(link):
-    a, b = link(resolve=lambda _: ["127.0.0.1"]), link("0.0.0.0:0", advertise="127.0.0.1")
+    a, b = (
+        link(resolve=lambda _: ["127.0.0.1"]),
+        link("0.0.0.0:0", ["127.0.0.0/8"], advertise="127.0.0.1"),
+    )
     port = b.address.split(":")[1]
     names = [f"{host}:{port}" for host in ["127.0.0.1", "127.0.0.2", "localhost", "127.0.0.3"]]
     for name in names * 2:

@@ -17,9 +17,9 @@ from p2p.interface import (
     ListBlocks,
     Timer,
     Workers,
-    objection_to,
 )
 from tiering.service import Service
+from transports.address import Address, parse_ip
 
 THREADS = 4  # So that a long list or a slow source holds up no other request.
 MAX_LISTINGS = 8  # For nodes that warm at once. Each takes about 70 bytes a block.
@@ -69,7 +69,7 @@ class AdminServer:
 
     def _serve(self, request: AdminRequest, caller: Caller) -> AdminReply:
         service = self._service
-        if objection := objection_to(request, caller, service.context.settings, service.discovery):
+        if objection := self._objection(request, caller):
             return refusal(Reason.DENIED, objection)
         match request:
             case ListBlocks():
@@ -80,6 +80,12 @@ class AdminServer:
                 return self._holder.fill(request)
         assert isinstance(request, Evict)
         return self._holder.evict(request)
+
+    def _objection(self, request: AdminRequest, caller: Caller) -> str:
+        admission, origin = self._service.driver.link.admission, parse_ip(caller.origin)
+        if isinstance(request, Fill) and request.evacuation and request.source == caller.name:
+            return admission.objection_to_evacuating(origin, Address.parse(caller.name))
+        return admission.objection_to_administering(origin)
 
     def _list(self, request: ListBlocks) -> AdminReply:
         listed = self._listings.pop(request.listing, None)

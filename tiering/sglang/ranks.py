@@ -73,12 +73,19 @@ class Counterparts:
     def __init__(self, servers: Discovery, first: Address, own: Address, offsets: range) -> None:
         self._servers, self._first, self._own, self._offsets = servers, first, own, offsets
         self.stored, self.evicted, self.close = servers.stored, servers.evicted, servers.close
+        self.refusals = servers.refusals
 
     def candidates(self, keys: Sequence[bytes], reply: Callable[[list[str]], None]) -> None:
         reply(self.members())
 
     def members(self) -> list[str]:
-        firsts = [self._first, *map(Address.parse, self._servers.members())]
+        return self._ranks_of(self._servers.members())
+
+    def roster(self) -> list[str]:
+        return self._ranks_of(self._servers.roster())
+
+    def _ranks_of(self, servers: list[str]) -> list[str]:
+        firsts = [self._first, *map(Address.parse, servers)]
         ranks = (
             _after(first, offset)
             for first in firsts

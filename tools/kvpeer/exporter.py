@@ -1,11 +1,13 @@
 """The HTTP endpoint behind `kvpeer serve --metrics`: the metrics, `/livez` and `/readyz`."""
 
 import socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
 from threading import Thread
+from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
@@ -16,6 +18,7 @@ from transports.address import Address
 
 # The states in which each probe passes. A slow start is no reason for a restart.
 PROBES = {"/livez": ("starting", "serving", "evacuating"), "/readyz": ("serving",)}
+MAX_CLIENTS = 32  # Each has a thread. The oldest makes way, so idle ones cannot block a probe.
 
 
 class Exporter:
@@ -54,13 +57,23 @@ class Exporter:
 
 class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+    request_queue_size = 1024
 
     def __init__(
         self, host: str, port: int, registry: CollectorRegistry, state: Callable[[], str]
     ) -> None:
         self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         self.state = state
+        self._latest: deque[socket.socket] = deque()
         super().__init__((host, port), _Handler.factory(registry))
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        self._latest = deque(client for client in self._latest if client.fileno() >= 0)
+        self._latest.append(request)
+        if len(self._latest) > MAX_CLIENTS:
+            with suppress(OSError):
+                self._latest.popleft().shutdown(socket.SHUT_RDWR)
+        return True
 
 
 class _Handler(MetricsHandler):

@@ -64,8 +64,8 @@ _HELP = {
         "The fleet: HOST:PORT,... or dns://NAME:PORT or redis://... PORT may be a range, such as "
         "5710-5717 for eight data-parallel replicas.",
     ),
-    "allow": ("LIST", "The only IPs and ranges that may be dialled, separated by commas."),
-    "secret_file": ("FILE", "A file with the secret that peers must share."),
+    "allow": ("LIST", "IPs and ranges to admit beside --peers, separated by commas."),
+    "secret_file": ("FILE", "A file with the fleet's secret. Repeat it to accept others too."),
     "stall_timeout_s": ("SECONDS", "How long a peer may be silent during a load."),
     "load_timeout_s": ("SECONDS", "The limit on one load."),
     "handoff_timeout_s": ("SECONDS", "How long a hand-off waits for its other side."),
@@ -131,7 +131,7 @@ def _parameter(name: str) -> inspect.Parameter:
         kind, text = bool | None, f"{text}  [default: {'on' if default else 'off'}]"
     elif default and name != "listen":  # Subcommands differ in where they listen by default.
         text += f"  [default: {','.join(default) if isinstance(default, tuple) else default}]"
-    if isinstance(default, tuple):
+    if isinstance(default, tuple) or name == "secret_file":
         kind = list[str] | None  # A repeated flag adds to the list.
     option = typer.Option(metavar=metavar, help=text, show_default=False)
     return inspect.Parameter(
@@ -149,9 +149,9 @@ def _parse_settings(flags: dict[str, Any]) -> GivenSettings:
 
 
 def _value(name: str, flag: Any) -> object:
-    if isinstance(flag, list):
+    if isinstance(flag, list) and name != "secret_file":
         text = ",".join(flag)
-        if not split_commas(text):  # Most likely an unset variable, and an empty list allows all.
+        if not split_commas(text):  # Most likely an unset variable.
             raise BadInput(f"--{name} is empty")
         return text if "://" in text else split_commas(text)
     if name.endswith("_bytes"):

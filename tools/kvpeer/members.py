@@ -4,26 +4,26 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from importlib.util import find_spec
+from typing import Any
 
 from kvpeer.console import BadInput, how_to_install, starting_node
 from kvpeer.flags import split_commas
 from p2p import PeerError, Reason
 from p2p.discovery import is_directory, open_discovery
-from p2p.discovery.store import Store, StoreError, is_address
+from p2p.discovery.store import WHOLE_ROSTER, Store, StoreError, is_address
 
 _RANGE = re.compile(r":\d+-\d")
 _ROSTER_SAMPLE = 8  # Any one of them can state the layout, and the rest are spares.
-_WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply.
 
 
 class UnlistedDiscovery:
     """Discovery for a node that is about to exit, and must not be listed as holding anything."""
 
-    def __init__(
-        self, peers: str | Sequence[str], *, address: str, namespace: Callable[[], str], **_: object
-    ) -> None:
-        inner = open_discovery(peers, address=address, namespace=namespace, held_keys=list)
+    def __init__(self, peers: str | Sequence[str], **options: Any) -> None:
+        options["held_keys"] = list
+        inner = open_discovery(peers, **options)
         self.candidates, self.members, self.close = inner.candidates, inner.members, inner.close
+        self.roster, self.refusals = inner.roster, inner.refusals
 
     def stored(self, keys: Sequence[bytes]) -> None:
         pass
@@ -48,9 +48,11 @@ def list_members(fleet: str | Sequence[str], namespace: str | None = None) -> li
     A directory needs the model's `namespace`. Gives at least one address, or a `PeerError`.
     """
     if is_directory(fleet):
-        return _read_directory(fleet, namespace, lambda store: store.sample(_WHOLE_ROSTER))
+        return _read_directory(fleet, namespace, lambda store: store.sample(WHOLE_ROSTER))
     with starting_node():
-        discovery = open_discovery(fleet, address="127.0.0.1:0", namespace=str, held_keys=None)
+        discovery = open_discovery(
+            fleet, address="127.0.0.1:0", namespace=str, held_keys=None, fields=dict
+        )
     with closing(discovery):
         if members := discovery.members():
             return members

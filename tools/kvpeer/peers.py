@@ -15,9 +15,9 @@ from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings, split_commas
 from kvpeer.members import UnlistedDiscovery, find_members
 from p2p import PeerError, PeerInfo, Settings, inquire
+from p2p.parts import admission_for, open_link
 from tiering import Parts, Reason, Tier
 from transports.address import Address
-from transports.allow import AllowList
 from transports.zmq import local_address_towards
 from transports.zmq.knock import Door, Forbidden, knock
 
@@ -126,7 +126,7 @@ def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSetti
         return Tier(
             peer.layout,
             capacity,
-            parts=Parts(discovery=UnlistedDiscovery),
+            parts=Parts(link=partial(open_link, is_command=True), discovery=UnlistedDiscovery),
             **_facing(address, settings),
         )
 
@@ -153,7 +153,7 @@ def _inquire(peer: str, settings: GivenSettings, deadline: Deadline) -> PeerInfo
 def _refuse_other_services(peer: str, settings: Settings) -> None:
     """ZMQ would wait on one until its timeout. Any other trouble is the inquiry's to report."""
     with suppress(OSError, Forbidden):
-        if knock(peer, AllowList(settings.allow), _KNOCK_S) is Door.FOREIGN:
+        if knock(peer, admission_for(settings, is_command=True), _KNOCK_S) is Door.FOREIGN:
             raise PeerError(
                 Reason.UNREACHABLE, f"what listens at {peer} is not a KV peer; {GIVE_PORT}"
             )

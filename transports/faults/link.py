@@ -26,6 +26,7 @@ class FaultyLink:
     ) -> None:
         self.fired: Counter[Fault] = Counter()
         self._inner = inner
+        self.admission = inner.admission
         self._agenda = Agenda(clock, timer, inner.wake)
         self._lines: dict[str, _Line] = {}
         self._losses: dict[str, Lost] = {}

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from transports.admission import Admission
 from transports.control import MAX_FRAME_BYTES, Loss, Lost, Received
 from transports.memory.steps import Steps
 
@@ -29,6 +30,7 @@ class MemoryLink:
         self, steps: Steps, listeners: dict[str, "MemoryLink"], address: str, aliases: Sequence[str]
     ) -> None:
         self.on_wake: Callable[[], None] = lambda: None  # For a simulator, which cannot `wait`.
+        self.admission = Admission()  # Everyone in the process is heard.
         self._steps = steps
         self._listeners = listeners
         self._names = [address, *aliases]

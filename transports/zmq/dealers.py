@@ -14,6 +14,7 @@ from transports.zmq.frames import Socket, try_receive
 from transports.zmq.names import tcp_endpoint
 
 MAX_QUEUED_FRAMES = 16384
+REFUSED = "connection refused, or the host is unreachable"
 _HEARTBEATS_PER_TIMEOUT = 5
 _EVENT = struct.Struct("=HI")
 _HANDSHAKE_FAILED = (
@@ -35,6 +36,14 @@ class Report:
     detail: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One way to be admitted."""
+
+    source: IP | None  # The IP to call from. None leaves it to the kernel.
+    their_secret: int  # Which of this node's secrets the listener is taken to use.
+
+
 class Dealers:
     def __init__(
         self, context: "zmq.Context[Socket]", identity: str, curve: Curve | None, timeout_s: float
@@ -46,7 +55,7 @@ class Dealers:
         # A ROUTER labels each event with its dealer's ticket, and one descriptor serves them all.
         self.monitor = context.socket(zmq.ROUTER)
 
-    def open(self, ticket: bytes, ip: IP, port: int, connect_s: float = 0.0) -> Socket:
+    def open(self, ticket: bytes, ip: IP, port: int, attempt: Attempt, connect_s: float) -> Socket:
         """Start connecting. A ticket is never used twice: a monitor's address is freed late.
 
         With `connect_s`, a host that has not answered by then is reported as having refused.
@@ -54,12 +63,14 @@ class Dealers:
         dealer = self._context.socket(zmq.DEALER)
         try:
             self._configure(dealer, ip)
+            if self._curve is not None:
+                self._curve.protect_dialler(dealer, attempt.their_secret)
             dealer.set(zmq.CONNECT_TIMEOUT, round(1000 * connect_s))
             monitor_address = f"inproc://monitor-{ticket.decode()}"
             dealer.monitor(monitor_address, _WATCHED)
             self.monitor.set(zmq.CONNECT_ROUTING_ID, ticket)
             self.monitor.connect(monitor_address)
-            dealer.connect(tcp_endpoint(ip, port))
+            dealer.connect(tcp_endpoint(ip, port, attempt.source))
         except zmq.ZMQError:
             self.close(dealer)
             raise
@@ -86,21 +97,24 @@ class Dealers:
         # Nothing but the handshake and heartbeats should come this way.
         dealer.set(zmq.RCVHWM, 1)
         dealer.set(zmq.MAXMSGSIZE, 4096)
-        if self._curve is not None:
-            self._curve.protect_dialler(dealer)
 
     def _interpret(self, ticket: bytes, event: int, value: int) -> Report:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             return Report(ticket, None)
         if event == zmq.EVENT_CLOSED:
-            return Report(ticket, Loss.REFUSED, "connection refused, or the host is unreachable")
+            return Report(ticket, Loss.REFUSED, REFUSED)
         if event == zmq.EVENT_DISCONNECTED:
             return Report(ticket, Loss.DROPPED, "the connection closed, or its heartbeats stopped")
         if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and value == errno.ECONNRESET:
             return Report(ticket, Loss.DROPPED, "the connection was reset during the handshake")
-        # A listener that dislikes our keys just hangs up, so the cause has to be inferred.
-        if self._curve is None:
+        # A listener tells a stranger nothing, so the cause has to be inferred.
+        if self._curve is None and event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
             cause = "it requires a secret and this node has none, or it is not a kvpeer node"
+        elif self._curve is None:
+            cause = (
+                "it requires a secret and this node has none, or it does not admit this user, "
+                "or this host is not in its `peers` or `allow`"
+            )
         else:
-            cause = "its secret differs from this node's, or it has none"
+            cause = "its secret differs from this node's, or it has none, or its `allow` forbids us"
         return Report(ticket, Loss.DENIED, f"the peer rejected the handshake: {cause}")

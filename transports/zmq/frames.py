@@ -17,6 +17,7 @@ import zmq.backend
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
 _DONTWAIT = int(zmq.DONTWAIT)
+_SNDMORE = int(zmq.SNDMORE)
 _POLLIN = int(zmq.POLLIN)
 # libzmq sets the second before it reads what the peer says of itself, and never replaces it.
 _SENDER = (b"Identity", b"Peer-Address")
@@ -54,15 +55,16 @@ def has_message(socket: Socket) -> bool:
     return bool(events & _POLLIN)
 
 
-def try_send(socket: Socket, frame: bytes) -> bool:
+def try_send(socket: Socket, frame: bytes, more: bool = False) -> bool:
     """False if the socket's queue is full or its connection is gone."""
+    flags = _DONTWAIT | _SNDMORE if more else _DONTWAIT
     if _libzmq is None:
         try:
-            socket.send(frame, _DONTWAIT)
+            socket.send(frame, flags)
         except zmq.Again:
             return False
         return True
-    while _libzmq.zmq_send(socket.underlying, frame, len(frame), _DONTWAIT) < 0:
+    while _libzmq.zmq_send(socket.underlying, frame, len(frame), flags) < 0:
         if ctypes.get_errno() != errno.EINTR:
             return False
     return True

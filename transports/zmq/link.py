@@ -1,26 +1,27 @@
-"""`ZmqLink`: an inbox, an outbox, and one place to sleep on both."""
+"""`ZmqLink`: an inbox behind a gate, an outbox, and one place to sleep on them all."""
 
 import contextlib
 import math
 import select
 import time
 import weakref
-from collections.abc import Sequence
 
 import zmq
 
 from transports import forks
-from transports.address import Address, resolve_with_system
+from transports.address import IP, Address, Resolve, find_ips, resolve_with_system
+from transports.admission import WAYS_IN, Admission
 from transports.alarm import Alarm
-from transports.allow import AllowList
 from transports.control import Lost, Received
 from transports.descriptors import name_of, shortage
+from transports.interfaces import is_here
 from transports.zmq.bell import Bell
 from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
 from transports.zmq.frames import Socket, has_message
+from transports.zmq.gate import Gate
 from transports.zmq.inbox import Inbox, listening
-from transports.zmq.names import Resolve, Resolver, find_ips
+from transports.zmq.names import Resolver
 from transports.zmq.outbox import Outbox
 
 _MAX_SOCKETS = 16384  # A peer takes two: its DEALER, and the one inside that DEALER's monitor.
@@ -32,12 +33,11 @@ _MAX_PEER_TIMEOUT_S = 86400.0
 class ZmqLink:
     """A `ControlLink` that listens on `listen`, and calls itself `advertise` if that differs.
 
-    `allow` lists the addresses and ranges that it may dial. A `secret` encrypts the link, and shuts
-    out nodes without it. A peer is lost after `peer_timeout_s` of silence. `resolve` gives a host
-    name's IPs.
+    It hears and dials only those that `admission` admits, whose secrets also encrypt it. A peer is
+    lost after `peer_timeout_s` of silence. `resolve` gives a host name's IPs.
 
-    Dials and timeouts advance inside `wait` and `receive`. Call `receive` after every `wait`, which
-    also ends when a name has been resolved.
+    Handshakes, dials and timeouts advance inside `wait` and `receive`. Call `receive` after every
+    `wait`, which also ends when a name has been resolved.
     """
 
     def __init__(
@@ -45,8 +45,7 @@ class ZmqLink:
         listen: str,
         *,
         advertise: str | None = None,
-        allow: Sequence[str] = (),
-        secret: bytes | None = None,
+        admission: Admission | None = None,
         peer_timeout_s: float = 10.0,
         resolve: Resolve = resolve_with_system,
     ) -> None:
@@ -54,32 +53,39 @@ class ZmqLink:
             raise ValueError(f"peer_timeout_s must be above 0 and within a day: {peer_timeout_s}")
         local = Address.parse(listen)
         public = _public_address(local, advertise)
-        allow_list = AllowList(allow)
-        curve = None if secret is None else Curve(secret)
+        self._admission = admission = admission or Admission()
+        curve = Curve(admission.secrets) if admission.secrets else None
         ip = find_ips(local, resolve)[0]
+        if not admission.may_listen(ip):
+            raise ValueError(f"nothing says which other hosts to admit at {local}: {WAYS_IN}")
+        sources = _sources(ip, public, resolve)
 
         self._home = forks.Home()
         self._batches_before_losses = 0
         # Left to itself, the garbage collector would close the parts in an order that can hang.
         with forks.held_off(), contextlib.ExitStack() as parts:
             listener = parts.enter_context(listening(local, ip))
-            self._address = str(Address(public.host, public.port or listener.getsockname()[1]))
+            port = listener.getsockname()[1]
+            self._address = str(Address(public.host, public.port or port))
             context: zmq.Context[Socket] = zmq.Context()
             parts.callback(context.term)
             context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
             context.setsockopt(zmq.LINGER, 0)
-            self._inbox = Inbox(parts.enter_context(context.socket(zmq.DEALER)), listener, curve)
+            inbox = parts.enter_context(context.socket(zmq.DEALER))
+            self._gate = Gate(context, inbox, listener.fileno(), port, admission, curve)
+            parts.callback(self._gate.close)
+            self._inbox = Inbox(inbox, listener, curve)
             dealers = Dealers(context, self._address, curve, peer_timeout_s)
             self._monitor = parts.enter_context(dealers.monitor)
             self._bell = Bell()
             parts.callback(self._bell.close)
             resolver = Resolver(resolve, self._bell.ring)
-            self._outbox = Outbox(dealers, resolver, allow_list, peer_timeout_s)
+            self._outbox = Outbox(dealers, resolver, admission, sources, peer_timeout_s)
             parts.callback(self._outbox.close)
 
             self._epoll = parts.enter_context(select.epoll())
-            self._epoll.register(self._inbox.socket.fileno(), select.EPOLLIN)
-            self._epoll.register(self._monitor.fileno(), select.EPOLLIN)
+            for socket in (inbox, self._monitor, *self._gate.sockets):
+                self._epoll.register(socket.fileno(), select.EPOLLIN)
             # Each ring is a new edge, so the bell is never read, which would release the GIL.
             self._epoll.register(self._bell.fd, select.EPOLLIN | select.EPOLLET)
             # libzmq says nothing when it cannot accept, but then the listener stays readable.
@@ -96,6 +102,10 @@ class ZmqLink:
     def address(self) -> str:
         return self._address
 
+    @property
+    def admission(self) -> Admission:
+        return self._admission
+
     def send(self, peer: str, frame: bytes) -> None:
         self._home.require()
         if not self._epoll.closed:
@@ -109,15 +119,19 @@ class ZmqLink:
         self._home.require()
         if self._epoll.closed:
             return []
+        self._gate.advance()
         self._outbox.advance()
-        return [*self._inbox.take(), *self._take_losses()]
+        heard = self._inbox.take()
+        self._outbox.note_origins(heard)
+        return [*heard, *self._take_losses()]
 
     def wait(self, timeout_s: float | None) -> None:
         self._home.require()
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while not self._epoll.closed and not self._has_news():
-            sleep_s = min(until, self._outbox.next_deadline()) - time.monotonic()
-            ready = dict(self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 4))
+            wake_at = min(until, self._outbox.next_deadline(), self._gate.next_deadline())
+            sleep_s = 0.0 if self._gate.has_work() else wake_at - time.monotonic()
+            ready = dict(self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 8))
             if self._listener_fd in ready and (cause := shortage(1)):
                 self._alarm.sound("cannot accept a peer", cause)
             if self._bell.fd in ready or time.monotonic() >= until:
@@ -134,6 +148,7 @@ class ZmqLink:
                 forks.forget(self)
 
     def _has_news(self) -> bool:
+        self._gate.advance()
         while True:
             self._outbox.advance()
             if self._outbox.losses or has_message(self._inbox.socket):
@@ -151,6 +166,16 @@ class ZmqLink:
         losses = list(self._outbox.losses.values())
         self._outbox.losses.clear()
         return losses
+
+
+def _sources(listen: IP, public: Address, resolve: Resolve) -> list[IP | None]:
+    """The IPs to call from, in turn. Peers know a host with several by the one that they dial."""
+    if not listen.is_unspecified:
+        return [None if listen.is_loopback else listen]
+    with contextlib.suppress(OSError):  # An advertised name need only resolve elsewhere.
+        if is_here(ip := find_ips(public, resolve)[0]) and not ip.is_loopback:
+            return [ip, None]
+    return [None]
 
 
 def _public_address(local: Address, advertise: str | None) -> Address:

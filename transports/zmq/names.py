@@ -6,28 +6,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from transports.address import IP, Address, parse_ip, resolve_with_system
-
-Resolve = Callable[[str], Sequence[str]]
+from transports.address import IP, Address, Resolve, find_ips, resolve_with_system
 
 _MAX_LOOKUPS = 1024
 
 
-def find_ips(address: Address, resolve: Resolve) -> list[IP]:
-    """At least one IP. IPv4 comes first, so that listeners and diallers pick the same one."""
-    if address.ip is not None:
-        return [address.ip]
-    try:
-        ips = [ip for text in resolve(address.host) if (ip := parse_ip(text)) is not None]
-    except (OSError, ValueError) as error:
-        raise OSError(f"cannot resolve {address.host}: {error}") from None
-    if not ips:
-        raise OSError(f"cannot resolve {address.host}: it has no IP address")
-    return sorted(ips, key=lambda ip: ip.version)
-
-
-def tcp_endpoint(ip: IP, port: int) -> str:
-    return f"tcp://[{ip}]:{port}" if ip.version == 6 else f"tcp://{ip}:{port}"
+def tcp_endpoint(ip: IP, port: int, source: IP | None) -> str:
+    ends = [Address(str(source), 0)] if source else []
+    return "tcp://" + ";".join(map(str, [*ends, Address(str(ip), port)]))
 
 
 def local_address_towards(peer: str, *, resolve: Resolve = resolve_with_system) -> str:

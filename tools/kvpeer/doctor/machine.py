@@ -16,9 +16,11 @@ from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, failed, ok, warning
 from kvpeer.doctor.writer import BLOCK_BYTES, FILL, NUM_BLOCKS, Writer
 from p2p import Settings, open_link, open_transport
-from p2p.parts import data_interface
+from p2p.parts import admission_for, data_interface
 from tiering.sizes import format_size
 from transports import DataTransport, Endpoint
+from transports.address import Address, find_ips, resolve_with_system
+from transports.admission import WAYS_IN
 from transports.interfaces import RDMA_DEVICES
 
 INTERFACES = Path("/sys/class/net")
@@ -82,10 +84,15 @@ def check_locked_memory(limit: int, has_rdma: bool) -> Finding:
 
 def _check_listening(settings: Settings) -> Finding:
     try:
-        with closing(open_link(settings)) as link:
-            return ok("listen", f"a node can listen here, as {link.address}")
+        with closing(open_link(settings, is_command=True)) as link:
+            address, listen = link.address, Address.parse(settings.listen)
     except OSError as error:
         return failed("listen", cause(error), "give --listen a free port and an IP of this machine")
+    if not admission_for(settings).may_listen(find_ips(listen, resolve_with_system)[0]):
+        return warning(
+            "listen", f"a node would not start at {listen}: it has nobody to admit", WAYS_IN
+        )
+    return ok("listen", f"a node can listen here, as {address}")
 
 
 def _check_data_plane(settings: Settings) -> Iterator[Finding]:

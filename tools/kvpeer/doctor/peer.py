@@ -10,21 +10,24 @@ from kvpeer.flags import GivenSettings
 from kvpeer.peers import GIVE_PORT, Deadline, meet, open_tier
 from p2p import Layout, PeerError, PeerInfo, Reason, Settings
 from p2p.core.messages import PING_KEY
-from p2p.parts import SECRET_VARIABLE
+from p2p.parts import SECRET_VARIABLE, admission_for
 from tiering import Tier
 from tiering.sizes import format_size
-from transports.allow import AllowList
+from transports.address import Address, find_ips, parse_ip, resolve_with_system
+from transports.interfaces import is_here
+from transports.zmq import local_address_towards
 from transports.zmq.knock import Door, Forbidden, knock
 
 _GIVE_SECRET = f"give the peer's secret with --secret-file or {SECRET_VARIABLE}"
+_BE_ITS_USER = "run as the peer's user or as root, or give both a secret"
 
 
 class PeerCheck:
     def __init__(self, peer: str, given: GivenSettings) -> None:
         self._peer = peer
         self._settings = settings = Settings.parse(given)
-        self._allow = AllowList(settings.allow)
-        self._has_secret = settings.secret_file is not None or SECRET_VARIABLE in os.environ
+        self._admission = admission_for(settings, is_command=True)
+        self._has_secret = bool(self._admission.secrets)
         # This asks whether one peer works at all, however slowly. Its test block has no checksum.
         self._given = {"stall_timeout_s": settings.load_timeout_s / 2, **given}
         self._given |= {"peers": (), "prefill_tokens_per_s": None, "verify": False}
@@ -37,7 +40,8 @@ class PeerCheck:
         try:
             info, [address] = meet([self._peer], self._given, Deadline(None))
         except PeerError as error:
-            yield _explain_inquiry(error)
+            is_refused = error.reason is Reason.DENIED and not self._has_secret
+            yield self._not_admitted() if is_refused else _explain_inquiry(error)
             return
         self.layout = info.layout
         yield ok("dial-back", f"it dialled back, as {info.address}")
@@ -56,9 +60,11 @@ class PeerCheck:
 
     def _reach(self) -> Finding:
         try:
-            door = knock(self._peer, self._allow, self._settings.peer_timeout_s)
+            door = knock(self._peer, self._admission, self._settings.peer_timeout_s)
         except Forbidden as error:
-            return failed("reach", str(error), "add its address or its range to --allow")
+            is_listed = "allow-list" in str(error)
+            fix = "add its address or its range to --allow" if is_listed else _BE_ITS_USER
+            return failed("reach", str(error), fix)
         except ConnectionRefusedError:
             fix = "start it, and check its port and `listen`: the default is loopback only"
             return failed("reach", "the connection was refused", fix)
@@ -70,6 +76,8 @@ class PeerCheck:
             case Door.SILENT:
                 fix = f"resume or restart it if it is frozen; otherwise {GIVE_PORT}"
                 return failed("reach", "it takes connections, but says nothing", fix)
+            case Door.SHUT:
+                return self._not_admitted()
             case Door.FOREIGN:
                 return failed("reach", "what listens there is not a KV peer", GIVE_PORT)
             case Door.LOCKED if not self._has_secret:
@@ -79,10 +87,20 @@ class PeerCheck:
                 return failed("reach", "a secret is set here, and it has none", fix)
         return ok("reach", f"it listens, with {'a' if self._has_secret else 'no'} secret")
 
+    def _not_admitted(self) -> Finding:
+        """A node tells a stranger nothing, but only one thing can be wrong from where this is."""
+        ip = parse_ip(local_address_towards(self._peer))
+        if any(map(is_here, find_ips(Address.parse(self._peer), resolve_with_system))):
+            fix = f"{_BE_ITS_USER}; if its `allow` names part of loopback, add {ip}"
+            return failed("admission", f"it does not admit user {os.geteuid()} at {ip}", fix)
+        fix = f"add {ip} to its `peers` or `allow`"
+        fix += "" if self._has_secret else ", or give both a secret"
+        return failed("admission", f"it does not admit this host, {ip}", fix)
+
     def _check_own_name(self, name: str) -> Iterator[Finding]:
         """Its own loads, and those that a directory sends to it, go by the name that it gives."""
         try:
-            knock(name, self._allow, self._settings.peer_timeout_s)
+            knock(name, self._admission, self._settings.peer_timeout_s)
         except (Forbidden, OSError, ValueError) as error:
             yield warning(
                 "own address",
@@ -93,14 +111,14 @@ class PeerCheck:
 
 def _explain_inquiry(error: PeerError) -> Finding:
     if error.reason is Reason.DENIED:
-        return failed("dial-back", str(error), _GIVE_SECRET)
+        return failed("admission", str(error), f"{_GIVE_SECRET}, and be within its `allow`")
     if error.reason is Reason.INCOMPATIBLE:
         return failed("handshake", str(error), "run the same version of kvpeer on both")
     return failed(
         "dial-back",
         str(error),
-        "add this host to the peer's `allow`; behind a firewall or NAT, pass --listen with an "
-        "open port, and --advertise with the address that the peer can reach",
+        "behind a firewall or NAT, pass --listen with an open port, --advertise with the address "
+        "that the peer can reach, and --allow with the one that it calls from",
     )
 
 

@@ -6,7 +6,6 @@ Format 2 is a node's dump. It adds each block's parent, its last use and the len
 import json
 import os
 import secrets
-import shutil
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
@@ -28,6 +27,7 @@ from p2p.core.messages import MAX_KEY_BYTES, Entry
 FORMAT_VERSION, DUMP_VERSION = "1", "2"
 _ITEM_BYTES = {"U8": 1, "I64": 8}
 _NO_PARENT = -1
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Enough that a read costs little beside what is done with it, and little memory.
 _PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1 << 16
 
@@ -181,7 +181,7 @@ class SnapshotWriter:
         self._entries: list[Entry] = []
         self.num_blocks = 0
         self._temporary = path.with_name(f".kvpeer-{secrets.token_hex(8)}.tmp")
-        self._file = self._temporary.open("xb")
+        self._file = os.fdopen(os.open(self._temporary, _NEW_FILE, 0o600), "wb")
         # How many blocks will come is not known yet, so leave room for the longest header.
         # Padding the header with spaces is part of the format; this much aligns the blocks.
         longest = 8 + len(self._header(1 << 40, MAX_KEY_BYTES))
@@ -214,8 +214,6 @@ class SnapshotWriter:
         self._file.write(len(header).to_bytes(8, "little") + header)
         self._file.flush()
         os.fsync(self._file.fileno())
-        if path.exists():
-            shutil.copymode(path, self._temporary)
         self._temporary.replace(path)
 
     def _write_entries(self) -> int:

@@ -15,6 +15,7 @@ from kvpeer.child import Child
 from kvpeer.console import Failure
 from kvpeer.lab.relay import Relay
 
+SUBNET = "10.77.0.0/24"  # Of every host on a `Network`.
 _CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
 _CARRIER_S = 30.0  # The kernel takes up to a second to see that a link is up.
 

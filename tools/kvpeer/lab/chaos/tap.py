@@ -19,6 +19,7 @@ class Tap:
         self.withheld_types: set[str] = set()
         self.rounds_ended_twice = 0
         self._inner = inner
+        self.admission = inner.admission
         self._endings: deque[tuple[object, ...]] = deque(maxlen=FRAMES_KEPT)
         self._said: deque[tuple[str, bytes]] = deque(maxlen=FRAMES_KEPT)
         self._withheld: deque[tuple[str, bytes]] = deque()

@@ -31,7 +31,7 @@ from kvpeer.lab.chaos.peer import Peer
 from kvpeer.lab.chaos.process import require
 from kvpeer.lab.chaos.scenario import Table
 from kvpeer.lab.chaos.trial import Trial
-from kvpeer.lab.namespaces import Wire
+from kvpeer.lab.namespaces import SUBNET, Wire
 from tiering import Layout, LoadResult, Reason
 
 table = Table(needs_hosts=True)
@@ -146,7 +146,8 @@ def start_afresh(
             trial.findings.problems.extend(host.breaches())
             host.stop()
         # CMA would reach across namespaces, as it does not across hosts.
-        host.start(layout, slots, {"listen": f"{host.ip}:0", "allow_cma": False, **settings})
+        where = {"listen": f"{host.ip}:0", "allow": [SUBNET], "allow_cma": False}
+        host.start(layout, slots, {**where, **settings})
 
     with ThreadPoolExecutor(len(hosts)) as threads:
         list(threads.map(restart, hosts))
