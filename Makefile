@@ -26,11 +26,12 @@ test: install
 	$(BIN)/pytest $(NO_ENGINES) $(ON_TWO_CORES) -m "not slow and not long"
 
 test-slow: install
-	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos $(ON_TWO_CORES) -m "slow and not long"
+	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --numprocesses 2 --dist loadgroup -m "slow and not long"
 
 # The chaos scenarios over CMA and TCP, proof that they can fail, and a network partition (which needs root).
+# loadgroup deals the tests out one at a time, so that the two long ones run side by side.
 test-chaos: install
-	$(BIN)/pytest tests/chaos $(ON_TWO_CORES) -m "slow and not long"
+	$(BIN)/pytest tests/chaos --numprocesses 2 --dist loadgroup -m "slow and not long"
 
 # A wheel and a git URL, each installed into a clean environment.
 test-install:

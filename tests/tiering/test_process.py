@@ -76,8 +76,12 @@ def load(tier, server):
         loading.result()
 
 
+opened = []
+
+
 def offer(tier, server):
-    with tier.offer("h") as offering:
+    opened.append(tier.offer())
+    with opened[-1] as offering:
         offering.add(keys_of("new", 5), [BLOCK] * 5)
         raise KeyboardInterrupt
 
@@ -94,8 +98,8 @@ def test_ctrl_c_at_any_line_loses_no_slot_and_no_pin(tier, server, call):
     for line in range(1, 10_000):
         assert tier.put(keys_of("old", SLOTS), [BLOCK] * SLOTS) == SLOTS
         was_interrupted = interrupted_at(line, lambda: call(tier, server))
-        if call is offer:
-            tier.offer("h").abort()  # The interrupt may have hit the abort itself.
+        while opened:
+            opened.pop().abort()  # The interrupt may have hit the abort itself.
         wait_until(lambda: is_whole() or (gc.collect() and is_whole()))
         if not was_interrupted:
             break
