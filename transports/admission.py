@@ -77,6 +77,8 @@ class Admission:
         """Where its peers come from. Finding them needs the node's address, so this comes late."""
         if self._peers != "none":
             self._members = Members(fleet)
+            if self._peers == "named":  # So that a slow name has resolved by its first call.
+                self._members.read_soon()
 
     def may_listen(self, ip: IP) -> bool:
         """Beyond loopback, something must say whom to admit."""

@@ -46,9 +46,12 @@ class Members:
         was_one = is_in(self._ports)
         if read_at >= asked_at or (was_one and now < read_at + FRESH_S):
             return was_one
+        self.read_soon()
+        return None if now < asked_at + (RECHECK_PATIENCE_S if was_one else PATIENCE_S) else was_one
+
+    def read_soon(self) -> None:
         if self._reading.acquire(blocking=False):
             threading.Thread(target=self._read, name="kvpeer-members", daemon=True).start()
-        return None if now < asked_at + (RECHECK_PATIENCE_S if was_one else PATIENCE_S) else was_one
 
     def _read(self) -> None:
         began_at = time.monotonic()

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from p2p import Settings
-from p2p.parts import SECRET_VARIABLE
+from p2p.parts import SECOND_SECRET_VARIABLE, SECRET_VARIABLE
 from tests.deploy.files import DEPLOY, FLAGS, MANIFESTS, NODE, POD, ROOT, program
 from tiering import parse_params
 from tiering.sizes import parse_size
@@ -41,7 +41,11 @@ def test_the_manifests_agree_with_each_other_and_with_the_defaults():
     assert FLAGS["--peers"] == f"dns://{service['metadata']['name']}:{ports['control']}"
     assert FLAGS["--listen"] == f"$(POD_IP):{ports['control']}"
     assert FLAGS["--metrics"] == f"$(POD_IP):{ports['metrics']}"
-    assert {variable["name"] for variable in NODE["env"]} == {"POD_IP", SECRET_VARIABLE}
+    assert {variable["name"] for variable in NODE["env"]} == {
+        "POD_IP",
+        SECRET_VARIABLE,
+        SECOND_SECRET_VARIABLE,
+    }
     assert (
         json.loads(engine["args"][-1])["kv_connector_extra_config"]["attach"] == FLAGS["--socket"]
     )
