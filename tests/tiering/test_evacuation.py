@@ -163,6 +163,7 @@ def test_an_attached_engine_has_nothing_to_evacuate_and_a_lone_tier_nowhere(open
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # It runs three fleets in turn.
 def test_a_rolling_restart_under_traffic_keeps_the_hit_ratio_only_with_evacuation():
     undisturbed = rolling.hit_ratio(restarts=False)
     assert rolling.hit_ratio(restarts=True) >= 0.95 * undisturbed
