@@ -2,7 +2,6 @@
 
 import resource
 import socket
-import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,29 +14,25 @@ from tiering import Reason
 from transports.zmq.gate import MAX_WAITING
 
 STRANGERS, KEYS = 2000, prompt("shared")
+WAVE = 200  # A newcomer waits behind those that came just before it, at the machine's own speed.
 MIB = 1 << 20
 
 
 class Crowd(Neighbour):
-    def gather(self, ip, mechanism):
-        """Most say nothing. Some start a handshake, and then a command that never ends."""
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
-        greeting = (b"\xff" + bytes(8) + b"\x7f\3\1" + mechanism).ljust(64, b"\0")
-        endless = greeting + b"\6" + (60 * MIB).to_bytes(8) + bytes(8 * MIB)
         self._held = []
 
-        def connect():
-            for n in range(STRANGERS):
-                connection = socket.create_connection((ip, 5710), timeout=30)
-                connection.settimeout(0.1)  # A node that has hung up may leave a sender waiting.
-                with suppress(OSError):
-                    connection.sendall(endless if n % 50 == 49 else greeting if n % 2 else b"")
-                self._held.append(connection)
-
-        threading.Thread(target=connect, daemon=True).start()
-
-    def size(self):
-        return len(self._held)
+    def grow(self, ip, mechanism):
+        """Half say nothing. The rest greet, and some then start a command that never ends."""
+        greeting = (b"\xff" + bytes(8) + b"\x7f\3\1" + mechanism).ljust(64, b"\0")
+        endless = greeting + b"\6" + (60 * MIB).to_bytes(8) + bytes(8 * MIB)
+        for n in range(WAVE):
+            self._held.append(connection := socket.create_connection((ip, 5710), timeout=30))
+            connection.settimeout(0.1)  # A node that has hung up may leave a sender waiting.
+            with suppress(OSError):
+                connection.sendall(endless if n % 50 == 49 else greeting if n % 2 else b"")
 
 
 def descriptors(child):
@@ -70,10 +65,9 @@ def test_members_load_while_2000_strangers_are_connected(
 
         load_as_newcomers()
         before = descriptors(node), resident_bytes(node)
-        crowd.call("gather", node.ip, b"CURVE" if has_secret else b"NULL")
-        while crowd.call("size") < STRANGERS:
+        for _ in range(STRANGERS // WAVE):
+            crowd.call("grow", node.ip, b"CURVE" if has_secret else b"NULL")
             load_as_newcomers()
-        load_as_newcomers()
 
         held = MAX_WAITING if has_secret else 0
         wait_until(lambda: descriptors(node) <= before[0] + held + 16, timeout_s=10)

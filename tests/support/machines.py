@@ -25,7 +25,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def become(user):
     """It and its children can still read this checkout and its Python, wherever they are."""
     keep = 1 << _CAP_DAC_READ_SEARCH
-    assert not _libc.prctl(8, 1, 0, 0, 0)  # PR_SET_KEEPCAPS
+    assert not _libc.prctl(28, 4, 0, 0, 0)  # PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP
     os.setresgid(user, user, user)
     os.setresuid(user, user, user)
     header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(keep, keep, keep)
