@@ -1,6 +1,6 @@
 # One image for the node and its engines, since they must speak the same version over the socket.
 # Build it from the root of a clone: docker build --file deploy/Dockerfile --tag kvpeer .
-ARG BASE=vllm/vllm-openai:v0.35.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 
 COPY pyproject.toml README.md /src/

@@ -10,7 +10,17 @@ from p2p.core.admin import Caller
 from p2p.core.clock import UNSET, Timer
 from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 from p2p.core.health import Meter, Peer, Trouble
-from p2p.core.layout import NO_MODEL, abridged, digest, table
+from p2p.core.layout import (
+    LABEL_PREFIX,
+    MODEL_LABEL,
+    NO_MODEL,
+    STOCK_LABEL,
+    WEIGHTS_LABEL,
+    abridged,
+    digest,
+    masked,
+    table,
+)
 from p2p.core.log import RateLimitedLog, logger, printable
 from p2p.core.messages import (
     LONGEST_S,
@@ -39,14 +49,14 @@ from p2p.threaded import ThreadedDriver
 from p2p.workers import Workers
 
 __all__ = [
-    "CANCELLED", "COMPLETE", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ENTRIES", "MAX_ID_CHARS",
-    "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "NO_MODEL", "NO_ROOM", "TURN_KEYS",
-    "UNKNOWN", "UNSET",
+    "CANCELLED", "COMPLETE", "LABEL_PREFIX", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ENTRIES",
+    "MAX_ID_CHARS", "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "MODEL_LABEL", "NO_MODEL",
+    "NO_ROOM", "STOCK_LABEL", "TURN_KEYS", "UNKNOWN", "UNSET", "WEIGHTS_LABEL",
     "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
     "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
     "Promise", "RateLimitedLog", "Recent", "ThreadedDriver", "Timer", "Trouble",
     "Unpin", "Workers",
     "abridged", "completed", "digest", "finding_replicas", "is_directory", "logger",
-    "open_discovery", "pick", "printable", "sums_of", "table",
+    "masked", "open_discovery", "pick", "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from p2p import Layout
+from p2p.interface import LABEL_PREFIX, WEIGHTS_LABEL, masked
 
 KEY_BYTES = 32  # Of a model's keys, which are SHA-256 digests.
 
@@ -77,10 +78,11 @@ class Model:
             block = tokens[end - self.block_tokens : end].tobytes()
             key = hashlib.sha256(b"kvpeer block\0" + key + block).digest()
             keys.append(key)
-        return keys
+        return masked(keys, self.fields.get(WEIGHTS_LABEL, ""))
 
     def _digest(self) -> bytes:
-        identity = [self.name, self.block_bytes, self.block_tokens, sorted(self.fields.items())]
+        fields = sorted(f for f in self.fields.items() if not f[0].startswith(LABEL_PREFIX))
+        identity = [self.name, self.block_bytes, self.block_tokens, fields]
         text = json.dumps(identity, separators=(",", ":"))
         return hashlib.sha256(b"kvpeer model\0" + text.encode()).digest()
 

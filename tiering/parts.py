@@ -41,7 +41,7 @@ def assemble(
             address=link.address,
             namespace=lambda: layout().namespace,
             held_keys=held_keys,
-            fields=lambda: layout().fields,
+            fields=lambda: layout().compared_fields,
         )
         on_error.callback(discovery.close)
         link.admission.follow(discovery)

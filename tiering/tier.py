@@ -196,6 +196,10 @@ class Tier:
         self._pool.home.require()
         self._driver.call(partial(self._service.loader.tally.add, reuse))
 
+    def name_weights(self, weights: str) -> None:
+        """Say which weights the keys are now `masked` with, for commands and stock peers."""
+        self._blocks.admit(self.layout.with_weights(weights))
+
     # Hand-offs
 
     def offer(self, id: str | None = None, *, will_end: bool = False) -> Offer:

@@ -12,12 +12,14 @@ import torch
 from numpy.typing import NDArray
 from transformers import Cache, DynamicCache, PreTrainedModel
 
+from p2p.interface import MODEL_LABEL, WEIGHTS_LABEL, abridged
 from tiering import LoadResult, Model, Remote, Tier
-from tiering.hf import Refusal, checks, identity, inputs, states, waits
+from tiering.hf import Refusal, checks, inputs, origin, states, waits
 from tiering.hf.hooks import NOTE, CacheNote, ModelHooks
 from tiering.hf.inputs import Prompt
 from tiering.hf.layers import Shape
 from tiering.hf.media import Media
+from tiering.hf.weights import Weights, config_digest
 from tiering.host.attached import AttachedTier, refuse_node_settings
 from tiering.tier import DEFAULT_CAPACITY
 
@@ -52,7 +54,8 @@ class PromptCache:
 
     With `attach`, it uses the node at that socket in place of one of its own.
 
-    The model's identity includes a digest of all its weights, unless `revision` names them.
+    Its keys follow the model's weights and adapters as they change. `revision` stands in for any
+    weights that cannot be read, and `name` is only what `kvpeer status` calls the model.
     """
 
     def __init__(
@@ -77,23 +80,34 @@ class PromptCache:
             self._shape = shape = Shape(model, block_tokens, self._sample)
             if not shape.is_plain:
                 checks.check_continues(model, shape, self._forward)
+        self._weights = Weights(model, revision)
         fields = {
             "engine": "transformers",
             "dtype": str(shape.dtype).removeprefix("torch."),
             "layers": str(shape.attention_layers),
-            "config": identity.config_digest(model),
-            "weights": revision or identity.weights_digest(model),
+            "config": config_digest(model),
+            MODEL_LABEL: abridged(name or model.name_or_path or model.config.model_type),
+            WEIGHTS_LABEL: self._weights.name(),
         }
         if shape.state_blocks:
             fields |= {"state_format": states.FORMAT, "state": shape.description}
-        name = name or identity.name_of(model)
-        self.identity = Model(name, shape.block_bytes, block_tokens, fields)
+        self._identity = Model(model.config.model_type, shape.block_bytes, block_tokens, fields)
         if attach is None:
-            self.tier = Tier(self.identity, capacity, **settings)
+            self.tier = Tier(self._identity, capacity, **settings)
         else:
-            self.tier = AttachedTier(self.identity.layout, attach)
+            self.tier = AttachedTier(self._identity.layout, attach)
         self._states = states.States(self.tier, shape.state_blocks)
         self._hooks = ModelHooks(model, self.tier, shape, self._media, self._extend, _refusing)
+        self._origins = origin.OriginHooks(model, self._weights, self._media)
+
+    @property
+    def identity(self) -> Model:
+        """With the weights that the model has now."""
+        known, weights = self._identity, self._weights.name()
+        if weights != known.fields[WEIGHTS_LABEL]:
+            self._identity = known = replace(known, fields={**known.fields, WEIGHTS_LABEL: weights})
+            self.tier.name_weights(weights)
+        return known
 
     def __enter__(self) -> Self:
         return self
@@ -103,6 +117,7 @@ class PromptCache:
 
     def close(self) -> None:
         self._hooks.close()
+        self._origins.close()
         self.tier.close()
 
     def generate(
@@ -183,19 +198,24 @@ class PromptCache:
     ) -> Remote:
         """Save a prompt's KV, and hold it for the consumer that is given the result."""
         prompt = self._tokens(token_ids)
-        chain = self.identity.keys(prompt[: self._save(prompt, past_key_values, salt)], salt)
+        stored, identity = self._save(prompt, past_key_values, salt), self._identity
+        chain = identity.keys(prompt[:stored], salt)
         with self.tier.offer() as offer:
             offer.add(self._states.keys(chain, len(chain)))
             # A consumer must compute the last token, so it may need the state before that block.
-            offer.add(self._states.keys(chain, len(self._wanted(prompt, salt)[: len(chain)])))
+            offer.add(
+                self._states.keys(chain, len(self._wanted(identity, prompt, salt)[: len(chain)]))
+            )
         return offer.remote
 
     def claim(self, token_ids: Prompt, remote: Remote, *, salt: str | bytes = "") -> Restored:
         """Like `restore`, from a producer's offer."""
-        prompt = self._tokens(token_ids)
-        chain = self._wanted(prompt, salt)
+        prompt, identity = self._tokens(token_ids), self.identity
+        chain = self._wanted(identity, prompt, salt)
         with self.tier.claim(remote, self._states.keys(chain, len(chain))) as load:
-            return self._receive(prompt, chain, replace(load.result(), requested=len(chain)))
+            return self._receive(
+                identity, prompt, chain, replace(load.result(), requested=len(chain))
+            )
 
     def _require_own_process(self) -> None:
         _ = self.tier.address  # Raises in a forked child, before any slow work.
@@ -205,12 +225,12 @@ class PromptCache:
         with _refusing():
             return inputs.tokens_of(token_ids)
 
-    def _keys(self, tokens: NDArray[np.int64], salt: str | bytes) -> list[bytes]:
-        return self.identity.keys(self._media.named_by_keys(tokens, salt), salt)
+    def _keys(self, identity: Model, tokens: NDArray[np.int64], salt: str | bytes) -> list[bytes]:
+        return identity.keys(self._media.named_by_keys(tokens, salt), salt)
 
-    def _wanted(self, prompt: NDArray[np.int64], salt: str | bytes) -> list[bytes]:
+    def _wanted(self, identity: Model, prompt: NDArray[np.int64], salt: str | bytes) -> list[bytes]:
         """The model needs a token to compute, and a state cannot give its last one back."""
-        return self._keys(prompt[:-1] if self._shape.state_blocks else prompt, salt)
+        return self._keys(identity, prompt[:-1] if self._shape.state_blocks else prompt, salt)
 
     def _forward(self, tokens: NDArray[np.int64], cache: DynamicCache | None) -> Any:
         input_ids = torch.tensor(tokens, device=self._model.device)[None]
@@ -224,7 +244,7 @@ class PromptCache:
 
     def _extend(self, cache: DynamicCache, note: CacheNote, tokens: NDArray[np.int64]) -> None:
         """Compute up to the end of `tokens`, stopping to copy each state that is worth saving."""
-        size, end = self.identity.block_tokens, len(tokens)
+        size, end = self._shape.block_tokens, len(tokens)
         copies = {n // size * size for n in (end - 1, end)} if self._shape.state_blocks else set()
         vars(cache).pop(NOTE, None)  # The hooks are for the user's calls.
         try:
@@ -245,10 +265,16 @@ class PromptCache:
         salt: str | bytes,
         is_batch_allowed: bool = False,
     ) -> int:
-        size = self.identity.block_tokens
+        size, identity = self._shape.block_tokens, self.identity
         with _refusing():
             held = self._shape.check(cache, is_batch_allowed)
-        chain = self._keys(tokens[:held], salt)
+            chain = self._keys(identity, tokens[:held], salt)
+            stored_tokens = tokens[: len(chain) * size]
+            is_known = origin.is_known(cache, identity.fields[WEIGHTS_LABEL], stored_tokens)
+        if not is_known:  # Only computing it again shows which KV these tokens have.
+            if self._model.training:
+                raise UnsupportedCache("dropout makes the KV random in training mode")
+            cache, held = self.prefill(stored_tokens), len(stored_tokens)
         copies: dict[int, NDArray[np.uint8]] = {}
         stop = len(chain)
         if self._shape.state_blocks:
@@ -276,14 +302,14 @@ class PromptCache:
         salt: str | bytes,
         timeout_s: float | None,
     ) -> waits.Steps[Restored]:
-        prompt = self._tokens(token_ids)
-        chain = self._wanted(prompt, salt)
+        prompt, identity = self._tokens(token_ids), self.identity
+        chain = self._wanted(identity, prompt, salt)
         with ExitStack() as pins:
             result = yield from self._states.load(chain, peer, timeout_s, pins)
-            return self._receive(prompt, chain, result)
+            return self._receive(identity, prompt, chain, result)
 
     def _receive(
-        self, prompt: NDArray[np.int64], chain: list[bytes], result: LoadResult
+        self, identity: Model, prompt: NDArray[np.int64], chain: list[bytes], result: LoadResult
     ) -> Restored:
         usable = self._states.latest_here(chain[: result.usable])
         keys = self._states.keys(chain, usable)
@@ -291,7 +317,7 @@ class PromptCache:
             usable = usable if len(blocks) == len(keys) else 0  # The tier was cleared meanwhile.
             result = replace(result, usable=usable)
             # The model needs at least one token to compute, for the next token's logits.
-            tokens = min(usable * self.identity.block_tokens, max(len(prompt) - 1, 0))
+            tokens = min(usable * self._shape.block_tokens, max(len(prompt) - 1, 0))
             if 0 < tokens < self._media.span(prompt).stop:
                 tokens, result = 0, replace(result, detail=_PART_OF_MEDIA)
             if tokens:
@@ -300,6 +326,7 @@ class PromptCache:
             else:
                 cache = self._shape.empty()
         setattr(cache, NOTE, CacheNote(prompt))
+        origin.note_origin(cache, identity.fields[WEIGHTS_LABEL], prompt[:tokens])
         return Restored(cache, tokens, result)
 
 

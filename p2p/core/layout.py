@@ -2,14 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 # A field with a name like "config.*" is a `table`, and a mismatch names the entry that differs.
 TABLE_SUFFIX = ".*"
+# A field with such a name only describes, and is never compared.
+LABEL_PREFIX = "label."
+MODEL_LABEL = "label.model"  # The name that its engine was given.
+WEIGHTS_LABEL = "label.weights"  # The digest that its latest engine's keys are `masked` with.
+STOCK_LABEL = "label.stock_fingerprint"  # It holds that name, so it is for stock peers alone.
 MAX_FIELDS, MAX_FIELD_CHARS = 64, 4096  # What a hello can carry.
 MAX_READABLE_CHARS = 160  # Two such values fit one line of the log.
 
@@ -41,10 +47,33 @@ class Layout:
         """The name under which nodes with this layout appear in a directory."""
         return f"{self.fingerprint}-{self.block_bytes}"
 
+    @property
+    def compared_fields(self) -> dict[str, str]:
+        return {n: value for n, value in self.fields.items() if not n.startswith(LABEL_PREFIX)}
+
+    @property
+    def model_name(self) -> str:
+        return self.fields.get(MODEL_LABEL) or self.fields.get("model", "")
+
+    @property
+    def weights(self) -> str:
+        return self.fields.get(WEIGHTS_LABEL, "")
+
+    def with_weights(self, weights: str) -> "Layout":
+        return replace(self, fields={**self.fields, WEIGHTS_LABEL: weights})
+
+    def unlabelled(self) -> "Layout":
+        return replace(self, fields=self.compared_fields)
+
+    def for_stock(self) -> "Layout":
+        """All that a stock peer can be told, or compared with."""
+        fingerprint = self.fields.get(STOCK_LABEL, self.fingerprint)
+        return Layout(self.block_bytes, fingerprint, self.hash_seed)
+
     def differences(self, other: "Layout") -> dict[str, tuple[object, object]]:
         """Our value and theirs for each thing that differs, the most telling first."""
         pairs: dict[str, tuple[object, object]] = {}
-        for name, value in self.fields.items():
+        for name, value in self.compared_fields.items():
             if (theirs := other.fields.get(name, value)) != value:
                 pairs |= _differing_entries(name, value, theirs) or {name: (value, theirs)}
         pairs["block_bytes"] = (self.block_bytes, other.block_bytes)
@@ -65,6 +94,18 @@ class Layout:
         if differences:
             raise ValueError(in_words(differences))
         return replace(other, fields={**other.fields, **self.fields})
+
+
+def masked(keys: Sequence[bytes], weights: str) -> list[bytes]:
+    """Keys that only these weights have, from keys of tokens alone. Doing it again undoes it.
+
+    That lets a stock peer, which knows only tokens, be served. Only the first 8 bytes change, since
+    vLLM's KV events name a block by its last 8, which a router may compute for itself.
+    """
+    if not weights:
+        return list(keys)
+    mask = xxh3_64_intdigest(weights.encode())
+    return [(int.from_bytes(key[:8]) ^ mask).to_bytes(8) + key[8:] for key in keys]
 
 
 def in_words(differences: Mapping[str, tuple[object, object]]) -> str:

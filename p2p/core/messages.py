@@ -58,6 +58,7 @@ class Hello(Struct, omit_defaults=True):
     token: Number  # Names one session, and grows within an incarnation.
     stall_timeout_s: Seconds
     fields: Annotated[dict[Text, Text], Meta(max_length=MAX_FIELDS)] = {}
+    fingerprint: Text = ""  # If it is not the one for stock peers, which `connect` has.
     answers: Number = 0  # The token of the `connect` that this one replies to.
     doubts: bool = False  # The sender has another session with us, and wants an answer first.
     inquiry: bool = False  # The sender wants a description, not a session.
@@ -79,8 +80,8 @@ class Connect(Message, tag="connect"):
 
     @property
     def layout(self) -> Layout:
-        fields = self.kvpeer.fields if self.kvpeer else {}
-        return Layout(self.block_len, self.config_fingerprint, self.hash_seed, fields)
+        fields, own = (self.kvpeer.fields, self.kvpeer.fingerprint) if self.kvpeer else ({}, "")
+        return Layout(self.block_len, own or self.config_fingerprint, self.hash_seed, fields)
 
 
 class ConnectAck(Message, tag="connect_ack"):

@@ -73,7 +73,7 @@ class Node:
     owner: PoolOwner  # Set by the driver when it starts.
 
     def __init__(self, context: Context, layout: Callable[[], Layout]) -> None:
-        self.context = context
+        self.context, self._layout = context, layout
         self.sessions = Sessions(context, layout, self._session_changed)
         self._liveness = Liveness(context, lambda session: waitlist.session_changed(session))
         self._waitlist = waitlist = Waitlist(context, self.sessions, self._liveness.has_room)
@@ -171,6 +171,14 @@ class Node:
         """The layout has changed, so every verdict on a peer is void, on both sides."""
         for session in self.sessions.all():
             if not session.is_stock and session.state is not State.RESTING:
+                self.sessions.close(session)
+        self.restate_weights()
+
+    def restate_weights(self) -> None:
+        """Only a stock peer's session depends on them, since its keys are translated."""
+        for session in self.sessions.all():
+            is_open = session.state is not State.RESTING
+            if is_open and session.is_stock and session.weights != self._layout().weights:
                 self.sessions.close(session)
 
     def _finish_resets(self) -> None:

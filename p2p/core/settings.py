@@ -19,6 +19,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     peers: str | tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     secret_file: str | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
+    stock_peers: bool = False
 
     stall_timeout_s: Seconds = 0.75
     load_timeout_s: Seconds = 10.0

@@ -1,7 +1,9 @@
-"""What is peculiar to a stock peer: vLLM's built-in `p2p` tier, as of 0.35.0.
+"""What is peculiar to a stock peer: vLLM's built-in `p2p` tier, as of 0.36.0.
 
 It offers no extensions, and the roles make up for that with the rules here.
 
+- It cannot state its weights, so it is loaded from only with `stock_peers`. Its keys say nothing
+  of them either, so its session translates ours.
 - It confirms nothing before a round's end, so a pull is cut into rounds, each with a fresh id.
   It serves a pull only from blocks that a lookup has pinned.
 - A hand-off is a fetch with no lookup, under the offer's id, and each id is good for one fetch.
@@ -30,6 +32,14 @@ PATIENCE_S = 6.0
 REST_S = 0.2
 
 SERVED_ONCE = Cause(Reason.MISS, "a stock producer serves each hand-off only once")
+
+
+def distrust(session: Session) -> Cause | None:
+    """Why nothing may be loaded from this peer, if that is so."""
+    if not session.is_stock or session.context.settings.stock_peers:
+        return None
+    why = "is a stock peer, which cannot state its weights: set stock_peers=true to trust it"
+    return Cause(Reason.INCOMPATIBLE, f"{session.address} {why}")
 
 
 def blocks_per_round(block_bytes: int) -> int:

@@ -81,11 +81,11 @@ def _serve(flags, folder):
 
 
 class Server:
-    def __init__(self, launcher, model, folder, entry):
+    def __init__(self, launcher, model, folder, entry, more_flags=()):
         self.address, self._log = entry.get("listen"), folder / "log"
         self._url = f"http://127.0.0.1:{(port := free_port())}"
         config = json.dumps({**PEER_STORAGE, "kvpeer": entry})
-        flags = [*_FLAGS.split(), "--model-path", str(model), "--port", str(port)]
+        flags = [*_FLAGS.split(), "--model-path", str(model), "--port", str(port), *more_flags]
         flags += ["--hicache-storage-backend-extra-config", config]
         for name, value in CPU_FLAGS.items():
             flags += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from p2p import inquire
 from tests.sglang.ranks import hints
 from tests.sglang.servers import MODEL, START_LIMIT_S, Server
+from tests.support.adapters import write_adapter
 from tests.support.command import serving
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
@@ -32,9 +33,9 @@ def story():
     return " ".join(random.Random(next(_seeds)).choices(WORDS.split(), k=LEAST_TOKENS + 20))
 
 
-def stored_by(server):
+def stored_by(server, **fields):
     """A new prompt and its text. It is then in storage, and in none of SGLang's own caches."""
-    text, loaded = server.complete(prompt := story())
+    text, loaded = server.complete(prompt := story(), **fields)
     assert loaded == 0
     server.flush()
     return prompt, text
@@ -59,9 +60,9 @@ def checkpoint():
 def start(launcher, checkpoint, tmp_path_factory):
     with ExitStack() as stack:
 
-        def start(*entries):
+        def start(*entries, flags=()):
             new = partial(Server, launcher, checkpoint)
-            servers = [new(tmp_path_factory.mktemp("log"), entry) for entry in entries]
+            servers = [new(tmp_path_factory.mktemp("log"), entry, flags) for entry in entries]
             for server in servers:
                 stack.callback(server.kill)
             for server in servers:
@@ -113,14 +114,23 @@ class TestEmbedded:
         text, loaded = first.complete(prompt)
         assert (loaded, text == old_text) == (0, False)
 
-        first.post("/update_weight_version", new_version="v2")
-        first.flush()
-        assert first.complete(prompt) == (text, 0)
         first.flush()
         assert second.complete(prompt)[0] == old_text
         second.flush()
-        second.post("/update_weights_from_disk", model_path=str(tmp_path), weight_version="v2")
+        second.post("/update_weights_from_disk", model_path=str(tmp_path), weight_version="other")
         assert comes_from_storage(second, prompt, text) or shares(first, second)
+
+        # Without a flush SGLang keeps KV of the last weights, which must go nowhere.
+        head = story()
+        first.complete(head)
+        first.post("/update_weights_from_disk", model_path=str(checkpoint), flush_cache=False)
+        first.complete(longer := f"{head} {story()}")
+        first.flush()
+        second.flush()
+        second.post("/update_weights_from_disk", model_path=str(checkpoint))
+        assert second.complete(longer)[1] == 0
+        second.flush()
+        assert comes_from_storage(first, prompt, old_text) or shares(second, first)
         (tmp_path / "model.safetensors").unlink()
 
     def test_a_server_that_is_stopped_leaves_its_blocks_to_its_peer(self, servers):
@@ -139,3 +149,20 @@ def test_an_attached_server_keeps_its_cache_through_a_kill(start, tmp_path_facto
         wait_until(lambda: inquire(node.address).status.engines == 0)
         [second] = start({"attach": str(path)})
         assert comes_from_storage(second, prompt, text)
+
+
+def test_an_adapter_is_known_by_its_contents(start, checkpoint, tmp_path, tmp_path_factory):
+    kept, retrained = (write_adapter(tmp_path / name, checkpoint, 1) for name in ("kept", "a"))
+    flags = ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"a={retrained}"]
+    with serving("--socket", path := tmp_path_factory.mktemp("s") / "node"):
+        [first] = start({"attach": str(path)}, flags=flags)
+        prompt, text = stored_by(first, lora_path="a")
+        first.kill()
+        write_adapter(retrained, checkpoint, 2)
+        [second] = start({"attach": str(path)}, flags=flags)
+        again, loaded = second.complete(prompt, lora_path="a")
+        assert (loaded, again == text) == (0, False)
+
+        second.post("/load_lora_adapter", lora_name="renamed", lora_path=str(kept))
+        again, loaded = second.complete(prompt, lora_path="renamed")
+        assert again == text and loaded >= LEAST_TOKENS

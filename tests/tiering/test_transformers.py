@@ -62,8 +62,8 @@ CUDA = pytest.param(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_kv_from_a_peer_is_exact(dtype, device, monkeypatch):
     model = build(dtype=dtype).to(device)
-    computed = compute(model, PROMPT)
     with open_cache(model) as holder, open_cache(model) as cache:
+        computed = compute(model, PROMPT)
         monkeypatch.setattr(layers, "_BATCH_BYTES", 2 * holder.identity.block_bytes)
         assert holder.save(PROMPT[:5], computed) == 4
         assert holder.save(PROMPT, computed) == 16
@@ -120,8 +120,8 @@ def test_an_attached_cache_reuses_what_an_earlier_one_stored(tmp_path_factory):
 
 def test_only_the_shared_prefix_of_the_same_tenant_is_restored():
     model = build()
-    computed = compute(model, PROMPT)
     with open_cache(model) as cache:
+        computed = compute(model, PROMPT)
         cache.save(PROMPT, computed, salt="a")
         assert_is_prefix(cache.restore([*PROMPT[:9], *[1] * 9], salt="a"), computed, 8)
         assert cache.restore(PROMPT, salt="b").tokens == 0
@@ -130,8 +130,8 @@ def test_only_the_shared_prefix_of_the_same_tenant_is_restored():
 
 def test_a_full_pool_keeps_the_leading_blocks():
     model = build()
-    computed = compute(model, PROMPT)
     with open_cache(model, capacity=2 * 1024) as cache:
+        computed = compute(model, PROMPT)
         assert cache.save(PROMPT, computed) == 8
         assert_is_prefix(cache.restore(PROMPT), computed, 8)
 
@@ -148,8 +148,8 @@ def test_prefill_computes_the_rest_and_reports_its_speed(monkeypatch):
 
 def test_a_handoff_is_exact():
     model = build()
-    computed = compute(model, PROMPT)
     with open_cache(model) as producer, open_cache(model) as consumer:
+        computed = compute(model, PROMPT)
         assert_is_prefix(consumer.claim(PROMPT, producer.offer(PROMPT, computed)), computed, 16)
 
 
@@ -163,7 +163,7 @@ def test_models_with_different_kv_never_share_keys(tmp_path):
     nudged.model.embed_tokens.weight.data[5, 7] += 1e-3
     other_rope = LlamaConfig(**SHAPE, rope_parameters={"rope_type": "default", "rope_theta": 5e2})
     others = [nudged, build(other_rope), build(dtype=torch.float16), build().half()]
-    keys = [first_key(model), first_key(model, revision="v1"), *map(first_key, others)]
+    keys = [first_key(model), *map(first_key, others)]
     assert len(set(keys)) == len(keys)
 
     model.save_pretrained(tmp_path)

@@ -118,7 +118,9 @@ def test_a_state_is_saved_only_under_its_own_tokens_and_only_if_it_fits():
     model = model_of("qwen3_next")
     with open_cache(model) as cache:
         past = cache.prefill(IDS)
-        assert cache.save(IDS[:, :17], past) == cache.save(IDS + 1, past) == 0
+        assert cache.save(IDS[:, :17], past) == 0
+        with pytest.raises(UnsupportedCache, match="from other tokens"):
+            cache.save(IDS + 1, past)
         assert cache.save(IDS[:, :8], compute(model, IDS[0, :8].tolist())) == 8
         assert_hit(cache, model, IDS, 8)
     with open_cache(model, capacity=6 * cache.identity.block_bytes) as small:
@@ -129,7 +131,7 @@ def test_a_state_is_saved_only_under_its_own_tokens_and_only_if_it_fits():
 def test_states_keep_their_keys_and_bytes():
     """A sample of format 1. Each tensor is filled with its place in the state."""
     model = model_of("qwen3_next")
-    with open_cache(model, name="sample", revision="v1") as cache:
+    with open_cache(model) as cache:
         past = compute(model, [1, 2, 3, 4])
         past.layers[0].conv_states[0].fill_(1)
         past.layers[0].recurrent_states[0].fill_(3)

@@ -14,6 +14,7 @@ from vllm import SamplingParams
 from vllm.config import KVTransferConfig, MultiModalConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -27,8 +28,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 from kvpeer.lab.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_pool
 from kvpeer.vllm_keys import vllm_keys
 from p2p import Layout
+from p2p.interface import masked
 from tests.vllm.ledger import Ledger
-from tests.vllm.model import FULL, RECURRENT, Worker, cache_layout
+from tests.vllm.model import FULL, RECURRENT, Runner, Worker, cache_layout
 from tests.vllm.prompts import BLOCK_TOKENS
 from tiering.vllm import prefill
 from tiering.vllm.identity import describe_engine
@@ -50,6 +52,17 @@ class _Run:
 class _NoWorkers:
     is_sleeping = False
 
+    def __init__(self, config, runner):
+        self.vllm_config, self.runner, self.add_lora = config, runner, runner.add_lora
+        self.passes = 0
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        self.passes += getattr(method, "__name__", "") == "_sum_model"
+        return [method(self.runner, *args)] if callable(method) else []
+
+    def remove_lora(self, id):
+        self.runner.adapters.pop(id, None)
+
     def sleep(self, level):
         self.is_sleeping = True
 
@@ -59,7 +72,7 @@ class _NoWorkers:
     def _ignore(self, *arguments):
         pass
 
-    collective_rpc = reset_mm_cache = reset_encoder_cache = _ignore
+    reset_mm_cache = reset_encoder_cache = _ignore
     get_kv_connector_handshake_metadata = _ignore
 
 
@@ -70,11 +83,11 @@ class _Core(EngineCore):
     _handle_shutdown = EngineCoreProc._handle_shutdown
     _process_engine_step = EngineCoreProc._process_engine_step
 
-    def __init__(self, config):
+    def __init__(self, config, runner, step):
+        self.step = step
         self.vllm_config, self.batch_queue, self.engines_running = config, deque(), False
         self.shutdown_state = EngineShutdownState.RUNNING
-        self.model_executor = _NoWorkers()
-        self.model_executor.vllm_config = config
+        self.model_executor = _NoWorkers(config, runner)
         self.mm_receiver_cache = None
         self._weight_version = "default"
         self._checkpoint_state = CheckpointState.RUNNING
@@ -100,6 +113,8 @@ class Engine(Ledger):
         log_level="WARNING",
         lookahead=0,
         worker_layers=None,
+        weights=0,
+        is_readable=True,
         **extra,
     ):
         """A `window` or `is_recurrent` adds a key group.
@@ -118,12 +133,15 @@ class Engine(Ledger):
         config.num_hash_lookahead_tokens = lookahead  # As an EAGLE or MTP draft model sets it.
         config.cache_config.num_gpu_blocks = device_blocks
         config.cache_config.kv_cache_layout = kv_cache_layout
-        self._core = core = _Core(config)  # The tier finds it among its callers' variables.
+        self._runner = runner = Runner(weights, is_readable)
+        self._core = core = _Core(config, runner, self._step)  # The tier finds it here.
         self.open_log(log_level)
         try:
             outputs = StructuredOutputManager(config)
             kind = AsyncScheduler if is_async else Scheduler
-            self._workers = [Worker(config, worker_layout, kinds, rank) for rank in range(ranks)]
+            self._workers = [
+                Worker(config, worker_layout, kinds, rank, runner) for rank in range(ranks)
+            ]
             self._scheduler = kind(config, layout, outputs, BLOCK_TOKENS, BLOCK_TOKENS)
             core.scheduler = self._scheduler
         except BaseException:
@@ -170,14 +188,15 @@ class Engine(Ledger):
         """The number of prompt tokens that did not have to be computed."""
         return self.finish(self.submit(tokens, params, **options))[0]
 
-    def submit(self, tokens, params=None, max_tokens=1, salt=None, hints=None):
+    def submit(self, tokens, params=None, max_tokens=1, salt=None, hints=None, adapter=None):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
         id = uuid.uuid4().hex
-        request = Request(id, tokens, sampling, None, block_hasher=self._hasher, cache_salt=salt)
+        options = {"cache_salt": salt, "lora_request": adapter and LoRARequest(*adapter)}
+        request = Request(id, tokens, sampling, None, block_hasher=self._hasher, **options)
         request.kv_hints = msgspec.convert(hints, KvHintsEnvelope | None)
         with self._between_steps:
             self._runs[id] = _Run(request, self._steps)
-            self._scheduler.add_request(request)
+            self._core.add_request(request)
         return id
 
     def finish(self, id):
@@ -206,7 +225,7 @@ class Engine(Ledger):
 
     def step(self):
         with self._between_steps:
-            self._step()
+            self._core.step()
 
     def fake_clock(self, step_s, tokens_per_s, execution_blocks=False):
         """Prefills are timed as if the model had this speed. A CPU blocks, and a GPU does not."""
@@ -227,13 +246,30 @@ class Engine(Ledger):
     def reset(self, pool=True, preempt=True):
         """Empty the device's prefix cache and perhaps the pool, preempting running requests."""
         with self._between_steps:
-            return self._scheduler.reset_prefix_cache(preempt, reset_connector=pool)
+            return self._core.reset_prefix_cache(preempt, reset_connector=pool)
 
-    def update_weights(self):
+    def update_weights(self, value, behind_its_back=False):
         """From now on the stand-in computes other KV, and takes the earlier KV for wrong."""
         with self._between_steps:
-            for worker in self._workers:
-                worker.bias += 1
+            self._runner.mixed |= {request.request_id for request in self._scheduler.running}
+            if behind_its_back:
+                self._runner.set_weights(value)
+            else:
+                self._core.collective_rpc(Runner.set_weights, args=(value,))
+
+    def load_adapter(self, adapter, in_place=False):
+        self.core("add_lora", LoRARequest(*adapter, load_inplace=in_place))
+
+    def evict_adapters(self):
+        """As workers do when they have too many, telling nobody."""
+        with self._between_steps:
+            self._runner.adapters.clear()
+
+    def passes_over_weights(self):
+        return self._core.model_executor.passes
+
+    def waiting_for_room(self):
+        return len(self.offloading(self._scheduler).connector_scheduler._draining_req_ids)
 
     def core(self, method, *arguments, **options):
         with self._between_steps:
@@ -241,7 +277,9 @@ class Engine(Ledger):
 
     def keys(self, tokens):
         request = Request("", tokens, SamplingParams(), None, block_hasher=self._hasher)
-        return [block_hash + bytes(4) for block_hash in request.block_hashes]
+        keys = [block_hash + bytes(4) for block_hash in request.block_hashes]
+        owner = self.tier if hasattr(self.tier, "_naming") else self.manager
+        return masked(keys, owner._naming.weights) if hasattr(owner, "_naming") else keys
 
     def derive_keys(self, tokens, salt, layout, flags):
         """As the command does, in a process that has already imported vLLM."""
@@ -281,7 +319,7 @@ class Engine(Ledger):
                 with self._between_steps:
                     self._has_drained = self._has_drained or not self._core._handle_shutdown()
                     if not self._is_paused and self._core.has_work():
-                        self._step()
+                        self._core.step()
                 time.sleep(0.002)
         except Exception as error:
             self._crash = error

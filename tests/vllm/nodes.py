@@ -15,8 +15,8 @@ from tests.vllm.prompts import prompt, pull_from
 
 # The stand-in model computes faster than any pull, so the policy is told otherwise.
 HASTY = {**PEER_TIER, "prefill_tokens_per_s": 1}
-FIXED = {**HASTY, "fixed_weights": True}  # It shares as before when its cache has been reset.
-TIERS = {"kvpeer": HASTY, "stock": STOCK}
+TRUSTING = {**HASTY, "stock_peers": True}
+TIERS = {"kvpeer": TRUSTING, "stock": STOCK}
 
 
 class NodeError(Exception):

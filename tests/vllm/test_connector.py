@@ -10,7 +10,7 @@ from p2p import inquire
 from tests.support.command import kvpeer, serving, write_keys
 from tests.support.waiting import wait_until
 from tests.vllm.ledger import freeze
-from tests.vllm.nodes import FIXED, TIERS, NodeError, assert_idle
+from tests.vllm.nodes import HASTY, TIERS, NodeError, assert_idle
 from tests.vllm.prompts import (
     BLOCK_TOKENS,
     blocks,
@@ -24,7 +24,7 @@ from tests.vllm.prompts import (
 from tiering import attach
 
 BLOCK_BYTES = 16384
-HASTY = ("--prefill-tokens-per-s", 1)  # The stand-in model computes faster than any pull.
+PULLING = ("--prefill-tokens-per-s", 1)  # The stand-in model computes faster than any pull.
 SHAPES = {
     "plain": {},
     "window": {"window": 64},
@@ -58,7 +58,7 @@ def moved(node):
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_neighbours_share_without_a_copy_and_another_node_pulls(node, attached, shape):
-    here, there = node(*HASTY), node(*HASTY)
+    here, there = node(*PULLING), node(*PULLING)
     first, second, far = (attached(n.path, **shape) for n in (here, here, there))
     first.run(tokens := prompt(100))
     assert second.run(tokens) == loadable(tokens)
@@ -85,7 +85,7 @@ def test_neighbours_share_without_a_copy_and_another_node_pulls(node, attached, 
 @pytest.mark.parametrize("kind", TIERS)
 def test_it_shares_both_ways_with_other_kinds_of_node(node, attached, engine, kind):
     theirs = engine(TIERS[kind])
-    ours = attached(node(*HASTY, "--peers", theirs.address()).path)
+    ours = attached(node(*PULLING, "--stock-peers", "--peers", theirs.address()).path)
 
     def shares(server, client, params):
         server.run(tokens := prompt(30))
@@ -99,43 +99,12 @@ def test_it_shares_both_ways_with_other_kinds_of_node(node, attached, engine, ki
         assert consumer.run(tokens, decode) == loadable(tokens)
 
 
-def test_one_engines_new_weights_neither_wipe_nor_poison_its_neighbours(node, attached):
-    path = node(*HASTY).path
-    updated, same, late = attached(path), attached(path), attached(path)
-    updated.run(old := prompt(20))
-    updated.update_weights()
-    assert updated.reset()
-    assert updated.run(old) == 0
-    assert same.run(old) == loadable(old)
-    updated.run(new := prompt(20))
-    assert same.run(new) == 0
-
-    late.update_weights()
-    for engine in (updated, late):
-        engine.core("set_weight_version", "v2")
-        assert engine.reset()
-    updated.run(newer := prompt(20))
-    assert late.run(newer) == loadable(newer)
-    assert same.run(newer) == 0
-
-    late.update_weights()  # Its version is yet to follow.
-    assert late.reset()
-    assert late.run(newer) == 0
-
-
-def test_with_fixed_weights_a_reset_changes_nothing(node, attached):
-    engine = attached(node(*HASTY).path, fixed_weights=True)
-    engine.run(tokens := prompt(20))
-    assert engine.reset()
-    assert engine.run(tokens) == loadable(tokens)
-
-
 @pytest.mark.parametrize("is_nested", [False, True], ids=["alone", "in MultiConnector"])
 def test_an_engine_outlives_its_node_and_may_start_before_it(
     node, attached, tmp_path_factory, is_nested
 ):
     path = tmp_path_factory.mktemp("s") / "node"
-    engine = attached(path, fixed_weights=True, is_nested=is_nested)
+    engine = attached(path, is_nested=is_nested)
     assert engine.run(prompt(20)) == 0
 
     def is_cached_again():
@@ -159,7 +128,7 @@ def test_an_engine_outlives_its_node_and_may_start_before_it(
 
 
 def test_a_router_hears_of_blocks_that_come_and_go(node, attached):
-    process = node(*HASTY, slots=64)
+    process = node(*PULLING, slots=64)
     engine, neighbour = attached(process.path), attached(process.path)
     engine.run(tokens := prompt(3))
     assert engine.routable() == 3
@@ -179,7 +148,7 @@ def test_a_router_hears_of_blocks_that_come_and_go(node, attached):
 def test_a_prompt_that_left_the_pool_comes_from_the_disk_even_after_a_restart(
     node, attached, tmp_path
 ):
-    flags = (*HASTY, "--disk", tmp_path / "disk", "--disk-capacity", 512 * BLOCK_BYTES)
+    flags = (*PULLING, "--disk", tmp_path / "disk", "--disk-capacity", 512 * BLOCK_BYTES)
     process = node(*flags, slots=64)
     engine = attached(process.path)
 
@@ -211,7 +180,7 @@ def test_each_request_counts_once_in_the_gain(node, attached, engine, kind, shap
     server = engine(**SHAPES[shape])
     is_attached = kind == "PeerConnector"
     client = (
-        attached(node(*HASTY).path, **SHAPES[shape]) if is_attached else engine(**SHAPES[shape])
+        attached(node(*PULLING).path, **SHAPES[shape]) if is_attached else engine(**SHAPES[shape])
     )
     server.run([*(start := blocks(20)), 3])
 
@@ -240,7 +209,7 @@ def test_each_request_counts_once_in_the_gain(node, attached, engine, kind, shap
 def test_a_pulled_tail_goes_with_its_head_and_a_queued_prefill_keeps_its_offer(
     node, attached, tmp_path
 ):
-    there, here = node(*HASTY), node(*HASTY, "--hold-timeout-s", 2)
+    there, here = node(*PULLING), node(*PULLING, "--hold-timeout-s", 2)
     far, near = attached(there.path), attached(here.path)
     far.run(whole := (head := blocks(20)) + prompt(20))
     near.run([*head, 3])
@@ -259,7 +228,7 @@ def test_a_pulled_tail_goes_with_its_head_and_a_queued_prefill_keeps_its_offer(
 
 
 def test_a_worker_whose_blocks_have_another_size_never_touches_the_pool(node, attached):
-    path = node(*HASTY).path
+    path = node(*PULLING).path
     sound, odd = attached(path), attached(path, worker_layers=2)
     sound.run(tokens := prompt(20))
     wait_until(lambda: any("32768 bytes, and its engine's 16384" in s for s in odd.warnings()))
@@ -275,8 +244,8 @@ def test_the_pool_is_pinned_for_the_device_in_small_pieces(node, attached):
 
 @pytest.mark.parametrize("kind", ["PeerConnector", "PeerTier"])
 def test_blocks_that_a_hint_invalidates_are_gone_for_peers_too(node, attached, engine, kind):
-    holder = attached(node(*HASTY).path) if kind == "PeerConnector" else engine()
-    client = engine(FIXED)
+    holder = attached(node(*PULLING).path) if kind == "PeerConnector" else engine()
+    client = engine(HASTY)
 
     def pulled(tokens):
         assert client.reset()
@@ -297,7 +266,7 @@ def test_a_producer_whose_pool_is_full_ends_its_offer_with_its_request(
     node, attached, engine, kind
 ):
     is_attached = kind == "PeerConnector"
-    producer = attached(node(*HASTY, slots=16).path) if is_attached else engine(pool_blocks=16)
+    producer = attached(node(*PULLING, slots=16).path) if is_attached else engine(pool_blocks=16)
     tokens, (prefill, decode) = prompt(40), handoff_from(producer.address())
     producer.run(tokens, prefill)
     assert engine().run(tokens, decode) == 16 * BLOCK_TOKENS
@@ -307,7 +276,7 @@ def test_a_producer_whose_pool_is_full_ends_its_offer_with_its_request(
 def test_four_prefills_under_one_id_are_all_handed_off(node, attached, engine, kind):
     flags = {"max_num_batched_tokens": 256}
     is_attached = kind == "PeerConnector"
-    producer = attached(node(*HASTY).path, flags=flags) if is_attached else engine(flags=flags)
+    producer = attached(node(*PULLING).path, flags=flags) if is_attached else engine(flags=flags)
     consumer, prompts = engine(), [prompt(20) for _ in range(4)]
     prefill, decode = handoff_from(producer.address())
     producer.pause()
@@ -322,7 +291,7 @@ def test_four_prefills_under_one_id_are_all_handed_off(node, attached, engine, k
 
 
 def test_messages_do_not_grow_with_the_prompt(node, attached):
-    path = node(*HASTY).path
+    path = node(*PULLING).path
     first, second = attached(path), attached(path)
     for engine in (first, second):
         engine.messages_sent()
@@ -337,7 +306,7 @@ def test_messages_do_not_grow_with_the_prompt(node, attached):
         ({"flags": {"hf_overrides": {"rms_norm_eps": 0.5}}}, "rms_norm_eps.*another --socket"),
         ({"peers": ["127.0.0.1:1"]}, "'peers' belongs to the node"),
         ({"cpu_bytes_to_use": 1}, "--capacity"),
-        ({"fixed_weight": True}, "fixed_weights"),
+        ({"revison": "a"}, "revision"),
         ({"flags": {"prefix_caching_hash_algo": "xxhash"}}, "set PYTHONHASHSEED"),
     ],
 )
@@ -348,19 +317,9 @@ def test_what_cannot_work_is_refused_at_start_up(node, attached, options, compla
 
 
 def test_an_answer_that_comes_in_the_middle_of_a_scan_loses_no_handoff(node, attached):
-    here, there = node(*HASTY), node(*HASTY)
+    here, there = node(*PULLING), node(*PULLING)
     producer, consumer = attached(here.path), attached(there.path)
     tokens, (prefill, decode) = prompt(30), handoff_from(here.address)
     producer.run(tokens, prefill)
     consumer.delay_node_until_lookup(5)
     assert consumer.run(tokens, decode) == loadable(tokens)
-
-
-def test_kv_from_prompts_too_short_to_store_is_not_published_as_a_new_versions(node, attached):
-    path = node(*HASTY).path
-    stale, fresh = attached(path, blocks_per_chunk=4), attached(path, blocks_per_chunk=4)
-    stale.run([*(start := blocks(2)), 3])
-    for engine in (stale, fresh):
-        engine.core("set_weight_version", "v2")
-    stale.run(tokens := start + prompt(18))
-    assert fresh.run(tokens) == 0

@@ -4,7 +4,7 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import FIXED, HASTY, TIERS, assert_idle, meet
+from tests.vllm.nodes import HASTY, TIERS, assert_idle, meet
 from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
 
 BLOCKS, BLOCK_BYTES = 128, 1 << 20
@@ -42,7 +42,7 @@ def bytes_that_land_late(server, client):
 @pytest.mark.parametrize("server_tier", TIERS)
 @pytest.mark.patient
 def test_nothing_lands_after_drain_jobs(big_host, server_tier):
-    server, client = big_host(TIERS[server_tier]), big_host(FIXED)
+    server, client = big_host(TIERS[server_tier]), big_host(HASTY)
     server.fill(BLOCKS)
     for _ in range(FREEZES):
         freeze_mid_write(server, client)
@@ -96,7 +96,7 @@ def test_a_fence_spares_a_healthy_kvpeer_load_and_ends_a_stock_one(engine, produ
 
 @pytest.mark.patient
 def test_a_pool_that_vllm_splits_into_several_files_is_fenced_too(host):
-    server, client = host(HASTY, BLOCKS, BLOCK_BYTES), host(FIXED, 2048, BLOCK_BYTES)
+    server, client = host(HASTY, BLOCKS, BLOCK_BYTES), host(HASTY, 2048, BLOCK_BYTES)
     assert client.pool_files() == 2
     server.fill(BLOCKS)
     freeze_mid_write(server, client)
@@ -107,9 +107,8 @@ def test_a_pool_that_vllm_splits_into_several_files_is_fenced_too(host):
     recover(server, client)
 
 
-@pytest.mark.patient
 def test_a_server_gets_its_pins_back_from_a_frozen_client(host):
-    server, client = (host(FIXED, BLOCKS, BLOCK_BYTES, environment=PATHS["tcp"]) for _ in "sc")
+    server, client = (host(HASTY, BLOCKS, BLOCK_BYTES, environment=PATHS["tcp"]) for _ in "sc")
     server.fill(BLOCKS)
     freeze_mid_write(server, client)
     client.freeze()

@@ -1,12 +1,9 @@
 """Engines share only if they would compute the same KV, under vLLM's real scheduler."""
 
 import json
-import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from kvpeer.lab.vllm_host import STOCK
 from p2p import inquire
@@ -55,12 +52,6 @@ DIFFERENT = [
         flags(hf_overrides=LONG_ROPE, max_model_len=2048),
     ),
     ("compute.architecture", ["Llama", "Transformers"], {}, flags(model_impl="transformers")),
-    (
-        "checkpoint",
-        ["seed 1", "seed 2"],
-        flags(load_format="dummy", seed=1),
-        flags(load_format="dummy", seed=2),
-    ),
     (
         "cache.mamba_ssm_cache_dtype",
         ["auto", "float16"],
@@ -126,30 +117,6 @@ def test_what_the_stand_in_cannot_run_is_stated_too(engine):
     small, large = (layout_with(media={"mm_processor_kwargs": {"max_pixels": n}}) for n in (1, 2))
     assert small.differences(large) == {"multimodal.mm_processor_kwargs.max_pixels": (1, 2)}
     assert plain.differences(small) == {}
-
-
-def test_two_checkpoints_at_one_path_are_told_apart(engine, tmp_path):
-    folder = shutil.copytree(TINY_MODEL, tmp_path / "model")
-
-    def start(value):
-        save_file({"weight": np.full(10_000, value, "float32")}, folder / "model.safetensors")
-        return engine(**flags(model=str(folder)))
-
-    server, other, equal = start(1), start(2), start(1)
-    assert (pulled(server, other), pulled(server, equal)) == (0, 1)
-    assert "checkpoint is 'sampled " in refusal(other, server)
-
-
-def test_a_revision_names_the_weights(engine):
-    server, other, equal = (engine({**HASTY, "revision": name}) for name in ["v1", "v2", "v1"])
-
-    assert (pulled(server, other), pulled(server, equal)) == (0, 1)
-    assert "checkpoint is 'v2' here and 'v1' there" in refusal(other, server)
-    assert not [line for line in server.warnings() if "cannot" in line]
-
-
-def test_what_cannot_be_checked_is_said_at_start_up(engine):
-    assert any("set 'revision'" in line for line in engine().warnings())  # It has no weights.
 
 
 def test_status_and_doctor_name_the_entry_and_warn_about_a_stock_peer(engine):

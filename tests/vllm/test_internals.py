@@ -26,8 +26,36 @@ ASSUMPTIONS = {
     ),
     "a drain ends when has_work does": (f"{CORE}:EngineCoreProc._handle_shutdown", "self.has_work"),
     "the loop steps through the core": (
-        f"{CORE}:EngineCoreProc.run_busy_loop",
+        f"{CORE}:EngineCoreProc",
         r"self._process_engine_step\(\)",
+    ),
+    "a step is looked up after the scheduler is built": (
+        f"{CORE}:EngineCore.__init__",
+        r"(?s)= Scheduler\(.*self.step if self.batch_queue is None else self.step_with_batch_queue",
+    ),
+    "calls are looked up on the core itself": (
+        f"{CORE}:EngineCoreProc._handle_client_request",
+        r"(?s)self.add_request\(.*getattr\(self, method_name\)",
+    ),
+    "updates go through collective_rpc": (
+        "v1.engine.async_llm:AsyncLLM",
+        r'(?s)collective_rpc\(\s*"start_weight_update".*collective_rpc\(\s*"finish_weight_update"',
+    ),
+    "a request hashes through its own hasher": (
+        "v1.request:Request.update_block_hashes",
+        r"self.block_hashes.extend\(self._block_hasher\(self\)\)",
+    ),
+    "each hash builds on the last": (
+        "v1.core.kv_cache_utils:get_request_block_hasher",
+        r"request.block_hashes\[-1\]",
+    ),
+    "an adapter is hashed by name and path": (
+        "v1.core.kv_cache_utils:_gen_lora_extra_hash_keys",
+        r"lora_request.lora_name, lora_request.lora_path\)\]",
+    ),
+    "workers keep their adapters by id": (
+        "lora.worker_manager:LRUCacheWorkerLoRAManager.add_adapter",
+        r"self._adapter_manager.get_adapter\(lora_request.lora_int_id\)",
     ),
     "a spec's manager is set after its tiers": (
         "v1.kv_offload.tiering.spec:TieringOffloadingSpec.get_manager",

@@ -7,7 +7,6 @@ import pytest
 from kvpeer.lab.vllm_host import free_port
 from p2p import inquire
 from tests.support.command import kvpeer, serving, write_keys
-from tests.support.waiting import wait_until
 from tests.vllm.nodes import HASTY, assert_idle
 from tests.vllm.prompts import blocks, loadable, prompt, pull_from
 from tiering import Tier
@@ -95,13 +94,9 @@ def test_it_evacuates_to_a_blank_node_past_members_that_take_nothing(engine, bla
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("why", ["turned off", "new weights"])
-def test_some_nodes_give_nothing_away(engine, blank, why):
+def test_a_timeout_of_zero_gives_nothing_away(engine, blank):
     address, entry = blank
-    leaver = engine({**entry, "evacuate_timeout_s": 0} if why == "turned off" else entry)
+    leaver = engine({**entry, "evacuate_timeout_s": 0})
     leaver.run(prompt(4))
-    if why == "new weights":
-        leaver.core("set_weight_version", "v2")
-        wait_until(lambda: "older KV" in inquire(leaver.address()).layout.fields["weight_version"])
     leaver.scrap()
     assert inquire(address).status.pool.stored == 0

@@ -4,7 +4,7 @@ import pytest
 
 from p2p import Reason, inquire
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import FIXED, assert_idle
+from tests.vllm.nodes import HASTY, assert_idle
 from tests.vllm.prompts import BLOCK_TOKENS, loadable, prompt, pull_from
 from tiering import Tier
 
@@ -21,7 +21,7 @@ def first_byte(node, key):
 
 @pytest.mark.parametrize("how", ["recomputed", "promoted", "reset"])
 def test_the_same_key_in_the_same_slot_with_other_bytes_gets_a_new_sum(host, how):
-    holder = host(FIXED, num_slots=1)
+    holder = host(HASTY, num_slots=1)
     slot = holder.store(KEY, 1)
     assert first_byte(holder, KEY) == 1
     assert_idle(holder)
@@ -35,7 +35,7 @@ def test_the_same_key_in_the_same_slot_with_other_bytes_gets_a_new_sum(host, how
 
 @pytest.mark.parametrize(("was", "policy"), [("lent", "lru"), ("received", "arc")])
 def test_a_block_that_rots_is_refused_counted_and_dropped(engine, was, policy):
-    holder, client = engine(FIXED, eviction_policy=policy), engine(FIXED)
+    holder, client = engine(HASTY, eviction_policy=policy), engine(HASTY)
     first, second = (holder, client) if was == "lent" else (client, holder)
     first.run(tokens := prompt(8))
     assert second.run(tokens, pull_from(first.address())) == loadable(tokens)
@@ -54,7 +54,7 @@ def test_a_block_that_rots_is_refused_counted_and_dropped(engine, was, policy):
 
 
 def test_a_rotten_block_that_is_pinned_is_not_lent_again_and_goes_when_it_is_unpinned(host):
-    holder = host(FIXED)
+    holder = host(HASTY)
     holder.store(KEY, 1)
     assert first_byte(holder, KEY) == 1
     holder.pin(KEY)

@@ -4,7 +4,7 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER, free_port
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import FIXED, HASTY, NodeError, assert_idle, meet
+from tests.vllm.nodes import HASTY, NodeError, assert_idle, meet
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, loadable, prompt, pull_from
 
 
@@ -207,7 +207,7 @@ def test_a_preempted_request_resumes_with_the_right_kv(engine):
 
 @pytest.mark.patient
 def test_a_cache_reset_during_a_load_fences_it_and_the_request_goes_on(engine):
-    server, client = engine(), engine(FIXED)
+    server, client = engine(), engine(HASTY)
     server.run(tokens := prompt(20))
     client.freeze_before_next_load(server.pid)
     id = client.submit(tokens, pull_from(server.address()))
@@ -223,7 +223,7 @@ def test_a_cache_reset_during_a_load_fences_it_and_the_request_goes_on(engine):
 
 @pytest.mark.patient
 def test_a_load_whose_server_has_lost_blocks_since_the_lookup_keeps_the_rest(engine):
-    server, client = engine(FIXED), engine()
+    server, client = engine(HASTY), engine()
     server.run(tokens := prompt(20))
     client.pause()
     id = client.submit(tokens, pull_from(server.address()))

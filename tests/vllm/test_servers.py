@@ -33,7 +33,7 @@ def spare_port():
 def servers(serve, spare_port):
     """Only the first lists the other in `peers`, so the second loads only when it is told to."""
     spawned = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # As vLLM does by default.
-    second = serve(with_tier(), variables=spawned)
+    second = serve(with_tier(stock_peers=True), variables=spawned)
     peers = [second.address, f"127.0.0.1:{spare_port}"]
     return ready(serve(with_tier(peers=peers), "--shutdown-timeout", 60), second)
 
@@ -161,7 +161,7 @@ def test_lookup_and_fetch_derive_the_servers_keys(servers, story, tmp_path):
     ran = kvpeer("fetch", second.address, *wanted, "--out", tmp_path / "kv", "--json")
     assert ran.returncode == 0, ran.stderr
     assert json.loads(ran.stdout)["fetched"] >= loadable // BLOCK_TOKENS
-    assert Snapshot(tmp_path / "kv").layout.fields["model"] == MODEL
+    assert Snapshot(tmp_path / "kv").layout.model_name == MODEL
     assert kvpeer("lookup", second.address, "--keys", tmp_path / "kv").returncode == 0
     assert kvpeer("lookup", first.address, "--keys", tmp_path / "kv").returncode == 3
 

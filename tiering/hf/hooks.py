@@ -23,7 +23,7 @@ from tiering.tier import Tier
 from transports.forks import Home
 
 NOTE = "_kvpeer_note"
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PER_TOKEN = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
 # Timing waits for the accelerator, so it is spent on few of the decode steps.
 _STEPS_PER_TIMING = 16
@@ -75,11 +75,11 @@ class ModelHooks:
         self._timings = threading.local()
         self._steps = 0
         self._handles = [
-            self._model.register_forward_pre_hook(_Hook(self._before), with_kwargs=True),
-            self._model.register_forward_hook(_Hook(self._after)),
+            self._model.register_forward_pre_hook(Hook(self._before), with_kwargs=True),
+            self._model.register_forward_hook(Hook(self._after)),
         ]
         if (owner := its_media.offset_owner) is not None:
-            self._handles.append(owner.register_forward_hook(_Hook(its_media.offset_was_used)))
+            self._handles.append(owner.register_forward_hook(Hook(its_media.offset_was_used)))
 
     def close(self) -> None:
         for handle in self._handles:
@@ -104,7 +104,7 @@ class ModelHooks:
     def _before(self, _: object, positional: tuple[Any, ...], named: Arguments) -> Any:
         self._timings.finish = None
         arguments = dict(zip(self._parameters, positional, strict=False)) | named
-        name = next((name for name in _CACHE_NAMES if hasattr(arguments.get(name), NOTE)), None)
+        name = next((name for name in CACHE_NAMES if hasattr(arguments.get(name), NOTE)), None)
         if name is None:
             return None
         cache = arguments[name]
@@ -233,7 +233,7 @@ def _repeat(cache: Any, batch: int) -> None:
     cache.reorder_cache(torch.zeros(batch, dtype=torch.long))
 
 
-class _Hook:
+class Hook:
     """Does nothing in a copy of the model, in a forked child, or in a compiled graph."""
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
@@ -244,5 +244,5 @@ class _Hook:
             return None
         return self._function(*arguments)
 
-    def __reduce__(self) -> tuple[type["_Hook"], tuple[()]]:
-        return _Hook, ()
+    def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
+        return Hook, ()

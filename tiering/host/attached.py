@@ -212,6 +212,10 @@ class AttachedTier(Tier):
         if connection := self.attachment.connection:
             connection.post(m.Reused(0, reuse))
 
+    def name_weights(self, weights: str) -> None:
+        self._layout = self.attachment.hello.layout = self._layout.with_weights(weights)
+        self._tell(m.NameWeights(0, weights))
+
     def release(self, remote: Remote) -> None:
         self._tell(m.ReleaseRemote(0, remote))
 

@@ -69,7 +69,7 @@ class Attachment:
         unmap: Callable[[], None],
     ) -> None:
         """Raises `ValueError` if the node refuses. With none yet, it attaches when one starts."""
-        self._path, self._hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
+        self._path, self.hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
         self.home = forks.Home()
         self.connection: Connection | None = None  # The latest, which may be in trouble.
         self._closing = threading.Event()
@@ -130,7 +130,7 @@ class Attachment:
             on_error.callback(forks.forget, calls)
             calls.socket.settimeout(RETRY_S)
             calls.socket.connect(self._path)
-            calls.send(m.encode(self._hello))
+            calls.send(m.encode(self.hello))
             packet, fds = self._await_greeting(calls.socket)
             for fd in fds:
                 always.callback(os.close, fd)
@@ -142,7 +142,7 @@ class Attachment:
                 raise OSError("this process is out of file descriptors")
             self._map(fds[0], greeting)
             on_error.callback(self._unmap)
-            if self._hello.is_worker:
+            if self.hello.is_worker:
                 calls.send(m.encode(m.Mapped(0)))
             events = Channel(socket.socket(fileno=os.dup(fds[1])))
             self.connection = Connection(calls, events, greeting)

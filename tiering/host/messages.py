@@ -154,6 +154,10 @@ class Reused(Request):
     reuse: Reuse
 
 
+class NameWeights(Request):
+    weights: Name
+
+
 class AskStatus(Request):
     pass
 
@@ -198,6 +202,6 @@ _events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
     Find | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | LookUp | OpenOffer
     | AddToOffer | EndOffer | Release | ReleaseRemote | Prefilled | Reused | AskStatus | Clear
-    | Mapped | Forget
+    | Mapped | Forget | NameWeights
 )  # fmt: skip
 read_greeting, read_event, read_request = _greetings.decode, _events.decode, _requests.decode

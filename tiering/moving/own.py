@@ -35,12 +35,18 @@ class OwnBlocks:
     def ranked(self) -> list[Entry]:
         return self._storage.ranked()
 
-    def admit(self, writer: Layout) -> None:
+    def admit(self, writer: Layout, is_engine: bool = True) -> None:
         """Before it stores here. Raises `ValueError` with what differs, as the writer sees it."""
         with self._admitting:
-            if (layout := writer.joined(self._storage.layout)) != self._storage.layout:
+            before, node = self._storage.layout, self._service.node
+            layout = writer.joined(before)
+            if not is_engine and before.weights:  # Copied blocks do not say what runs here.
+                layout = layout.with_weights(before.weights)
+            if layout != before:
                 self._storage.widen(layout)
-                self._service.ask(self._service.node.restate_layout).wait(RESET_TIMEOUT_S)
+                is_wider = layout.compared_fields != before.compared_fields
+                restate = node.restate_layout if is_wider else node.restate_weights
+                self._service.ask(restate).wait(RESET_TIMEOUT_S)
 
     def put(self, entries: Sequence[Entry], blocks: Iterable[NDArray[np.uint8]]) -> None:
         """Store blocks from a file, each with its own parent and last use, as far as they fit."""
@@ -64,7 +70,7 @@ class OwnBlocks:
         if reply := self.take_on(request):
             return reply
         try:
-            self.admit(request.layout)
+            self.admit(request.layout, is_engine=False)
         except ValueError as error:
             return refusal(Reason.INCOMPATIBLE, str(error))
         reply, entries = AdminReply(""), request.entries

@@ -1,11 +1,11 @@
 """What shapes SGLang's KV, as a layout. SGLang's own keys cover only tokens.
 
 Pool sizes, batch limits, paths and the served name are left out, since they do not change KV. The
-rank and the weight version go in each key instead, so that one node can hold several of each.
+rank and the weights go in each key instead, so that one node can hold several of each.
 """
 
-import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,11 @@ from sglang.srt.runtime_context import get_context, process_model_config
 from sglang.srt.utils import is_hip
 
 from p2p import Layout
-from p2p.interface import abridged, digest, table
-from tiering.checkpoint import identify_checkpoint
-from tiering.hf.identity import relevant_config, short_name
+from p2p.interface import MODEL_LABEL, abridged, digest, table
+from tiering.identity.config import contents, entries, files_beside, plain
+from tiering.identity.files import find_model
+from tiering.identity.weights import PLAIN_LOADERS
 
-# These loaders read the same tensors from the same files, at different speeds.
-_PLAIN_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer")
 # With any other, such as LongRoPE, positions may depend on how long a context the server allows.
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn", "deepseek_yarn"}
 
@@ -37,57 +36,58 @@ _LORA_FLAGS = ("lora_target_modules", "experts_shared_outer_loras")
 _MULTIMODAL_FLAGS = ("mm_process_config", "enable_precise_embedding_interpolation")
 
 
-def describe(
-    config: HiCacheStorageConfig, pool: HostKVCache, block_bytes: int, revision: str | None
-) -> Layout:
-    """`revision` names the weights, in place of the checkpoint's own identity."""
-    model = process_model_config()
-    hf_config = relevant_config(model.hf_config.to_dict(), also_not={"context_len"})
-    ropes = set(re.findall(r'"rope_type": "(.*?)"', _as_json(hf_config)))
+def describe(config: HiCacheStorageConfig, pool: HostKVCache, block_bytes: int) -> Layout:
+    model, path, revision = process_model_config(), _flag("model_path"), _flag("revision")
+    hf_config = dict(entries({**model.hf_config.to_dict(), "context_len": None}))
+    ropes = set(re.findall(r"'rope_type': '(.*?)'", repr(hf_config)))
+    has_code = _flag("trust_remote_code") and getattr(model.hf_config, "auto_map", None)
     compute = _flags(*_COMPUTE_FLAGS) | {
         "dtype": model.dtype,
         "architectures": model.hf_config.architectures,
         "quantization": model.quantization,
         "context_length": None if ropes <= _FIXED_ROPES else model.context_len,
-        "kv_scales": _contents(_flag("quantization_param_path")),
+        "kv_scales": contents(_flag("quantization_param_path")),
+        "code": files_beside(path, revision, "*.py") if has_code else None,
     }
     fields = {
         "engine": "sglang",
-        "model": abridged(short_name(_flag("model_path"))),
         "tokens_per_key": str(pool.page_size),
-        "checkpoint": abridged(revision) if revision else _checkpoint(config),
         "config.*": _table(hf_config),
         "compute.*": _table(compute),
         "cache.*": _table(_cache(config, pool)),
-        "draft.*": _table(_draft(config)),
+        "draft.*": _table(_draft()),
     }
-    fingerprint = digest(_as_json(fields))
+    fingerprint = digest(repr(sorted(fields.items())))
+    fields[MODEL_LABEL] = abridged(path)
     # Keys name their adapter and their images, so a server without these shares with any.
     if _flag("enable_lora"):
         fields["lora.*"] = _table(_flags(*_LORA_FLAGS))
     if model.is_multimodal:
-        fields["multimodal.*"] = _table(_flags(*_MULTIMODAL_FLAGS))
+        fields["multimodal.*"] = _table(
+            _flags(*_MULTIMODAL_FLAGS)
+            | {"processors": files_beside(path, revision, "*processor_config.json")}
+        )
     return Layout(block_bytes, fingerprint, fields=fields)
 
 
-def _checkpoint(config: HiCacheStorageConfig, prefix: str = "") -> str:
-    """That of the model, or with SGLang's prefix for its flags, that of the draft."""
-    load_format = _flag(f"{prefix}load_format") or _flag("load_format")
-    if load_format == "dummy":  # Each rank draws its own shard.
-        return f"dummy, seed {_flag('random_seed')}, {config.tp_size} ranks"
-    revision = _flag(f"{prefix}model_revision" if prefix else "revision")
-    try:
-        source = identify_checkpoint(_flag(f"{prefix}model_path"), revision)
-    except ValueError as error:
-        raise ValueError(
-            f"cannot tell this checkpoint from others of its name ({error}): "
-            "name it with 'revision' in the 'kvpeer' entry"
-        ) from None
-    if load_format in _PLAIN_FORMATS:
-        return source
-    # The options of such a loader may name other weights than the model's own.
-    options = digest(_as_json(_flag("model_loader_extra_config")))
-    return f"{source}, loaded as {load_format} with options {options}"
+def checkpoints() -> Callable[[], list[Path]]:
+    """Finds the files of the model and of any draft, as they are named now."""
+    models = [(_flag("model_path"), _flag("revision"))]
+    loaders = {_flag("load_format"), _flag("speculative_draft_load_format") or "auto"}
+    if _draft() and (path := _flag("speculative_draft_model_path")):
+        models.append((path, _flag("speculative_draft_model_revision")))
+
+    def find() -> list[Path]:
+        if not loaders.issubset(PLAIN_LOADERS):
+            raise OSError("their loader may take them from elsewhere")
+        return [find_model(*model) for model in models]
+
+    return find
+
+
+def is_packed_or_resplit(config: HiCacheStorageConfig) -> bool:
+    """Whether a server with equal KV could hold the same weights as other bytes."""
+    return bool(config.is_rank_replicated or process_model_config().quantization)
 
 
 def _cache(config: HiCacheStorageConfig, pool: HostKVCache) -> dict[str, object]:
@@ -104,18 +104,9 @@ def _cache(config: HiCacheStorageConfig, pool: HostKVCache) -> dict[str, object]
     }
 
 
-def _draft(config: HiCacheStorageConfig) -> dict[str, object]:
+def _draft() -> dict[str, object]:
     """A draft's layers may keep their KV in the same pages. N-gram drafting has none."""
-    if _flag("speculative_algorithm") in (None, "NGRAM"):
-        return {}
-    path = _flag("speculative_draft_model_path")
-    is_covered = path in (None, _flag("model_path"))
-    checkpoint = None if is_covered else _checkpoint(config, "speculative_draft_")
-    return _flags(*_DRAFT_FLAGS) | {"checkpoint": checkpoint}
-
-
-def _contents(path: str | None) -> str | None:
-    return path and digest(Path(path).read_text())
+    return {} if _flag("speculative_algorithm") in (None, "NGRAM") else _flags(*_DRAFT_FLAGS)
 
 
 def _flag(name: str) -> Any:
@@ -126,14 +117,5 @@ def _flags(*names: str) -> dict[str, object]:
     return {name: _flag(name) for name in names}
 
 
-def _table(entries: object) -> str:
-    return table(json.loads(_as_json(entries)))
-
-
-def _as_json(value: object) -> str:
-    """The same in every process, which the order of a set is not."""
-
-    def plain(odd: object) -> object:
-        return sorted(map(str, odd)) if isinstance(odd, set | frozenset) else str(odd)
-
-    return json.dumps(value, sort_keys=True, default=plain)
+def _table(values: dict[str, object]) -> str:
+    return table({name: plain(value) for name, value in values.items()})

@@ -28,7 +28,7 @@ from tiering.sglang.config import Entry
 from tiering.sglang.gain import Gains
 from tiering.sglang.pages import Pages
 from tiering.sglang.ranks import Rank
-from tiering.sglang.weights import Weights
+from tiering.sglang.weights import ServerWeights
 from tiering.sizes import format_size
 from tiering.tier import Tier
 
@@ -47,8 +47,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
                 "know whether the weights had changed"
             )
         self._config, self._entry = config, Entry.parse(config.extra_config or {})
-        self._rank, self._weights = Rank.of(config), Weights()
-        self._is_open = False
+        self._rank, self._weights = Rank.of(config), ServerWeights(config, self._entry.revision)
+        self._is_open, self._said_weights = False, ""
         self._ahead: dict[Load, int] = {}  # Those that lookups started, with their blocks.
         self._log = RateLimitedLog()
 
@@ -66,8 +66,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
             )
 
     def on_host_pools_registered(self) -> None:
-        block_bytes, revision = self._pages.block_bytes, self._entry.revision
-        layout = identity.describe(self._config, self._pool, block_bytes, revision)
+        block_bytes = self._pages.block_bytes
+        layout = identity.describe(self._config, self._pool, block_bytes)
         self.tier, self._is_open = self._entry.open_tier(layout, self._rank), True
         atexit.register(self.close)  # Otherwise the tier would close before it had evacuated.
         record = self.tier.record_reuse if self._rank.position == 0 else lambda reuse: None
@@ -152,10 +152,13 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _keys(self, page_hashes: Sequence[str]) -> list[bytes]:
         """There are none while nobody can say which weights the KV is from."""
-        if (version := self._weights.use()) is None:
+        if (weights := self._weights.use()) is None:
             return []
+        if weights != self._said_weights:  # Only `kvpeer status` uses it.
+            self._said_weights = weights
+            self.tier.name_weights(weights)
         heads = 0 if self._config.is_rank_replicated else self._config.tp_rank
-        shard = json.dumps([version, heads, self._pool.start_layer, self._pool.end_layer])
+        shard = json.dumps([weights, heads, self._pool.start_layer, self._pool.end_layer])
         prefix = hashlib.sha256(shard.encode()).digest()[:PREFIX_BYTES]
         return [prefix + bytes.fromhex(page_hash) for page_hash in page_hashes]
 

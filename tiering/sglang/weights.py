@@ -1,128 +1,193 @@
-"""Which weights a server's KV comes from, when they can change in place.
+"""Which weights and adapters a server's KV comes from, when they can change in place.
 
-SGLang tells a back end nothing of an update, and its flush leaves storage alone. So this watches
-the scheduler's own methods. Blocks are stored and found under the weight version, and only while
-that version is known to describe both the weights and all the KV that SGLang holds.
+SGLang tells a back end nothing of them, and its flush leaves storage alone. So this wraps the
+scheduler's own methods. It is the only file that reaches inside SGLang in that way.
 """
 
+import secrets
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
-from sglang.srt.runtime_context import get_context
+import torch.distributed
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
-from p2p.interface import logger, printable
+from p2p.interface import logger
+from tiering.identity.callers import held_by_a_caller
+from tiering.identity.config import plain
+from tiering.identity.tensors import Sum, sum_tensors, together
+from tiering.identity.weights import Weights
+from tiering.sglang import identity
+
+_UPDATES = ("update_weights_from_disk", "update_weights_from_ipc", "check_weights")
+# Of an adapter's config. The others say how it was trained, or where its base model was.
+_ADAPTER_ENTRIES = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
 
-class Weights:
-    def __init__(self) -> None:
+class ServerWeights:
+    """The scheduler's thread tells it of changes, and the storage threads ask it for a name."""
+
+    def __init__(self, config: HiCacheStorageConfig, revision: str | None) -> None:
+        from sglang.srt.managers.scheduler import Scheduler
+
+        self._scheduler, self._config = held_by_a_caller(Scheduler), config
         self._lock = threading.Lock()
-        self._latest: str = get_context().config_leaf("weight_version")
-        self._is_named = True  # No update has begun since that version was set.
+        files = identity.checkpoints(), identity.is_packed_or_resplit(config)
+        self._live = self._sum()
+        self._weights = Weights(self._live, *files, revision)
         self._is_updating = False
         self._has_kv = False  # SGLang may have computed or loaded some since its last flush.
         self._is_stale = False  # Some of that may be from other weights.
-        self._said: str | None = self._latest
+        self._adapters: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._adapter_ids: dict[str, str] = {}  # By digest.
         _watch_sglang()
         _watchers.add(self)
 
     def use(self) -> str | None:
-        """Call before KV is computed, stored or loaded. Returns its version, if that is known."""
+        """Call before KV is computed, stored or loaded. Returns its weights, if they are known."""
         with self._lock:
             self._has_kv = True
-            is_known = self._is_named and not (self._is_updating or self._is_stale)
-            version = self._latest if is_known else None
-            if version != self._said:
-                self._said = version
-                _announce(version)
-            return version
+            return None if self._is_updating or self._is_stale else self._weights.name
 
     def begin_update(self) -> None:
         with self._lock:
-            self._is_named, self._is_updating = False, True
+            self._is_updating = True
 
     def end_update(self) -> None:
         """Even one that failed may have changed some weights."""
+        live = self._sum()
         with self._lock:
-            self._is_updating = False
-            self._is_stale |= self._has_kv
-
-    def read_version(self) -> None:
-        with self._lock:
-            if (version := get_context().config_leaf("weight_version")) != self._latest:
-                self._latest, self._is_named = version, True
-                self._is_stale |= self._has_kv
+            self._weights.observe(live, was_updated=True)
+            if live != self._live or live.unread:
+                self._make_stale()
+            self._live, self._is_updating = live, False
 
     def flushed(self) -> None:
         with self._lock:
             self._has_kv = self._is_stale = False
 
+    def name_adapter(self, request: Any) -> None:
+        """SGLang ends a request's namespace with an id that is random, or made from a path."""
+        if request.lora_id:
+            digest = request.kvpeer_adapter = self._digest_of(request.lora_id)
+            self._adapter_ids[digest] = request.lora_id
+            request.extra_key = request.extra_key.replace(request.lora_id, digest)
 
-_watchers: WeakSet[Weights] = WeakSet()
+    def adapter_id(self, namespace: str) -> str:
+        return self._adapter_ids.get(namespace[-32:], namespace)
+
+    def running(self, batch: Any) -> None:
+        self.use()
+        for request in batch.reqs if self._adapter_ids else ():
+            if request.lora_id and request.kvpeer_adapter != self._digest_of(request.lora_id):
+                with self._lock:  # Its adapter was replaced while it waited or ran.
+                    self._make_stale()
+
+    def _make_stale(self) -> None:
+        if self._has_kv and not self._is_stale:
+            self._is_stale = True
+            logger.warning(
+                "SGLang holds KV from before its weights changed, so kvpeer stores and loads "
+                "nothing until its cache has been flushed"
+            )
+
+    def _runners(self) -> list[Any]:
+        workers = self._scheduler.tp_worker, self._scheduler.draft_worker
+        return [runner for w in workers if w for _, runner in w.weight_update_runners()]
+
+    def _sum(self) -> Sum:
+        """Every tensor rank comes here together. Pipeline stages do not."""
+        if self._scheduler is None:
+            return Sum("", "cannot reach SGLang's model")
+        states = (runner.model.state_dict().items() for runner in self._runners())
+        own = sum_tensors([{n.replace(".base_layer", ""): t for n, t in s} for s in states])
+        sums, group = [own], self._scheduler.tp_cpu_group
+        if (ranks := torch.distributed.get_world_size(group)) > 1:
+            torch.distributed.all_gather_object(sums := [own] * ranks, own, group=group)
+        if self._config.pp_size > 1:
+            return Sum(together(sums).digest, "cannot read those of other pipeline stages")
+        return together(sums)
+
+    def _digest_of(self, id: str) -> str:
+        """As long as an id. Every rank holds the whole of an adapter."""
+        adapter = self._runners()[0].lora_manager.loras.get(id)
+        if adapter is None:
+            return secrets.token_hex(16)
+        if adapter not in self._adapters:
+            config = {name: plain(adapter.config.hf_config.get(name)) for name in _ADAPTER_ENTRIES}
+            layers = [layer.weights for layer in adapter.layers]
+            parts = config, layers, adapter.embedding_layers, adapter.added_tokens_embeddings
+            self._adapters[adapter] = sum_tensors(parts).digest.ljust(32, "0")
+        return self._adapters[adapter]
 
 
-def _announce(version: str | None) -> None:
-    if version is None:
-        logger.warning(
-            "the weights may have changed, so kvpeer stores and loads nothing until they have a "
-            "new weight_version and the cache has been flushed"
-        )
-    else:
-        logger.info("kvpeer shares the blocks of weight version '%s'", printable(str(version)))
+_watchers: WeakSet[ServerWeights] = WeakSet()
 
 
 @cache
 def _watch_sglang() -> None:
     """SGLang's own registry of hooks only logs one that it cannot apply, which would be unsafe."""
+    from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler_components.weight_updater import (
-        SchedulerWeightUpdaterManager,
+        SchedulerWeightUpdaterManager as Updater,
     )
+    from sglang.srt.mem_cache.events import LoRANameTable
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 
-    _wrap(Scheduler, "run_batch", before=Weights.use)
-    _wrap(Scheduler, "record_weight_version_change", after=Weights.read_version)
-    _wrap(UnifiedRadixCache, "reset", after=Weights.flushed)
-    for whole_update in ("update_weights_from_disk", "update_weights_from_ipc"):
-        _wrap(WeightUpdater, whole_update, Weights.begin_update, Weights.end_update)
+    def begin(weights: ServerWeights, *_: object) -> None:
+        weights.begin_update()
+
+    def end(weights: ServerWeights, *_: object) -> None:
+        weights.end_update()
+
+    def of_weights(tell: Callable[..., None]) -> Callable[..., None]:
+        def tell_if_so(weights: ServerWeights, updater: object, call: Any) -> None:
+            if not call.tags or "weights" in call.tags:
+                tell(weights)
+
+        return tell_if_so
+
+    _wrap(Scheduler, "run_batch", before=lambda weights, _, batch, *rest: weights.running(batch))
+    _wrap(UnifiedRadixCache, "reset", after=lambda weights, _: weights.flushed())
+    _wrap(Req, "__init__", after=lambda weights, request, *_: weights.name_adapter(request))
+    for whole_update in _UPDATES:
+        _wrap(Updater, whole_update, begin, end)
     # SGLang takes every other kind of update only between these two.
-    _wrap(WeightUpdater, "begin_weight_update", before=Weights.begin_update)
-    _wrap(WeightUpdater, "end_weight_update", after=Weights.end_update)
-    _wrap(
-        SchedulerWeightUpdaterManager,
-        "release_memory_occupation",
-        Weights.begin_update,
-        Weights.end_update,
-        when=_discards_weights,
-    )
+    _wrap(Updater, "begin_weight_update", before=begin)
+    _wrap(Updater, "end_weight_update", after=end)
+    _wrap(Updater, "release_memory_occupation", before=of_weights(begin))
+    _wrap(Updater, "resume_memory_occupation", after=of_weights(end))
 
+    resolve = LoRANameTable.resolve
 
-def _discards_weights(manager: object, recv_req: Any) -> bool:
-    is_released = not recv_req.tags or "weights" in recv_req.tags
-    return is_released and not get_context().config_leaf("enable_weights_cpu_backup")
+    def resolve_by_id(table: object, extra_key: str | None) -> object:
+        """So that KV events still name their adapter."""
+        for weights in _watchers:
+            extra_key = extra_key and weights.adapter_id(extra_key)
+        return resolve(table, extra_key)
+
+    LoRANameTable.resolve = resolve_by_id
 
 
 def _wrap(
     owner: type,
     name: str,
-    before: Callable[[Weights], object] | None = None,
-    after: Callable[[Weights], object] | None = None,
-    when: Callable[..., bool] | None = None,
+    before: Callable[..., None] | None = None,
+    after: Callable[..., None] | None = None,
 ) -> None:
+    """A method that raises leaves an update open, so nothing more is shared."""
     method = getattr(owner, name)
 
     @wraps(method)
     def watched(*arguments: object, **options: object) -> object:
-        watchers = list(_watchers) if when is None or when(*arguments, **options) else []
-        for weights in watchers if before else ():
-            before(weights)  # type: ignore[misc]
-        try:
-            return method(*arguments, **options)
-        finally:
-            for weights in watchers if after else ():
-                after(weights)  # type: ignore[misc]
+        for weights in list(_watchers) if before else ():
+            before(weights, *arguments)  # type: ignore[misc]
+        result = method(*arguments, **options)
+        for weights in list(_watchers) if after else ():
+            after(weights, *arguments)  # type: ignore[misc]
+        return result
 
     setattr(owner, name, watched)

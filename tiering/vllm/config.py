@@ -12,13 +12,21 @@ from vllm.v1.kv_offload.base import Locality, OffloadingSpec
 from vllm.v1.kv_offload.file_mapper import FileMapper
 
 from p2p import Layout, Settings
-from p2p.interface import abridged, digest, finding_replicas, logger, open_discovery
+from p2p.interface import (
+    MODEL_LABEL,
+    STOCK_LABEL,
+    WEIGHTS_LABEL,
+    abridged,
+    digest,
+    finding_replicas,
+    logger,
+    open_discovery,
+)
 from tiering.parts import Parts
-from tiering.vllm import identity, weights
+from tiering.vllm import identity
 from transports.address import Address
 
 STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")
-WEIGHT_KEYS = ("revision", "fixed_weights")
 
 _VARIABLES = {
     "VLLM_P2P_MAX_PEERS": "max_peers",
@@ -48,8 +56,7 @@ def set_up_replica(
 def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Settings:
     """A key of the tier's entry wins over a variable, as in the stock tier."""
     given = {name: value for name, value in entry.items() if value is not None}
-    for name in WEIGHT_KEYS:
-        given.pop(name, None)
+    given.pop("revision", None)
     for name in ("disk", "disk_capacity"):
         if name in given:
             raise ValueError(
@@ -69,7 +76,7 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
             is_never = name in _ZERO_MEANS_NEVER and not text.strip("0.")
             given = _checked(variable, name, _LONGEST_TIMEOUT_S if is_never else text) | given
 
-    settings = Settings.parse(given, also_known=STOCK_KEYS + WEIGHT_KEYS)
+    settings = Settings.parse(given, also_known=(*STOCK_KEYS, "revision"))
     if settings.failure_policy != "recompute":
         raise ValueError("bad setting 'failure_policy': in vLLM a failed load is always recomputed")
     return replace_fields(
@@ -87,24 +94,16 @@ def read_locality(value: object) -> Locality | None:
     return locality
 
 
-def are_weights_fixed(entry: Mapping[str, object]) -> bool:
-    are_fixed = entry.get("fixed_weights")
-    if not isinstance(are_fixed, bool | None):
-        raise ValueError(f"bad setting 'fixed_weights': expected true or false, not {are_fixed!r}")
-    return bool(are_fixed)
-
-
 def describe_blocks(
     spec: OffloadingSpec,
     vllm_config: VllmConfig | None,
     block_bytes: int,
-    entry: Mapping[str, object],
-    current: weights.Weights,
+    weights: Callable[[], str | None],
 ) -> Callable[[], Layout]:
     """The layout is read at each handshake: vLLM sets its hash seed late, and weights change."""
     config = FileMapper.from_offloading_spec("", spec, spec.blocks_per_chunk, True).get_run_config()
-    fields = {name: str(value) for name, value in config.items()}
-    fields["model"] = fields.pop("model_name")
+    labels = {STOCK_LABEL: _digest(config), MODEL_LABEL: abridged(config.pop("model_name"))}
+    fields = {name: str(value) for name, value in config.items()} | labels
     groups = config["kv_cache_groups"]
     fields["kv_cache_groups"] = f"{len(groups)}, with digest {_digest(groups)}"
     fields["group_tokens"] = ",".join(  # With the model, this is enough to derive a prompt's keys.
@@ -115,26 +114,14 @@ def describe_blocks(
         for group in spec.config.groups
         if (window := group.sliding_window_size_in_chunks) is not None
     )
-    fields |= _beyond_the_fingerprint(spec, vllm_config, entry.get("revision"))
-    fingerprint = _digest(config)
-    return lambda: Layout(
-        block_bytes, fingerprint, get_none_hash_seed(), {**fields, weights.FIELD: current.stated}
-    )
-
-
-def _beyond_the_fingerprint(
-    spec: OffloadingSpec, vllm_config: VllmConfig | None, revision: object
-) -> dict[str, str]:
-    if revision == "" or not isinstance(revision, str | None):
-        raise ValueError(f"bad setting 'revision': expected some text, not {revision!r}")
-    fields = {}
     if spec.config.kv_cache_layout:
         fields["kv_cache_layout"] = str(spec.config.kv_cache_layout)
     if vllm_config:
-        fields |= identity.describe_engine(vllm_config, revision)
-    elif revision:
-        fields["checkpoint"] = abridged(revision)
-    return fields
+        fields |= identity.describe_engine(vllm_config)
+    fingerprint = _digest(config)
+    return lambda: Layout(
+        block_bytes, fingerprint, get_none_hash_seed(), {**fields, WEIGHTS_LABEL: weights() or ""}
+    )
 
 
 def group_tokens(spec: OffloadingSpec) -> dict[int, int]:

@@ -4,13 +4,16 @@ tests/vllm/test_internals.py checks each assumption here against the installed v
 its next release starts from that file's failures.
 """
 
-import inspect
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from functools import wraps
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec, ReqContext
 from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
@@ -18,42 +21,110 @@ from vllm.v1.kv_offload.tiering.base import TransferJob
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from tiering.vllm.weights import DEFAULT_VERSION, EngineState
+from p2p.interface import logger, masked
+from tiering.identity.callers import held_by_a_caller
+from tiering.identity.tensors import Sum, sum_tensors, together
+from tiering.vllm import identity
 
 DRAIN_POLL_S = 0.001
+
+# Calls to the workers that change no weights. A health check makes the first.
+_HARMLESS_CALLS = {
+    *("has_incomplete_weight_update", "compute_weight_checksums", "get_model_inspection"),
+    *("flush_aux_output", "notify_kv_cache_ready", "update_max_model_len", "save_sharded_state"),
+    *("init_weight_transfer_engine", "shutdown_weight_transfer_engine"),
+}
+_UPDATE_CALLS = {
+    "start_weight_update": True,
+    "start_draft_weight_update": True,
+    "finish_weight_update": False,
+}
+# A trainer in the engine's process can write to the weights directly, and then does one of these.
+_SIGNS_OF_CHANGE = ("reset_prefix_cache", "set_weight_version", "wake_up", "resume_scheduler")
 
 Sources = Mapping[bytes, CacheHitSource]
 
 
-class Engine:
-    """The engine that is building its scheduler. vLLM hands it to neither a tier nor a connector.
+class Watcher(Protocol):
+    def adding(self, request: Request) -> None: ...
 
-    Its constructor is among the callers, so it is found in their variables, by its type.
-    """
+    def stepping(self) -> None: ...
+
+    def may_have_changed(self, by_update: bool) -> None: ...
+
+    def updating(self, is_updating: bool) -> None: ...
+
+    def loading_adapter(self, adapter: LoRARequest) -> None: ...
+
+    def removed_adapter(self, id: int) -> None: ...
+
+
+class Engine:
+    """The engine that is building its scheduler. vLLM hands it to no tier or connector."""
 
     def __init__(self) -> None:
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            for value in list(frame.f_locals.values()):
-                if issubclass(type(value), EngineCore):  # `isinstance` would wake lazy proxies.
-                    self._core: Any = weakref.proxy(value)  # A tier must not keep a model alive.
-                    self.config: VllmConfig = value.vllm_config
-                    return
-        raise RuntimeError("cannot find vLLM's engine core, so its model cannot be identified")
+        if (core := held_by_a_caller(EngineCore)) is None:
+            raise RuntimeError("cannot find vLLM's engine core, so its model cannot be identified")
+        self._core: Any = weakref.proxy(core)  # A tier must not keep a model alive.
+        self.config: VllmConfig = core.vllm_config
 
-    def state(self) -> EngineState:
-        """Call under the offloading manager's lock."""
-        core = self._core
-        scheduler = getattr(core, "scheduler", None)  # Tiers are polled before it is assigned.
-        if scheduler is None:
-            return EngineState(DEFAULT_VERSION)
-        return EngineState(
-            core.get_weight_version(),
-            is_working=scheduler.has_unfinished_requests(),
-            holds_blocks=scheduler.kv_cache_manager.usage > 0,
-            is_paused=core.is_scheduler_paused(),
-            is_asleep=core.model_executor.is_sleeping,
-        )
+    def watch(self, watcher: Watcher) -> None:
+        """Tell it of each thing before the engine does it."""
+
+        def calling(method: object, *arguments: object, **options: object) -> None:
+            if isinstance(method, str) and method in _UPDATE_CALLS:
+                watcher.updating(_UPDATE_CALLS[method])
+            elif not (isinstance(method, str) and method in _HARMLESS_CALLS):
+                watcher.may_have_changed(by_update=True)
+
+        self._before("collective_rpc", calling)
+        self._before("add_request", lambda request, *_, **__: watcher.adding(request))
+        self._before("add_lora", lambda lora_request: watcher.loading_adapter(lora_request))
+        self._before("remove_lora", lambda lora_id: watcher.removed_adapter(lora_id))
+        for name in ("step", "step_with_batch_queue"):
+            self._before(name, watcher.stepping)
+        for name in _SIGNS_OF_CHANGE:
+            self._before(name, lambda *_, **__: watcher.may_have_changed(by_update=False))
+
+    def _before(self, name: str, tell: Callable[..., None]) -> None:
+        method = getattr(self._core, name)
+
+        @wraps(method)  # vLLM decodes a call's arguments by its signature.
+        def told(*arguments: object, **options: object) -> object:
+            tell(*arguments, **options)
+            return method(*arguments, **options)
+
+        setattr(self._core, name, told)
+
+    def sum_weights(self) -> Sum:
+        executor, parallel = self._core.model_executor, self.config.parallel_config
+        sums = together(executor.collective_rpc(_sum_model))
+        has_all_ranks = parallel.distributed_executor_backend != "external_launcher"
+        is_spread = parallel.data_parallel_size > 1 and self.config.model_config.is_moe
+        if is_spread or (parallel.world_size > 1 and not has_all_ranks):
+            return Sum(sums.digest, "cannot read those that other engines hold")
+        return sums
+
+    def checkpoints(self) -> tuple[Callable[[], list[Path]], bool]:
+        """How to find the weights' files, and whether those name them better than their sum."""
+        return identity.checkpoints(self.config), identity.is_packed_or_resplit(self.config)
+
+    def sum_adapter(self, adapter: LoRARequest) -> str | None:
+        """Have the workers load it now, as the next step would."""
+        executor = self._core.model_executor
+        try:
+            executor.add_lora(adapter)
+            return together(executor.collective_rpc(_sum_adapter, args=(adapter,))).digest
+        except Exception as error:  # vLLM will meet it too, and knows what to do.
+            logger.debug("cannot read adapter %r: %r", adapter.lora_name, error)
+            return None
+
+    def loaded_adapters(self) -> set[int]:
+        return set(self._core.list_loras())
+
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._core.model_executor.is_sleeping)
 
     def request(self, id: str) -> Request | None:
         """A `ReqContext` has only the counts of when it was made. This has those of now."""
@@ -71,14 +142,14 @@ class Engine:
         """Keep a draining engine alive for as long as `is_needed`, which no tier is asked."""
         core = self._core
         if hasattr(core, "has_work") and self.config.shutdown_timeout > 0:  # Only servers drain.
-            has_work, step = core.__class__.has_work, core.__class__._process_engine_step
+            has_work, step = core.has_work, core._process_engine_step
 
             def step_or_rest() -> bool:
-                if not has_work(core):
+                if not has_work():
                     time.sleep(DRAIN_POLL_S)  # vLLM's loop would spin.
-                return bool(step(core))
+                return bool(step())
 
-            core.has_work = lambda: has_work(core) or (not core.is_running() and is_needed())
+            core.has_work = lambda: has_work() or (not core.is_running() and is_needed())
             core._process_engine_step = step_or_rest
 
 
@@ -98,10 +169,17 @@ class Tiering:
         return cls(spec._manager) if spec._manager else None
 
     def listen(
-        self, on_commit: Callable[[str, Sources | None], None], before_shutdown: Callable[[], None]
+        self,
+        on_commit: Callable[[str, Sources | None], None],
+        is_private: Callable[[str], bool],
+        before_shutdown: Callable[[], None],
     ) -> None:
         manager = self._manager
         commit_hits, shutdown = manager.commit_hits, manager.shutdown
+        prepare_store = manager.prepare_store
+
+        def store_unless_private(keys: Collection[bytes], context: ReqContext, **more: Any) -> Any:
+            return prepare_store(() if is_private(context.req_id) else keys, context, **more)
 
         def commit_and_tell(keys: Collection[bytes], req_context: ReqContext) -> Sources | None:
             sources: Sources | None = commit_hits(keys, req_context)
@@ -114,6 +192,7 @@ class Tiering:
             finally:
                 shutdown()
 
+        manager.prepare_store = store_unless_private
         manager.commit_hits, manager.shutdown = commit_and_tell, tell_and_shut_down
 
     def is_storing(self, id: str) -> bool:
@@ -146,6 +225,49 @@ class Tiering:
                 pool._remove_chunk(key, status)
                 gone.append(key)
         pool._add_removed_event(gone)
+
+
+class _Hasher:
+    """A request's hasher. Each hash builds on the last, so that one is unmasked meanwhile."""
+
+    def __init__(self, plain: Callable[[Request], list[bytes]], weights: str, adapter: str) -> None:
+        self.plain, self.weights, self.adapter = plain, weights, adapter
+        self._lora = SimpleNamespace(lora_name=adapter, lora_path="")
+
+    def __call__(self, request: Request) -> list[bytes]:
+        hashes, last, lora = request.block_hashes, request.block_hashes[-1:], request.lora_request
+        hashes[-1:], request.lora_request = masked(last, self.weights), lora and self._lora
+        try:
+            return masked(self.plain(request), self.weights)
+        finally:
+            hashes[-1:], request.lora_request = last, lora
+
+
+def rehash(request: Request, weights: str, adapter: str = "") -> None:
+    """In place, since vLLM's connector keeps the list."""
+    old, hashes = request._block_hasher, request.block_hashes
+    is_ours = isinstance(old, _Hasher)
+    request._block_hasher = _Hasher(old.plain if is_ours else old, weights, adapter)
+    if request.lora_request and not (is_ours and old.adapter == adapter):
+        hashes.clear()
+        request.update_block_hashes()
+    else:
+        hashes[:] = masked(masked(hashes, old.weights) if is_ours else hashes, weights)
+
+
+def _sum_model(worker: Any) -> Sum:
+    """It runs in a worker. Adapters wrap layers, which must not make their weights differ."""
+    draft = getattr(worker.model_runner, "get_draft_model", lambda: None)()
+    models = [model for model in (worker.get_model(), draft) if model is not None]
+    states = (model.state_dict().items() for model in models)
+    return sum_tensors([{n.replace(".base_layer", ""): t for n, t in state} for state in states])
+
+
+def _sum_adapter(worker: Any, adapter: LoRARequest) -> Sum:
+    """It runs in a worker."""
+    loaded = worker.model_runner.lora_manager._adapter_manager.get_adapter(adapter.lora_int_id)
+    layers = {name: (w.lora_a, w.lora_b, w.scaling) for name, w in loaded.loras.items()}
+    return sum_tensors({"layers": layers, "whole": loaded.modules_to_save})
 
 
 def requested_keys(job: TransferJob) -> Collection[bytes]:

@@ -66,6 +66,7 @@ _HELP = {
     ),
     "allow": ("LIST", "IPs and ranges to admit beside --peers, separated by commas."),
     "secret_file": ("FILE", "A file with the fleet's secret. Repeat it to accept others too."),
+    "stock_peers": (None, "Load from stock vLLM peers, which cannot state their weights."),
     "stall_timeout_s": ("SECONDS", "How long a peer may be silent during a load."),
     "load_timeout_s": ("SECONDS", "The limit on one load."),
     "handoff_timeout_s": ("SECONDS", "How long a hand-off waits for its other side."),

@@ -88,11 +88,17 @@ def _odd_ones(answers: Answers) -> dict[str, Differences]:
 
     def rank(kind: Layout) -> tuple[bool, int]:
         # A stock member states little and so matches all, which says nothing of the others.
-        return bool(kind.fields), sum(not kind.differences(other) for other in layouts.values())
+        return bool(kind.fields), sum(not _differences(kind, other) for other in layouts.values())
 
     usual = max(kinds.values(), key=rank)
-    differences = {name: layout.differences(usual) for name, layout in layouts.items()}
+    differences = {name: _differences(layout, usual) for name, layout in layouts.items()}
     return {name: found for name, found in differences.items() if found}
+
+
+def _differences(ours: Layout, theirs: Layout) -> Differences:
+    if ours.fields and theirs.fields:
+        return ours.differences(theirs)
+    return ours.for_stock().differences(theirs.for_stock())
 
 
 def _is_blank(info: PeerInfo) -> bool:

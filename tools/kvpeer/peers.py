@@ -121,6 +121,8 @@ def ask_each(
 
 def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSettings) -> Tier:
     """A tier with the peer's layout, listening where the peer at `address` can dial back."""
+    # Blocks from a stock peer keep its layout, so they are not taken for those of known weights.
+    settings = {"stock_peers": peer.is_stock, **settings}
     with starting_node():
         capacity = num_slots * peer.layout.block_bytes
         return Tier(

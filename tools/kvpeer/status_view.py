@@ -26,11 +26,11 @@ def show(info: PeerInfo | PeerError) -> None:
         return
     layout = info.layout
     _line("node", f"{info.address} ({'stock vLLM' if info.is_stock else 'kvpeer'})")
-    identity = {**layout.fields, "fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
-    weights = identity.pop("weight_version", None)
+    identity = {**layout.compared_fields, "model": layout.model_name}
+    identity |= {"fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
     _line("identity", ", ".join(f"{n}={brief(n, value)}" for n, value in identity.items() if value))
-    if weights is not None:
-        _line("weights", weights)
+    if layout.weights:
+        _line("weights", layout.weights)
     if info.status is None:
         _line("pool", f"blocks of {format_size(layout.block_bytes)}; a stock peer tells no more")
         return

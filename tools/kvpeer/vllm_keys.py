@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from kvpeer.console import BadInput, Failure
-from p2p.core.layout import Layout
+from p2p.core.layout import Layout, masked
 
 HASHES = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 
@@ -107,7 +107,7 @@ def vllm_keys(
                 whole.append(make_offload_key(block_hash, group))
             elif 0 <= loadable // tokens - chunks < windows[group]:
                 last_windows.append(make_offload_key(block_hash, group))
-    return [*whole, *last_windows]
+    return masked([*whole, *last_windows], layout.weights)
 
 
 class _Geometry(NamedTuple):

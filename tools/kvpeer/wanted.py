@@ -53,7 +53,7 @@ def keys_for(wanted: Wanted, peer: PeerInfo) -> list[bytes]:
 
 def derive_keys(prompt: Prompt, peer: PeerInfo) -> list[bytes]:
     """The keys that `peer` gives to a prompt. It states its identity, so no weights are needed."""
-    served = peer.layout.fields.get("model")
+    served = peer.layout.model_name
     if served and _last_part(served) != _last_part(prompt.model_name):
         raise Failure(f"{peer.address} serves {served!r}, not {prompt.model_name!r}")
     if is_vllm(peer.layout):

@@ -128,6 +128,8 @@ class Fetcher:
             progress.meter = Meter(context.clock, context.health.of(session.address))
         if not session.is_stock:
             self._ask(self._open_round(fetch, session, context.new_id(), size, State.FETCHING))
+        elif distrust := stock.distrust(session):
+            self._fall_short(fetch, distrust)
         elif session.window != context.endpoint:
             self._sessions.close(session)
         elif fetch.offer is None:

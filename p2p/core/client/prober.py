@@ -77,8 +77,9 @@ class Prober:
 
     def _ask(self, probe: Probe, session: Session) -> None:
         keys = list(probe.keys[len(probe.hits) : len(probe.hits) + TURN_KEYS])
-        if not keys:
-            self.end(probe, COMPLETE)  # A stock peer would never answer.
+        # A stock peer would never answer a lookup of nothing.
+        if ending := stock.distrust(session) if keys else COMPLETE:
+            self.end(probe, ending)
             return
         id = self._context.new_id()
         self._asking[probe].lookup, self._lookups[session, id] = (session, id), probe

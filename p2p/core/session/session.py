@@ -6,7 +6,8 @@ from enum import Enum, auto
 
 from p2p.core.clock import Timer
 from p2p.core.effects import Context, Send
-from p2p.core.messages import Connect, Hello, Message
+from p2p.core.layout import masked
+from p2p.core.messages import Connect, FetchBlocks, Hello, Lookup, LookupResp, Message
 from p2p.core.reasons import Cause
 from transports import Endpoint
 
@@ -29,6 +30,7 @@ class Session:
     state: State = State.HANDSHAKE
     theirs: Connect | None = None
     window: Endpoint | None = None  # The one that our `connect` named.
+    weights: str = ""  # Those that a stock peer is taken to have.
     acknowledged: bool = False
     failure: Cause | None = None  # Set when dialling again would not help.
     predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
@@ -63,7 +65,13 @@ class Session:
         if self.hello:
             self._sent += 1
             message.stamp = (self.token, self.hello.token, self._sent)
+        self.translate(message)
         self.context.emit(Send(self.address, message))
+
+    def translate(self, message: Message) -> None:
+        """Between our keys and a stock peer's, which say nothing of weights."""
+        if self.weights and isinstance(message, Lookup | LookupResp | FetchBlocks):
+            message.keys = masked(message.keys, self.weights)
 
     def accepts(self, message: Message) -> bool:
         """False for a message that is repeated, overtaken, or from another session.

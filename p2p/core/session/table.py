@@ -62,7 +62,7 @@ class Sessions:
         context, layout, window = self._context, self._layout(), self._context.endpoint
         stall_s = context.settings.stall_timeout_s
         hello = Hello(VERSION, context.incarnation, token, stall_s, dict(layout.fields))
-        hello.answers, hello.doubts = answers, doubts
+        hello.answers, hello.doubts, hello.fingerprint = answers, doubts, layout.fingerprint
         return Connect(
             peer_id=context.address,
             agent_metadata=window.metadata,
@@ -70,7 +70,7 @@ class Sessions:
             num_blocks=window.num_blocks,
             block_len=window.block_len,
             hash_seed=layout.hash_seed,
-            config_fingerprint=layout.fingerprint,
+            config_fingerprint=layout.for_stock().fingerprint,
             kvpeer=hello,
         )
 
@@ -90,6 +90,7 @@ class Sessions:
             if message.stamp and not isinstance(message, Disconnect):
                 self._disown(sender, theirs=message.stamp[0], ours=message.stamp[1])
         elif session.accepts(message):
+            session.translate(message)
             return self._on_message(session, message)
         return None
 
@@ -167,8 +168,11 @@ class Sessions:
         if session.window is None or (hello and (hello.doubts or hello.answers != session.token)):
             self._greet(session)
         self._heard(session)
-        if not repeated and (differences := self._layout().differences(connect.layout)):
-            self._refuse(session, connect.layout, differences)
+        if not repeated:
+            ours = self._layout()
+            session.weights = "" if hello else ours.weights
+            if differences := (ours if hello else ours.for_stock()).differences(connect.layout):
+                self._refuse(session, connect.layout, differences)
         if session.state is State.READY or (hello and session.state is State.HANDSHAKE):
             session.send(ConnectAck(self._context.address))
         self._maybe_ready(session)

@@ -32,6 +32,7 @@ class Section(StrEnum):
     VLLM = "vllm"
     SGLANG = "sglang"
     MODEL = "model"
+    IDENTITY = "identity"
     CHAT = "chat"
 
 
@@ -53,6 +54,7 @@ _NEEDS = {
     Section.VLLM: "vllm",
     Section.SGLANG: "sglang",
     Section.MODEL: "transformers",
+    Section.IDENTITY: "transformers",
     Section.CHAT: "vllm",
 }
 _ON_REQUEST = {Section.CHAT}  # Each of their servers takes a minute or more to start.
@@ -104,7 +106,8 @@ def bench(
         typer.Option(metavar="DIR", help="In sweep, race the Tier of this source tree too."),
     ] = None,
     model: Annotated[
-        str, typer.Option(metavar="NAME", help="The model for the model and chat sections.")
+        str,
+        typer.Option(metavar="NAME", help="The model for the model, identity and chat sections."),
     ] = DEFAULT_MODEL,
     serve_args: Annotated[
         str, typer.Option(metavar="TEXT", help="More arguments for the chat section's vllm serve.")
@@ -132,6 +135,7 @@ def bench(
     vllm     PeerConnector and PeerTier against the stock tier (needs vLLM)
     sglang   PeerStorage against the file back end and a copy (needs SGLang)
     model    Time to first token against recomputing (needs transformers)
+    identity Digests of weights, against sha256sum and a pass (needs transformers)
     chat     Multi-turn chat on two real vllm serve (only with --only chat)
 
     Each section's module in kvpeer.lab.bench gives its method. That of vllm is engine, and that of

@@ -6,7 +6,7 @@ from kvpeer.doctor.findings import Finding, failed, ok, warning
 from kvpeer.status_view import brief
 from kvpeer.vllm_keys import is_vllm
 from p2p import Layout
-from p2p.core.layout import TABLE_SUFFIX
+from p2p.core.layout import STOCK_LABEL, TABLE_SUFFIX
 from p2p.interface import NO_MODEL
 
 _FIXES = {
@@ -14,8 +14,6 @@ _FIXES = {
     "hash_seed": "start both with the same PYTHONHASHSEED",
     "fingerprint": "it is a digest of the model and its cache's format; start both the same way",
     "kv_cache_layout": "give both the same attention back end, or the same KV cache layout",
-    "checkpoint": "load the same weights in the same way; if they are, give both one `revision`",
-    "weight_version": "once their weights are equal, set one weight version and reset the caches",
 }
 
 
@@ -28,6 +26,18 @@ def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
     if is_vllm(first) != is_vllm(second):
         yield _other_kinds("first" if is_vllm(first) else "second")
         return
+    if is_vllm(first) and (STOCK_LABEL in first.fields) != (STOCK_LABEL in second.fields):
+        who = "first" if STOCK_LABEL in first.fields else "second"
+        text = f"only the {who} states its weights, model config and KV layout: none is checked"
+        fix = f"start both the same way and give the {who} stock_peers=true, or run kvpeer on both"
+        yield warning("identity", text, fix)
+        if not (first.fields and second.fields):  # Otherwise one holds blocks of an older identity.
+            first, second = first.for_stock(), second.for_stock()
+    elif first.weights != second.weights:
+        text = f"{first.weights!r} on the first, and {second.weights!r} on the second"
+        yield warning("weights", text, "only engines whose weights are equal share blocks")
+    elif first.weights:
+        yield ok("weights", repr(first.weights))
     differences = first.differences(second)
     stated = _stated(first), _stated(second)
     for name in {**stated[0], **stated[1]}:
@@ -41,10 +51,6 @@ def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
         elif not (first.fingerprint and second.fingerprint):  # Or those speak for it.
             who, values = ("first", stated[0]) if name in stated[0] else ("second", stated[1])
             yield warning(name, f"only the {who} states it, as {values[name]!r}")
-        elif name == "weight_version":  # It stands for all that a fingerprint leaves out.
-            who = "first" if name in stated[0] else "second"
-            text = f"only the {who} states its weights, model config and KV layout: none is checked"
-            yield warning("identity", text, "start both the same way, or run this kvpeer on both")
 
 
 def _other_kinds(which: str) -> Finding:
@@ -63,4 +69,4 @@ def _is_part(entry: str, field: str) -> bool:
 def _stated(layout: Layout) -> dict[str, object]:
     fingerprint = {"fingerprint": layout.fingerprint} if layout.fingerprint else {}
     sizes = {"block_bytes": layout.block_bytes, "hash_seed": layout.hash_seed}
-    return {**layout.fields, **sizes, **fingerprint}
+    return {**layout.compared_fields, **sizes, **fingerprint}

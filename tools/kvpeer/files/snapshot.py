@@ -148,7 +148,7 @@ def common_layout(snapshots: Sequence[Snapshot]) -> Layout:
     """One that is true of all their blocks, since a node states only one."""
     first, *others = snapshots
     for other in others:
-        if other.layout != first.layout:
+        if other.layout.unlabelled() != first.layout.unlabelled():
             why = "one states more of its model than the other"
             if differences := first.layout.differences(other.layout):
                 name, (ours, theirs) = next(iter(differences.items()))

@@ -121,6 +121,8 @@ class SglangRank:
         controller.mem_pool_device, controller.page_size = device, device.page_size
         controller.mem_pool_host = controller.storage_host_pool = self.pool
         controller.attn_cp_group, controller.enable_storage_metrics = None, False
+        if isinstance(entry := extra_config.get("kvpeer"), dict):  # It has no weights to read.
+            extra_config = {**extra_config, "kvpeer": {"revision": "none", **entry}}
         config = controller._generate_storage_config(str(model), dict(extra_config))
         self.is_writer: bool = config.is_storage_writer
         self.storage = StorageBackendFactory.create_backend(backend, config, self.pool)

@@ -43,15 +43,14 @@ class AttachedHost(Scheduler):
         super().__init__()
         from tiering.vllm.attached.link import Link
         from tiering.vllm.attached.manager import Manager
-        from tiering.vllm.attached.names import Names
-        from tiering.vllm.weights import DEFAULT_VERSION, EngineState
+        from tiering.vllm.naming import Naming
 
         layout = Layout(block_bytes, fields={"tokens_per_key": str(BLOCK_TOKENS)})
         self._tier = AttachedTier(layout, path)
         self._watch_tier()
         spec = offloading_spec("bench", block_bytes, cpu_bytes_to_use=block_bytes)
-        names = Names(lambda: EngineState(DEFAULT_VERSION), are_fixed=True)
-        self.manager = Manager(spec, Link(self._tier, workers=0), names, STEP_TOKENS, no_engine())
+        engine, link = no_engine(), Link(self._tier, workers=0)
+        self.manager = Manager(spec, link, Naming(engine, None), STEP_TOKENS, engine)
         self.memory = self._tier.memory
         self._start_engine()
 

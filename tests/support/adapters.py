@@ -1,0 +1,25 @@
+import json
+
+import torch
+from safetensors.torch import save_file
+
+RANK = 8
+
+
+def write_adapter(folder, model, seed):
+    """A LoRA adapter, as PEFT saves one, that changes the values of a Llama's first layers."""
+    config, random = json.loads((model / "config.json").read_text()), torch.manual_seed(seed)
+    width = config["hidden_size"]
+    values = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{part}.weight": (
+            torch.randn(shape, generator=random) / 4
+        )
+        for layer in range(4)
+        for part, shape in (("A", (RANK, width)), ("B", (values, RANK)))
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
