@@ -37,7 +37,9 @@ def admission_for(settings: Settings, is_command: bool = False) -> Admission:
     return Admission(allow, secrets, "named" if settings.peers else "none")
 
 
-def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> DataTransport:
+def open_transport(
+    pool: memoryview, block_bytes: int, settings: Settings, touch_pool: bool = True
+) -> DataTransport:
     from transports.nixl import NixlTransport
 
     interface = data_interface(settings)
@@ -49,7 +51,7 @@ def open_transport(pool: memoryview, block_bytes: int, settings: Settings) -> Da
         allow_cma=settings.allow_cma,
         loopback=interface == "lo",
         interface=interface,
-        touch_pool=True,
+        touch_pool=touch_pool,
     )
 
 

@@ -4,9 +4,10 @@ import fcntl
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
-from p2p import Layout, Reason, Settings, Status
+from p2p import Layout, Reason, Settings, Status, open_transport
 from p2p.interface import NO_MODEL, AdminReply, Fill, logger, printable
 from tiering.moving.admin import refusal
 from tiering.parts import Parts
@@ -25,11 +26,15 @@ class SharedTier(Tier):
         layout: Layout,
         capacity: int,
         on_fill: Callable[[Fill], AdminReply] | None = None,
+        touch_pool: bool = True,
         **settings: Any,
     ) -> None:
+        parts = Parts(
+            pool=self._open_pool, transport=partial(open_transport, touch_pool=touch_pool)
+        )
         self.fd = os.memfd_create("kvpeer-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
-            super().__init__(layout, capacity, parts=Parts(pool=self._open_pool), **settings)
+            super().__init__(layout, capacity, parts=parts, **settings)
         except BaseException:
             os.close(self.fd)
             raise
@@ -64,10 +69,16 @@ class Keeper:
     """A blank node takes on the layout of its disk, its first engine, or the first blocks sent."""
 
     def __init__(
-        self, capacity: int, layout: Layout | None, blank: Layout = NO_MODEL, **settings: Any
+        self,
+        capacity: int,
+        layout: Layout | None,
+        blank: Layout = NO_MODEL,
+        touch_pool: bool = True,
+        **settings: Any,
     ) -> None:
         """It answers under `blank` until it has a `layout`."""
         self._capacity, self._blank, self._settings = capacity, blank, settings
+        self._touch_pool = touch_pool
         self._lock = threading.Lock()  # Held while the tier is replaced.
         self._is_closed, self._problem = False, ""
         parsed = Settings.parse(settings, also_known=["capacity"])
@@ -105,7 +116,7 @@ class Keeper:
 
     def _open(self, layout: Layout | None) -> SharedTier:
         if layout:
-            return SharedTier(layout, self._capacity, **self._settings)
+            return SharedTier(layout, self._capacity, touch_pool=self._touch_pool, **self._settings)
         diskless = {**self._settings, "disk": None, "disk_capacity": None}
         capacity = NO_MODEL.block_bytes if self._blank is NO_MODEL else self._capacity
         return SharedTier(self._blank, capacity, self._on_fill, **diskless)

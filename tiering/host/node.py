@@ -26,6 +26,7 @@ from tiering.host.keeper import Keeper, SharedTier
 MAX_CONNECTIONS = 1024  # Each has two threads. A host has a few engines, with a few workers each.
 HELLO_TIMEOUT_S = 10.0
 MAX_EVENTS = 1 << 17  # Two for each handle. An engine that reads none of them is not served.
+NUMA_NODES = Path("/sys/devices/system/node")
 
 
 @dataclass(eq=False)
@@ -71,7 +72,9 @@ class HostNode:
         self._is_closed = False
         with ExitStack() as stack:
             self._listener = _listen(Path(path), mode, stack)
-            self._keeper = Keeper(capacity, layout, **settings)
+            # A page stays on the NUMA node that touches it first, so leave that to the workers.
+            touch_pool = len(list(NUMA_NODES.glob("node[0-9]*"))) <= 1
+            self._keeper = Keeper(capacity, layout, touch_pool=touch_pool, **settings)
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:

@@ -1,0 +1,29 @@
+"""Who touches a host's pool first, which decides where its pages lie."""
+
+import os
+import threading
+
+import pytest
+
+from tests.support.waiting import wait_until
+from tiering import Layout
+from tiering.host import node
+from transports.nixl import window
+
+CAPACITY = 4 << 20
+
+
+@pytest.mark.parametrize(("numa_nodes", "touched"), [(1, CAPACITY), (2, 0)])
+def test_a_node_leaves_it_to_the_workers_where_it_matters(
+    numa_nodes, touched, tmp_path_factory, monkeypatch
+):
+    folder = tmp_path_factory.mktemp("s")
+    for number in range(numa_nodes):
+        (folder / f"node{number}").mkdir()
+    monkeypatch.setattr(node, "NUMA_NODES", folder)
+    monkeypatch.setattr(window, "_POPULATE_AFTER_S", 0)
+    with node.HostNode(folder / "socket", CAPACITY, Layout(4096)) as host:
+        wait_until(
+            lambda: all(thread.name != "kvpeer-prefault" for thread in threading.enumerate())
+        )
+        assert os.fstat(host._keeper.tier.fd).st_blocks * 512 == touched
