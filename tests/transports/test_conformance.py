@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import pytest
 
+from kvpeer.lab.memory import MemoryNetwork
 from transports import Completion, Outcome, conformance
 from transports.faults import Fault, FaultyTransport, Plan, Rule
-from transports.memory import MemoryNetwork
 from transports.nixl import NixlTransport
 
 

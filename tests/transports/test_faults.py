@@ -1,10 +1,10 @@
 import msgspec
 import pytest
 
+from kvpeer.lab.memory import MemoryNetwork
 from tests.support.waiting import wait_until
 from transports import Loss, Outcome, Write
 from transports.faults import Fault, FaultyLink, FaultyTransport, InjectedFault, Plan, Rule
-from transports.memory import MemoryNetwork
 from transports.ordered import OrderedTransport
 
 

@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
+from kvpeer.lab.memory import MemoryNetwork
 from transports import Completion, Loss, Outcome, Received, Write, conformance
-from transports.memory import MemoryNetwork
 
 
 class Steps(list):

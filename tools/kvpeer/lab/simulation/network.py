@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from functools import partial
 
+from kvpeer.lab.memory import MemoryLink, MemoryNetwork, Step
 from kvpeer.lab.simulation.timeline import Action, Timeline
-from transports.memory import MemoryLink, MemoryNetwork, Step
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from kvpeer.lab.memory import MemoryOrderedTransport, MemoryTransport
 from kvpeer.lab.simulation.audit import Asks, Audit
 from kvpeer.lab.simulation.ledger import LedgerPool
 from kvpeer.lab.simulation.network import Network, Place, address_of, alias_of
@@ -21,7 +22,6 @@ from tiering import Parts, Tier
 from tiering.store.owner import OwnPoolOwner
 from transports import ControlLink, DataTransport, Write
 from transports.faults import Fault, Plan, Rule
-from transports.memory import MemoryOrderedTransport, MemoryTransport
 from transports.ordered import Receive
 
 WAKE_S = 0.0001

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvpeer.lab.memory.steps import Steps
+from kvpeer.lab.memory.transport import MemoryTransport
 from transports.data import Completion, Endpoint, Outcome, Write
-from transports.memory.steps import Steps
-from transports.memory.transport import MemoryTransport
 from transports.ordered import Receive
 from transports.slots import objection_to_destinations, objection_to_peer, objection_to_sources
 

@@ -7,8 +7,8 @@ a close cuts it short, and even then a block that was already read still lands.
 from collections.abc import Callable, Collection
 from functools import partial
 
+from kvpeer.lab.memory.steps import Steps
 from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
-from transports.memory.steps import Steps
 from transports.slots import count_slots, objection_to_write
 
 

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from kvpeer.lab.memory.steps import Steps
 from transports.admission import Admission
 from transports.control import MAX_FRAME_BYTES, Loss, Lost, Received
-from transports.memory.steps import Steps
 
 _BATCH_FRAMES = 256
 

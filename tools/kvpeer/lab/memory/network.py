@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from transports.memory.link import MemoryLink
-from transports.memory.ordered import MemoryOrderedTransport
-from transports.memory.steps import Step, Steps
-from transports.memory.transport import MemoryTransport
+from kvpeer.lab.memory.link import MemoryLink
+from kvpeer.lab.memory.ordered import MemoryOrderedTransport
+from kvpeer.lab.memory.steps import Step, Steps
+from kvpeer.lab.memory.transport import MemoryTransport
 
 
 class MemoryNetwork:
