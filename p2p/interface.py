@@ -40,6 +40,7 @@ from p2p.core.node import Node, PoolOwner
 from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
 from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
+from p2p.core.sizes import format_size, parse_size
 from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
 from p2p.discovery import Discovery, is_directory, open_discovery
 from p2p.discovery.replicas import finding_replicas
@@ -57,6 +58,6 @@ __all__ = [
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
     "Promise", "RateLimitedLog", "Recent", "ThreadedDriver", "Timer", "Trouble",
     "Unpin", "Workers",
-    "abridged", "completed", "digest", "finding_replicas", "is_directory", "logger",
-    "masked", "open_discovery", "pick", "printable", "sums_of", "table",
+    "abridged", "completed", "digest", "finding_replicas", "format_size", "is_directory", "logger",
+    "masked", "open_discovery", "parse_size", "pick", "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from p2p.interface import Promise
 from tiering.results import LoadResult
 from transports.forks import Home
+
+T = TypeVar("T")
 
 
 class Order(NamedTuple):
@@ -105,6 +108,22 @@ class Load:
         """Cancel it if it is still running, and let its blocks be evicted."""
         if self._progress.home.is_here:
             self._progress.release()
+
+
+class Answer(Future[T]):
+    """A future that cannot be cancelled, and that the thread which fulfils it cannot wait for."""
+
+    def __init__(self, is_on_own_thread: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_on_own_thread = is_on_own_thread
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> T:
+        refuse_to_wait(self._is_on_own_thread() and not self.done(), "wait for a lookup")
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> None:
+        self.result(timeout)  # A failure is a result with a reason.
 
 
 def refuse_to_wait(is_on_own_thread: bool, what: str) -> None:

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from p2p.interface import parse_size
 from tiering.handoff import Offer
 from tiering.keys import ArrayLike, Model
 from tiering.shard import Shard
-from tiering.sizes import parse_size
 from tiering.tier import Tier
 
 # A layout names the axes of one layer's tensor. Any order will do; `kv` and `head` are optional.

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from p2p import Layout, Reason, Settings, Status
-from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Probe, logger
+from p2p.interface import LONGEST_S, MAX_KEYS, Cause, Probe, logger, parse_size
 from tiering.blocks import Blocks, Buffer, Reservation, Slots, checked_keys
 from tiering.handoff import Offer, Remote
 from tiering.keys import Model
-from tiering.load import Load, Order, Progress, refuse_to_wait
+from tiering.load import Answer, Load, Order, Progress, refuse_to_wait
 from tiering.loading.gain import Reuse
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.moving.admin import AdminServer
@@ -28,7 +28,6 @@ from tiering.parts import Parts, assemble
 from tiering.results import LookupResult
 from tiering.service import RESET_TIMEOUT_S
 from tiering.shard import groups_per_block, slot_keys
-from tiering.sizes import parse_size
 from tiering.store.embedded import EmbeddedLoad, EmbeddedOffer
 from tiering.store.owner import OwnPoolOwner
 from tiering.store.storage import Storage
@@ -128,6 +127,7 @@ class Tier:
 
     def reserve(self, keys: Iterable[bytes], start: int = 0) -> Reservation:
         """Slots for `keys[start:]`, to fill in place inside a `with`."""
+        self._require_open()
         return Reservation(self._slots, checked_keys(keys), start)
 
     def match(self, keys: Iterable[bytes]) -> int:
@@ -175,8 +175,7 @@ class Tier:
         peer = None if peer is None else str(Address.parse(peer))
         if len(keys) > MAX_KEYS:
             raise ValueError(f"a lookup may have at most {MAX_KEYS} keys")
-        answer: Future[LookupResult] = Future()
-        answer.set_running_or_notify_cancel()
+        answer: Future[LookupResult] = Answer(lambda: self._is_on_own_thread)
         self._look_up(keys, peer, fleet, lambda result: answer.set_result(result.in_blocks(groups)))
         return answer
 
@@ -208,6 +207,7 @@ class Tier:
         `will_end` is a promise to seal or abort it. It then cannot expire before that, however long
         its request waits in the engine's queue.
         """
+        self._require_open()
         return self._open_offer(uuid.uuid4().hex if id is None else id, will_end)
 
     def claim(
@@ -261,7 +261,7 @@ class Tier:
         """Before closing, give the blocks that only this tier holds to its `peers`."""
         timeout_s = _checked_timeout(timeout_s, self.settings.evacuate_timeout_s)
         refuse_to_wait(self._driver.is_current_thread, "evacuate it")
-        self._while_open(lambda: None)
+        self._require_open()
         return evacuate(self._service, self.layout, self._storage.ranked, timeout_s)
 
     def close(self) -> None:
@@ -279,6 +279,10 @@ class Tier:
             atexit.unregister(self.close)
 
     # What an attached tier does otherwise
+
+    @property
+    def _is_on_own_thread(self) -> bool:
+        return self._driver.is_current_thread
 
     def _start(self, order: Order, remote: Remote | None = None, in_turn: bool = False) -> Progress:
         now, claim = self._driver.now(), remote._claim() if remote else None
@@ -346,11 +350,15 @@ class Tier:
 
     def _while_open(self, begin: Callable[[], T]) -> T:
         """For work that someone will wait on, and that a closed tier would never do."""
-        self._pool.home.require()
+        self._pool.home.require()  # A fork may have copied the lock while it was held.
         with self._closing:
-            if self._is_closed:
-                raise ValueError("this tier is closed")
+            self._require_open()
             return begin()
+
+    def _require_open(self) -> None:
+        self._slots.home.require()
+        if self._is_closed:
+            raise ValueError("this tier is closed")
 
 
 def _checked_timeout(timeout_s: float | None, default_s: float) -> float:

@@ -3,9 +3,11 @@
 import ctypes
 import mmap
 import os
-import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
@@ -35,15 +37,20 @@ def address_of(buffer: memoryview) -> int:
 
 def spare_bytes() -> int:
     """How much more memory this process can take without pressing its host or its container."""
-    spare = 0
-    with suppress(OSError):
-        if found := re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text()):
-            spare = int(found[1]) << 10
+    spare = [limit - used for limit, used in _container_memory()]
+    return min([psutil.virtual_memory().available, *spare]) - _KEPT_BYTES
+
+
+def total_bytes() -> int:
+    """The most memory that this process could ever have."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
+
+
+def _container_memory() -> Iterator[tuple[int, int]]:
     for names in _CGROUP_FILES:
         with suppress(OSError, ValueError):  # With no limit, the file says "max".
             limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
-            spare = min(spare, limit - used)
-    return spare - _KEPT_BYTES
+            yield limit, used
 
 
 def blank(start: int, size: int) -> None:

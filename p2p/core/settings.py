@@ -7,8 +7,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from p2p.core.sizes import parse_size
+
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
+
+_LISTS = ("peers", "allow", "backends")
+_SIZES = ("disk_capacity", "max_queued_bytes")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,7 +36,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     evacuate_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 20.0
 
     disk: Annotated[str, msgspec.Meta(min_length=1)] | None = None
-    disk_capacity: int | str | None = None
+    disk_capacity: Count | None = None
 
     verify: bool = True
     allow_cma: bool = True
@@ -53,12 +58,28 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 known = [*cls.__struct_fields__, *also_known]
                 nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
                 raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
-        values = {name: _paths_as_text(value) for name, value in values.items()}
+        values = {name: _from_text(name, _paths_as_text(value)) for name, value in values.items()}
         try:
             return msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:
             problem, _, name = str(error).partition(" - at `$.")
             raise ValueError(f"bad setting {name.rstrip('`')!r}: {problem}") from None
+
+
+def split_commas(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def _from_text(name: str, value: object) -> object:
+    """Lists and sizes as a flag has them, so that Python and JSON can have them so too."""
+    if not isinstance(value, str):
+        return value
+    if name in _LISTS and "://" not in value:  # A URL's password may hold a comma.
+        return split_commas(value)
+    try:
+        return parse_size(value) if name in _SIZES else value
+    except ValueError as error:
+        raise ValueError(f"bad setting {name!r}: {error}") from None
 
 
 def _paths_as_text(value: object) -> object:

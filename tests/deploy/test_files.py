@@ -12,9 +12,9 @@ import yaml
 
 from p2p import Settings
 from p2p.parts import SECOND_SECRET_VARIABLE, SECRET_VARIABLE
+from p2p.core.sizes import parse_size
 from tests.deploy.files import DEPLOY, FLAGS, MANIFESTS, NODE, POD, ROOT, program
 from tiering import parse_params
-from tiering.sizes import parse_size
 
 pytestmark = pytest.mark.slow
 

@@ -21,6 +21,7 @@ from tests.support.waiting import wait_until
 from tiering import Layout, Model, Reason, Remote, Tier, attach
 from tiering.host import messages
 from tiering.host.channel import Channel, new_socket
+from tiering.host.node import HostNode
 
 MODEL = Model("m", block_bytes=64, block_tokens=16, fields={"dtype": "float16"})
 SLOTS = 8
@@ -50,7 +51,9 @@ def path(tmp_path_factory):
 @pytest.fixture
 def start_node(stack, path):
     def start(*flags, slots=SLOTS):
-        return stack.enter_context(serving("--socket", path, "--capacity", slots * 64, *flags))
+        return stack.enter_context(
+            serving("--socket", path, "--capacity", f"{slots * 64}B", *flags)
+        )
 
     return start
 
@@ -137,6 +140,14 @@ def test_the_socket_is_private_unless_widened_and_is_never_taken_from_a_live_nod
     assert (node.wait(WAIT_S), path.exists()) == (0, False)
     start_node("--socket-mode", "660")
     assert stat.S_IMODE(path.stat().st_mode) == 0o660
+
+
+def test_an_old_node_does_not_take_its_successors_socket_with_it(engine, stack, path):
+    with HostNode(path, 1024):
+        for file in path.parent.iterdir():
+            file.unlink()
+        stack.enter_context(new := HostNode(path, 1024)).start()
+    assert engine().address == new.tier.address
 
 
 def test_a_file_in_the_sockets_place_is_left_alone(path):

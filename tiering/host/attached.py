@@ -245,6 +245,10 @@ class AttachedTier(Tier):
             self.attachment.close()
             atexit.unregister(self.close)
 
+    @property
+    def _is_on_own_thread(self) -> bool:
+        return self.attachment.is_current_thread
+
     def _start(self, order: Order, remote: Remote | None = None, in_turn: bool = False) -> Progress:
         keys, timeout_s, hints = order.keys, order.timeout_s, order.hints
         handle = self._new_handle()
@@ -294,9 +298,7 @@ class AttachedTier(Tier):
         return Offer(self._slots, remote, RemoteOffer(handle))
 
     def _open_connection(self) -> Connection | None:
-        self._slots.home.require()
-        if self._is_closed:
-            raise ValueError("this tier is closed")
+        self._require_open()
         return self.attachment.connection
 
     def _new_handle(self) -> Handle:

@@ -264,7 +264,7 @@ def _listen(path: Path, mode: int, stack: ExitStack) -> socket.socket:
             path.unlink()
         listener = stack.enter_context(new_socket())
         listener.bind(os.fspath(path))
-        stack.callback(path.unlink, missing_ok=True)
+        stack.callback(_unlink_if_ours, path, path.lstat())
         path.chmod(mode)  # Nobody can connect until it listens.
         listener.listen(MAX_CONNECTIONS)
     except BlockingIOError:
@@ -272,6 +272,13 @@ def _listen(path: Path, mode: int, stack: ExitStack) -> socket.socket:
     except OSError as error:
         raise ValueError(f"cannot listen at {path}: {error.strerror or error}") from None
     return listener
+
+
+def _unlink_if_ours(path: Path, ours: os.stat_result) -> None:
+    """Its folder may have been cleared, and another node started there."""
+    with suppress(FileNotFoundError):
+        if os.path.samestat(path.lstat(), ours):
+            path.unlink()
 
 
 def _has_hung_up(connection: socket.socket, wait_ms: int | None) -> bool:

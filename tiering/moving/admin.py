@@ -1,5 +1,6 @@
 """Where a node answers requests to list, fill and evict. Each has a thread, and may wait."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -46,6 +47,7 @@ class AdminServer:
         self._service, self._holder = service, holder
         self._workers = Workers("admin", THREADS)
         self._listings: OrderedDict[str, list[Entry]] = OrderedDict()
+        self._lock = threading.Lock()  # For the listings.
         self._expiry = Timer(service.context.clock)
         service.node.admin.serve = self._accept
 
@@ -64,7 +66,7 @@ class AdminServer:
                 self._service.driver.call(partial(reply, answer))
 
         if isinstance(request, ListBlocks):
-            self._expiry.set_in(LISTING_S, self._listings.clear)
+            self._expiry.set_in(LISTING_S, self._forget_listings)
         self._workers.put(serve)
 
     def _serve(self, request: AdminRequest, caller: Caller) -> AdminReply:
@@ -88,15 +90,21 @@ class AdminServer:
         return admission.objection_to_administering(origin)
 
     def _list(self, request: ListBlocks) -> AdminReply:
-        listed = self._listings.pop(request.listing, None)
+        with self._lock:
+            listed = self._listings.pop(request.listing, None)
         if listed is None and request.start:
             return AdminReply("", Reason.OVERLOADED, "it has dropped this list", again=True)
         listed = self._holder.ranked() if listed is None else listed
         if (stop := request.start + request.count) < len(listed):
-            self._listings[request.listing] = listed
-            if len(self._listings) > MAX_LISTINGS:
-                self._listings.popitem(last=False)
+            with self._lock:
+                self._listings[request.listing] = listed
+                if len(self._listings) > MAX_LISTINGS:
+                    self._listings.popitem(last=False)
         return AdminReply("", entries=listed[request.start : stop], total=len(listed))
+
+    def _forget_listings(self) -> None:
+        with self._lock:
+            self._listings.clear()
 
 
 def is_busy(service: Service) -> bool:

@@ -20,7 +20,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.runtime_context import get_memory
 
-from p2p.interface import RateLimitedLog, logger, printable
+from p2p.interface import RateLimitedLog, format_size, logger, printable
 from tiering.load import Load
 from tiering.params import parse_params
 from tiering.sglang import identity
@@ -29,7 +29,6 @@ from tiering.sglang.gain import Gains
 from tiering.sglang.pages import Pages
 from tiering.sglang.ranks import Rank
 from tiering.sglang.weights import ServerWeights
-from tiering.sizes import format_size
 from tiering.tier import Tier
 
 PREFIX_BYTES = 16

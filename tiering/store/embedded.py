@@ -43,6 +43,12 @@ class EmbeddedOffer:
         self._keys: dict[bytes, None] = {}
         self._is_sealed = self._is_aborted = False
         self._call(partial(self._node.open_offer, id, will_end))
+        self._owes_end = will_end
+
+    def __del__(self) -> None:
+        """Nobody is left to keep the promise, and until it ends the offer cannot expire."""
+        if getattr(self, "_owes_end", False) and self._pool.home.is_here:
+            self._call(partial(self._node.end_offer, self._id, True))
 
     def pin(self, keys: list[bytes]) -> int:
         fresh = [key for key in dict.fromkeys(keys) if key not in self._keys]
@@ -60,6 +66,7 @@ class EmbeddedOffer:
         return sum(key in self._keys for key in keys)
 
     def end(self, aborted: bool) -> None:
+        self._owes_end = False
         self._call(partial(self._end, aborted))
 
     def push(self, peer: str) -> None:

@@ -7,7 +7,6 @@ from itertools import chain, compress
 
 from p2p import Layout, Settings
 from p2p.interface import UNKNOWN, Entry, Promise, Workers, logger
-from tiering.sizes import parse_size
 from tiering.store.disk import Disk
 from tiering.store.pool import QUICK_SUM_BYTES, Pool
 from tiering.store.ranking import ranked
@@ -132,7 +131,4 @@ def _open_disk(pool: Pool, layout: Layout, settings: Settings) -> Disk | None:
 def disk_capacity(settings: Settings) -> int | None:
     if (settings.disk is None) != (settings.disk_capacity is None):
         raise ValueError("give both disk and disk_capacity, or neither")
-    try:
-        return None if settings.disk_capacity is None else parse_size(settings.disk_capacity)
-    except ValueError as error:
-        raise ValueError(f"bad setting 'disk_capacity': {error}") from None
+    return settings.disk_capacity

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from kvpeer.console import BadInput
-from p2p.core.settings import Settings
+from p2p.core.settings import Settings, split_commas
+from p2p.core.sizes import parse_size
 
 GivenSettings = dict[str, Any]  # Only the settings that the user gave, ready for `Tier(**...)`.
 
@@ -112,16 +113,10 @@ def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Cal
 
 def size_of(flag: str, text: str) -> int:
     """The bytes in a flag's value, such as 4GiB."""
-    from tiering.sizes import parse_size
-
     try:
         return parse_size(text)
     except ValueError as error:
         raise BadInput(f"{flag}: {error}") from None
-
-
-def split_commas(text: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in text.split(",") if item.strip())
 
 
 def _parameter(name: str) -> inspect.Parameter:
@@ -154,7 +149,5 @@ def _value(name: str, flag: Any) -> object:
         text = ",".join(flag)
         if not split_commas(text):  # Most likely an unset variable.
             raise BadInput(f"--{name} is empty")
-        return text if "://" in text else split_commas(text)
-    if name.endswith("_bytes"):
-        return size_of(f"--{name.replace('_', '-')}", flag)
+        return text
     return flag

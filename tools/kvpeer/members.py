@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from kvpeer.console import BadInput, how_to_install, starting_node
-from kvpeer.flags import split_commas
 from p2p import PeerError, Reason
+from p2p.core.settings import split_commas
 from p2p.discovery import is_directory, open_discovery
 from p2p.discovery.store import WHOLE_ROSTER, Store, StoreError, is_address
 

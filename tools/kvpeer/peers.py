@@ -12,9 +12,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from kvpeer.console import BadInput, Status, cause, starting_node
-from kvpeer.flags import GivenSettings, split_commas
+from kvpeer.flags import GivenSettings
 from kvpeer.members import UnlistedDiscovery, find_members
 from p2p import PeerError, PeerInfo, Settings, inquire
+from p2p.core.settings import split_commas
 from p2p.parts import admission_for, open_link
 from tiering import Parts, Reason, Tier
 from transports.address import Address

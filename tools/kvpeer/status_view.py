@@ -7,9 +7,9 @@ import msgspec
 from kvpeer.console import say, say_beside, show_table
 from p2p import PeerError, PeerInfo, Status
 from p2p.core.layout import TABLE_SUFFIX, digest
+from p2p.core.sizes import format_size
 from p2p.core.status import DiskStatus, Gain
 from tiering.metrics import SOURCES
-from tiering.sizes import format_size
 
 
 def as_object(info: PeerInfo | PeerError) -> dict[str, object]:

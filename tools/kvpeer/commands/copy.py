@@ -10,6 +10,7 @@ import typer
 from kvpeer.console import BadInput, Failure, Status, say
 from kvpeer.flags import GivenSettings, Json, Namespace, Timeout, size_of, with_settings
 from p2p.core.reasons import Reason
+from p2p.core.sizes import format_size
 
 _SIDE = "HOST:PORT,... or dns://NAME:PORT or redis://... or a snapshot file."
 _NODES = re.compile(r"\w+://.*|[^/]*:\d+(-\d+)?,?\s*", re.DOTALL)
@@ -36,7 +37,6 @@ def copy(
     """
     from kvpeer.download import check_output
     from kvpeer.moving.copying import Copy
-    from tiering.sizes import format_size
 
     origin, goal = _side(source), _side(target)
     if "peers" in settings:

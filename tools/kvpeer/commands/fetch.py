@@ -19,6 +19,7 @@ from kvpeer.flags import (
     with_settings,
 )
 from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
+from p2p.core.sizes import format_size
 
 
 @with_settings
@@ -52,7 +53,6 @@ def fetch(
     from kvpeer.members import needs_discovery
     from kvpeer.peers import parse_peers, status_of
     from kvpeer.wanted import read_wanted
-    from tiering.sizes import format_size
 
     if peer and needs_discovery(peer):
         if "peers" in settings:

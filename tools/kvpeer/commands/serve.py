@@ -1,6 +1,7 @@
 """`kvpeer serve`: hold blocks for peers until a signal says to stop."""
 
 import gc
+import mmap
 import re
 import signal
 import time
@@ -16,6 +17,8 @@ import typer
 
 from kvpeer.console import BadInput, note, progress_bar, say, starting_node
 from kvpeer.flags import GivenSettings, Salt, size_of, with_settings
+from p2p.core.sizes import format_size
+from transports.pages import total_bytes
 
 if TYPE_CHECKING:
     from tiering import Layout, Tier
@@ -81,6 +84,15 @@ def serve(
     if not re.fullmatch("0?[0-7]{3}", mode := socket_mode or "600"):
         raise BadInput(f"--socket-mode must be three octal digits, such as 660, not {mode!r}")
     capacity_bytes = size_of("--capacity", capacity)
+    if socket and capacity.isdecimal() and capacity_bytes < mmap.PAGESIZE:
+        raise BadInput(
+            f"--capacity is {capacity} bytes, too few for an engine; is the unit missing?"
+        )
+    if capacity_bytes > (memory := total_bytes()):
+        raise BadInput(
+            f"--capacity is {format_size(capacity_bytes)}, but this host or container has "
+            f"{format_size(memory)} of memory, so the node would be killed once it filled"
+        )
 
     # Set SIGINT too, since a shell starts background jobs with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -196,8 +208,6 @@ def _from_prompts(
 
 
 def _check_fit(whose: str, num_blocks: int, block_bytes: int, capacity: int) -> None:
-    from tiering.sizes import format_size
-
     if (needed := num_blocks * block_bytes) > capacity:
         raise BadInput(
             f"{whose} {num_blocks} blocks need {format_size(needed)} ({needed} bytes), "
@@ -206,8 +216,6 @@ def _check_fit(whose: str, num_blocks: int, block_bytes: int, capacity: int) -> 
 
 
 def _describe(tier: "Tier", num_blocks: int) -> None:
-    from tiering.sizes import format_size
-
     size = format_size(tier.layout.block_bytes)
     note(f"holding {num_blocks} blocks of {size}, in a pool of {tier.num_slots} slots")
     if disk := tier.status().disk:

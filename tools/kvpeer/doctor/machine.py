@@ -16,8 +16,8 @@ from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, failed, ok, warning
 from kvpeer.doctor.writer import BLOCK_BYTES, FILL, NUM_BLOCKS, Writer
 from p2p import Settings, open_link, open_transport
+from p2p.core.sizes import format_size
 from p2p.parts import admission_for, data_interface
-from tiering.sizes import format_size
 from transports import DataTransport, Endpoint
 from transports.address import Address, find_ips, resolve_with_system
 from transports.admission import WAYS_IN

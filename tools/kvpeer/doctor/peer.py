@@ -10,9 +10,9 @@ from kvpeer.flags import GivenSettings
 from kvpeer.peers import GIVE_PORT, Deadline, meet, open_tier
 from p2p import Layout, PeerError, PeerInfo, Reason, Settings
 from p2p.core.messages import PING_KEY
+from p2p.core.sizes import format_size
 from p2p.parts import SECRET_VARIABLE, admission_for
 from tiering import Tier
-from tiering.sizes import format_size
 from transports.address import Address, find_ips, parse_ip, resolve_with_system
 from transports.interfaces import is_here
 from transports.zmq import local_address_towards

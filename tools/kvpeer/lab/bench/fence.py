@@ -10,7 +10,7 @@ import numpy as np
 
 from kvpeer.lab.bench.results import Options, Row, timings
 from p2p import Settings, open_transport
-from tiering.sizes import format_size
+from p2p.core.sizes import format_size
 
 BLOCK_BYTES = 1 << 20
 _PROBE_PAUSE_S = 0.0005  # Without one, the probe would measure its own hold on the GIL.

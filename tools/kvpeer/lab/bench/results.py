@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from tiering.sizes import format_size
+from p2p.core.sizes import format_size
 
 K = TypeVar("K")
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 import pytest
 
-from tiering.sizes import format_size, parse_size
+from p2p.core.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(
