@@ -77,6 +77,7 @@ class PromptCache:
         self._model, self._media = model, Media(model)
         with _refusing():
             checks.check_config(model)
+            checks.check_adapters(model)
             self._shape = shape = Shape(model, block_tokens, self._sample)
             if not shape.is_plain:
                 checks.check_continues(model, shape, self._forward)
@@ -103,6 +104,8 @@ class PromptCache:
     @property
     def identity(self) -> Model:
         """With the weights that the model has now."""
+        with _refusing():
+            checks.check_adapters(self._model)
         known, weights = self._identity, self._weights.name()
         if weights != known.fields[WEIGHTS_LABEL]:
             self._identity = known = replace(known, fields={**known.fields, WEIGHTS_LABEL: weights})

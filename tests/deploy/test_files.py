@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from p2p import Settings
-from p2p.parts import SECOND_SECRET_VARIABLE, SECRET_VARIABLE
 from p2p.core.sizes import parse_size
+from p2p.parts import SECOND_SECRET_VARIABLE, SECRET_VARIABLE
 from tests.deploy.files import DEPLOY, FLAGS, MANIFESTS, NODE, POD, ROOT, program
 from tiering import parse_params
 

@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 from kvpeer.lab.sglang_host import run_without_gpu
 
 os.environ.update(OMP_NUM_THREADS="1", TORCH_COMPILE_DISABLE="1")
@@ -24,11 +26,17 @@ def serve(flags):
     ModelRegistry.models["LlamaForCausalLM"] = LlamaForCausalLM
     MHATokenToKVPoolHost.load_to_device_per_layer = _to_device
     MHATokenToKVPoolHost.backup_from_device_all_layer = _to_host
+    torch.Tensor.pin_memory = lambda tensor: tensor  # Its adapters pin memory, even on a CPU.
+    torch.tensor, torch.zeros = map(_unpinned, (torch.tensor, torch.zeros))
     # Its children inherit these changes, and the imports, by being forked.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *arguments, **options: None
     multiprocessing.Process.run = _run_as_if_spawned
     run_server(prepare_server_args(flags))
+
+
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
 
 
 def _run_as_if_spawned(process, run=multiprocessing.Process.run):

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_context, process_model_config
 from tests.sglang.ranks import hashes, tiny_model
 from tests.support.waiting import wait_until
 from tiering.identity import files, weights
+from tiering.identity.tensors import Sum
 from tiering.sglang.identity import describe
 
 KEYS = hashes(8)
@@ -140,6 +141,18 @@ def test_nothing_is_shared_once_an_update_has_begun(rank, update):
     server.storage._weights.flushed()
     assert server.storage.batch_exists(KEYS) == server.fetch(KEYS) == 0
     assert server.store(KEYS, "new") == [False] * 8
+
+
+@pytest.mark.parametrize("session", [None, "open"])
+def test_a_refused_call_leaves_an_update_as_open_as_it_was(rank, session, monkeypatch):
+    server = rank()
+    monkeypatch.setattr(server.storage._weights, "_sum", lambda: Sum("readable"))
+    updater = SimpleNamespace(_session=session, offload_tags=set())
+    updater._weight_update_error = lambda *_: "refused"
+    call = SimpleNamespace(selector="all")
+    assert not SchedulerWeightUpdaterManager.begin_weight_update(updater, call).success
+    server.storage._weights.flushed()
+    assert server.store(KEYS) == [session is None] * 8
 
 
 def test_releasing_only_the_kv_cache_is_no_update(rank):

@@ -197,7 +197,6 @@ def test_each_page_counts_once_in_the_gain(rank, tmp_path_factory, is_attached):
         ({}, {"extra_config": {"kvpeer": "a:1"}}, "must be an object"),
         ({}, {"hicache_storage_backend": None}, "must be named when SGLang is launched"),
         ({}, {"tp_size": 2}, "several ranks need a port other than 0"),
-        ({}, {"load_format": "auto"}, "holds no weights.*name it with 'revision'"),
     ],
 )
 def test_a_bad_configuration_is_refused_with_its_cause(rank, entry, options, message):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from p2p.interface import STOCK_LABEL
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
 from tests.support.handoff import prompt
 from tests.support.ports import reserved_ports
@@ -67,3 +68,16 @@ def test_a_node_with_no_fingerprint_admits_no_engine_that_has_one(path):
         node.start()
         with pytest.raises(ValueError, match="fingerprint is 'a model' here and '' there"):
             attach(LAYOUT, path)
+
+
+def test_one_engines_weights_are_never_stated_with_anothers_name(tmp_path_factory):
+    def labelled(name):
+        return replace(LAYOUT, fields={STOCK_LABEL: name}).with_weights(name)
+
+    with HostNode(path := tmp_path_factory.mktemp("s") / "node", CAPACITY) as node:
+        node.start()
+        with attach(labelled("a"), path) as first, attach(labelled("b"), path):
+            first.name_weights("a, updated")
+            first.status()  # It is answered after that.
+            node.tier.admit(labelled("copied"), is_engine=False)
+            assert node.tier.layout == labelled("a").with_weights("a, updated")

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
 from tests.tiering.test_transformers import PROMPT, build, compute, one_thread, open_cache  # noqa: F401
 from tiering.transformers import UnsupportedCache
@@ -47,6 +47,8 @@ CHANGES = {
     "eight rows": edit_rows,
     "through data": lambda model: model.model.layers[0].self_attn.v_proj.weight.data.neg_(),
     "a new layer": replace_layer,
+    "stretched RoPE": lambda model: model.model.rotary_emb.inv_freq.div_(4),
+    "its config": lambda model: setattr(model.config, "num_experts_per_tok", 2),
 }
 
 
@@ -103,6 +105,20 @@ def test_a_peft_model_is_known_by_the_adapter_that_is_active():
         assert_right(model, cache, 0)
         model.merge_adapter()
         assert_right(model, cache, 0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+        LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], alora_invocation_tokens=[5]),
+    ],
+    ids=["prefix", "prompt", "activated"],
+)
+def test_an_adapter_that_does_more_than_change_weights_is_refused(config):
+    with pytest.raises(UnsupportedCache, match="the adapter 'default' adds to the prompt"):
+        open_cache(get_peft_model(build(), config).eval())
 
 
 def test_an_adapter_that_was_off_for_some_tokens_spoils_their_cache():

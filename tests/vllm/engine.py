@@ -58,6 +58,8 @@ class _NoWorkers:
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         self.passes += getattr(method, "__name__", "") == "_sum_model"
+        if method in ("start_weight_update", "finish_weight_update"):
+            self.runner._weight_update_active = method == "start_weight_update"
         return [method(self.runner, *args)] if callable(method) else []
 
     def remove_lora(self, id):

@@ -80,3 +80,12 @@ def _loose_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
         for name, value in vars(module).items()
         if isinstance(value, torch.Tensor) and not value.is_meta
     }
+
+
+def check_adapters(model: PreTrainedModel) -> None:
+    for name, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise Refusal(
+                f"the adapter {name!r} adds to the prompt or depends on its later tokens, so a "
+                "block's KV does not follow from the tokens up to it"
+            )

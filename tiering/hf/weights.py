@@ -32,6 +32,7 @@ class Weights:
 
     def __init__(self, model: torch.nn.Module, revision: str | None) -> None:
         self._model, self._revision = model, revision
+        self._base = next(m for m in model.modules() if isinstance(m, PreTrainedModel))
         self._lock = threading.Lock()
         self._adapted: list[Any] = []
         self._tensors: list[torch.Tensor] = []
@@ -59,14 +60,15 @@ class Weights:
         self._pulse = self._take_pulse()
         readable = [t.detach() for t in self._tensors if _is_plain(t)]
         places = [(id(tensor), tensor.dtype, tensor.shape) for tensor in self._tensors]
-        seen = self._pulse, places, [tensor.data_ptr() for tensor in readable], _sample(readable)
+        addresses = [tensor.data_ptr() for tensor in readable]
+        seen = self._pulse, places, addresses, _sample(readable), repr(vars(self._base.config))
         if seen != self._seen:
             self._name = self._read()
             self._seen = seen
 
     def _read(self) -> str:
-        base = next(m for m in self._model.modules() if isinstance(m, PreTrainedModel))
-        live = sum_tensors(dict(_in_use(base, "")), on_device=False)
+        in_use = dict(_in_use(self._base, "")), config_digest(self._base)
+        live = sum_tensors(in_use, on_device=False)
         if not live.unread:
             return live.digest
         if not self._revision:
@@ -89,7 +91,7 @@ def _walk(root: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def _kept_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The others follow from the config, and a model may grow them as it runs."""
-    unkept = module._non_persistent_buffers_set
+    unkept = module._non_persistent_buffers_set - {"inv_freq"}  # People edit it to stretch RoPE.
     return {name: buffer for name, buffer in module._buffers.items() if name not in unkept}
 
 

@@ -214,7 +214,7 @@ class AttachedTier(Tier):
 
     def name_weights(self, weights: str) -> None:
         self._layout = self.attachment.hello.layout = self._layout.with_weights(weights)
-        self._tell(m.NameWeights(0, weights))
+        self._tell(m.NameWeights(0, self._layout))
 
     def release(self, remote: Remote) -> None:
         self._tell(m.ReleaseRemote(0, remote))

@@ -55,8 +55,8 @@ class Guest:
                 pool.unpin(held)
             case m.Forget(_, keys):
                 tier._storage.forget(keys)
-            case m.NameWeights(_, weights):
-                tier.name_weights(weights)
+            case m.NameWeights(_, layout):
+                tier._blocks.admit(layout)
             case m.StartLoad():
                 self._start_load(request)
             case m.AskProgress(_, handle):

@@ -155,7 +155,9 @@ class Reused(Request):
 
 
 class NameWeights(Request):
-    weights: Name
+    """The whole layout, since its labels are true only together, and a neighbour has others."""
+
+    layout: Layout
 
 
 class AskStatus(Request):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 FORMAT_VERSION = 1  # Of a `_Remembered`.
+REMEMBERED_S = 90 * 86_400  # Or a trainer's checkpoints would leave a note each for ever.
 READERS = min(len(os.sched_getaffinity(0)), 16)
 
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors")
@@ -83,15 +85,18 @@ def _sha256(path: Path, loaded_after: float) -> str:
         raise OSError(f"{path} changed while it was read")
     with suppress(OSError):  # It only saves time.
         cache.mkdir(0o700, parents=True, exist_ok=True)
+        for old in cache.glob("sha256-*"):
+            if old.stat().st_mtime < time.time() - REMEMBERED_S:
+                old.unlink()
         note.write_bytes(msgspec.json.encode(_Remembered(FORMAT_VERSION, before, digest)))
     return digest
 
 
-def _require_older(path: Path, time: float) -> None:
+def _require_older(path: Path, began_at: float) -> None:
     """Or it may have been rewritten, or reached through a link or a folder that was swapped."""
     for step in {path, *path.parents, path.resolve(), *path.resolve().parents}:
         stat = step.lstat()
         # A folder's entries change both of its times, and moving it changes only one.
         has_new_entries = not step.is_symlink() and step.is_dir()
-        if stat.st_ctime > time and not (has_new_entries and stat.st_ctime == stat.st_mtime):
+        if stat.st_ctime > began_at and not (has_new_entries and stat.st_ctime == stat.st_mtime):
             raise OSError(f"{step} has changed since the engine started")

@@ -41,7 +41,7 @@ class OwnBlocks:
             before, node = self._storage.layout, self._service.node
             layout = writer.joined(before)
             if not is_engine and before.weights:  # Copied blocks do not say what runs here.
-                layout = layout.with_weights(before.weights)
+                layout = before.joined(writer)
             if layout != before:
                 self._storage.widen(layout)
                 is_wider = layout.compared_fields != before.compared_fields

@@ -7,7 +7,7 @@ scheduler's own methods. It is the only file that reaches inside SGLang in that 
 import secrets
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -21,7 +21,16 @@ from tiering.identity.tensors import Sum, sum_tensors, together
 from tiering.identity.weights import Weights
 from tiering.sglang import identity
 
-_UPDATES = ("update_weights_from_disk", "update_weights_from_ipc", "check_weights")
+# The calls that can change weights. SGLang takes every other kind only between the first two.
+_UPDATES: dict[str, Callable[[Any], bool]] = {
+    "begin_weight_update": lambda call: True,
+    "end_weight_update": lambda call: True,
+    "update_weights_from_disk": lambda call: True,
+    "update_weights_from_ipc": lambda call: True,
+    "check_weights": lambda call: call.action == "reset_tensors",
+    "release_memory_occupation": lambda call: not call.tags or "weights" in call.tags,
+    "resume_memory_occupation": lambda call: not call.tags or "weights" in call.tags,
+}
 # Of an adapter's config. The others say how it was trained, or where its base model was.
 _ADAPTER_ENTRIES = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
@@ -72,6 +81,9 @@ class ServerWeights:
         """SGLang ends a request's namespace with an id that is random, or made from a path."""
         if request.lora_id:
             digest = request.kvpeer_adapter = self._digest_of(request.lora_id)
+            if digest not in self._adapter_ids:
+                loaded = self._runners()[0].lora_manager.loras
+                self._adapter_ids = {d: id for d, id in self._adapter_ids.items() if id in loaded}
             self._adapter_ids[digest] = request.lora_id
             request.extra_key = request.extra_key.replace(request.lora_id, digest)
 
@@ -137,29 +149,20 @@ def _watch_sglang() -> None:
     from sglang.srt.mem_cache.events import LoRANameTable
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-    def begin(weights: ServerWeights, *_: object) -> None:
-        weights.begin_update()
+    def begin(name: str, weights: ServerWeights, updater: Any, call: object) -> None:
+        if _UPDATES[name](call):
+            weights.begin_update()
 
-    def end(weights: ServerWeights, *_: object) -> None:
-        weights.end_update()
-
-    def of_weights(tell: Callable[..., None]) -> Callable[..., None]:
-        def tell_if_so(weights: ServerWeights, updater: object, call: Any) -> None:
-            if not call.tags or "weights" in call.tags:
-                tell(weights)
-
-        return tell_if_so
+    def end(name: str, weights: ServerWeights, updater: Any, call: object) -> None:
+        """SGLang refuses a call without raising, so only its own state says what is open."""
+        if _UPDATES[name](call) and not (updater._session or "weights" in updater.offload_tags):
+            weights.end_update()
 
     _wrap(Scheduler, "run_batch", before=lambda weights, _, batch, *rest: weights.running(batch))
     _wrap(UnifiedRadixCache, "reset", after=lambda weights, _: weights.flushed())
     _wrap(Req, "__init__", after=lambda weights, request, *_: weights.name_adapter(request))
-    for whole_update in _UPDATES:
-        _wrap(Updater, whole_update, begin, end)
-    # SGLang takes every other kind of update only between these two.
-    _wrap(Updater, "begin_weight_update", before=begin)
-    _wrap(Updater, "end_weight_update", after=end)
-    _wrap(Updater, "release_memory_occupation", before=of_weights(begin))
-    _wrap(Updater, "resume_memory_occupation", after=of_weights(end))
+    for name in _UPDATES:
+        _wrap(Updater, name, partial(begin, name), partial(end, name))
 
     resolve = LoRANameTable.resolve
 

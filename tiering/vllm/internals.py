@@ -34,11 +34,7 @@ _HARMLESS_CALLS = {
     *("flush_aux_output", "notify_kv_cache_ready", "update_max_model_len", "save_sharded_state"),
     *("init_weight_transfer_engine", "shutdown_weight_transfer_engine"),
 }
-_UPDATE_CALLS = {
-    "start_weight_update": True,
-    "start_draft_weight_update": True,
-    "finish_weight_update": False,
-}
+_UPDATE_STARTS = ("start_weight_update", "start_draft_weight_update")
 # A trainer in the engine's process can write to the weights directly, and then does one of these.
 _SIGNS_OF_CHANGE = ("reset_prefix_cache", "set_weight_version", "wake_up", "resume_scheduler")
 
@@ -52,7 +48,7 @@ class Watcher(Protocol):
 
     def may_have_changed(self, by_update: bool) -> None: ...
 
-    def updating(self, is_updating: bool) -> None: ...
+    def starting_update(self) -> None: ...
 
     def loading_adapter(self, adapter: LoRARequest) -> None: ...
 
@@ -72,8 +68,8 @@ class Engine:
         """Tell it of each thing before the engine does it."""
 
         def calling(method: object, *arguments: object, **options: object) -> None:
-            if isinstance(method, str) and method in _UPDATE_CALLS:
-                watcher.updating(_UPDATE_CALLS[method])
+            if isinstance(method, str) and method in _UPDATE_STARTS:
+                watcher.starting_update()
             elif not (isinstance(method, str) and method in _HARMLESS_CALLS):
                 watcher.may_have_changed(by_update=True)
 
@@ -119,8 +115,25 @@ class Engine:
             logger.debug("cannot read adapter %r: %r", adapter.lora_name, error)
             return None
 
+    @property
+    def room_for_adapters(self) -> int:
+        return int(self.config.lora_config.max_cpu_loras) if self.config.lora_config else 0
+
+    @property
+    def adapts_encoder(self) -> bool:
+        return bool(self.config.lora_config and self.config.lora_config.enable_tower_connector_lora)
+
     def loaded_adapters(self) -> set[int]:
         return set(self._core.list_loras())
+
+    def is_in_update(self) -> bool:
+        """Only the workers know, since a call that fails may end one, or not begin it."""
+        return any(self._core.model_executor.collective_rpc(_is_in_update))
+
+    def forget_embeddings(self) -> None:
+        """Those of images and audio. No request may be using one."""
+        self._core.scheduler.reset_encoder_cache()
+        self._core.model_executor.reset_encoder_cache()
 
     @property
     def is_asleep(self) -> bool:
@@ -261,6 +274,11 @@ def _sum_model(worker: Any) -> Sum:
     models = [model for model in (worker.get_model(), draft) if model is not None]
     states = (model.state_dict().items() for model in models)
     return sum_tensors([{n.replace(".base_layer", ""): t for n, t in state} for state in states])
+
+
+def _is_in_update(worker: Any) -> bool:
+    """It runs in a worker."""
+    return bool(worker._weight_update_active)
 
 
 def _sum_adapter(worker: Any, adapter: LoRARequest) -> Sum:
