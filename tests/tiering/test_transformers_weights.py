@@ -65,7 +65,7 @@ def test_a_change_of_weights_parts_two_models_until_both_have_it(change):
         here.generate(IDS, max_new_tokens=1)
         assert_right(same, there, 16, peer=here)  # These are the blocks from before.
 
-        same.load_state_dict(changed.state_dict())
+        change(same)
         assert_right(same, there, 0)
         assert_right(same, there, 16, peer=here)
 

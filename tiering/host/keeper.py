@@ -117,7 +117,7 @@ class Keeper:
     def _open(self, layout: Layout | None) -> SharedTier:
         if layout:
             return SharedTier(layout, self._capacity, touch_pool=self._touch_pool, **self._settings)
-        diskless = {**self._settings, "disk": None, "disk_capacity": None}
+        diskless: dict[str, Any] = {**self._settings, "disk": None, "disk_capacity": None}
         capacity = NO_MODEL.block_bytes if self._blank is NO_MODEL else self._capacity
         return SharedTier(self._blank, capacity, self._on_fill, **diskless)
 
