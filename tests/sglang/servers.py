@@ -115,6 +115,14 @@ class Server:
         details = json.loads(reply)["meta_info"].get("cached_tokens_details") or {}
         return json.loads(reply)["text"], details.get("storage") or 0
 
+    def score(self, prompt, **fields):
+        """The next token's log-probability, which shows changes that the text may not."""
+        sampling = {"temperature": 0, "max_new_tokens": 1}
+        body = {"text": prompt, "sampling_params": sampling, "return_logprob": True, **fields}
+        reply = json.loads(self.post("/generate", **body))["meta_info"]
+        details = reply.get("cached_tokens_details") or {}
+        return reply["output_token_logprobs"][0][0], details.get("storage") or 0
+
     def post(self, path, **body):
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
         request = Request(self._url + path, json.dumps(body).encode(), headers)

@@ -156,13 +156,14 @@ def test_an_adapter_is_known_by_its_contents(start, checkpoint, tmp_path, tmp_pa
     flags = ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"a={retrained}"]
     with serving("--socket", path := tmp_path_factory.mktemp("s") / "node"):
         [first] = start({"attach": str(path)}, flags=flags)
-        prompt, text = stored_by(first, lora_path="a")
+        score, _ = first.score(prompt := story(), lora_path="a")
+        first.flush()
         first.kill()
         write_adapter(retrained, checkpoint, 2)
         [second] = start({"attach": str(path)}, flags=flags)
-        again, loaded = second.complete(prompt, lora_path="a")
-        assert (loaded, again == text) == (0, False)
+        again, loaded = second.score(prompt, lora_path="a")
+        assert loaded == 0 and abs(again - score) > 0.01
 
         second.post("/load_lora_adapter", lora_name="renamed", lora_path=str(kept))
-        again, loaded = second.complete(prompt, lora_path="renamed")
-        assert again == text and loaded >= LEAST_TOKENS
+        again, loaded = second.score(prompt, lora_path="renamed")
+        assert abs(again - score) < 0.001 and loaded >= LEAST_TOKENS
