@@ -42,6 +42,7 @@ from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
 from p2p.core.sizes import format_size, parse_size
 from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
+from p2p.core.tenants import id_for_tenant, plain_id
 from p2p.discovery import Discovery, is_directory, open_discovery
 from p2p.discovery.replicas import finding_replicas
 from p2p.driver import Driver
@@ -58,6 +59,7 @@ __all__ = [
     "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
     "Promise", "RateLimitedLog", "Recent", "ThreadedDriver", "Timer", "Trouble",
     "Unpin", "Workers",
-    "abridged", "completed", "digest", "finding_replicas", "format_size", "is_directory", "logger",
-    "masked", "open_discovery", "parse_size", "pick", "printable", "sums_of", "table",
+    "abridged", "completed", "digest", "finding_replicas", "format_size", "id_for_tenant",
+    "is_directory", "logger", "masked", "open_discovery", "parse_size", "pick", "plain_id",
+    "printable", "sums_of", "table",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from p2p.interface import id_for_tenant, plain_id
 from tiering.handoff import Remote, check_id
 from transports.address import Address
 
@@ -52,16 +53,18 @@ class Params:
         if self.is_flat:
             roles = {"do_remote_decode": False, "do_remote_prefill": True}
             return {**roles, "remote_request_id": first.id, **fields}
-        return {"remote_prefiller": {"kv_request_id": first.id, **fields}}
+        return {"remote_prefiller": {"kv_request_id": plain_id(first.id), **fields}}
 
 
-def parse_params(raw: object, flat: bool = True, hints: object = None) -> Params:
+def parse_params(
+    raw: object, flat: bool = True, hints: object = None, salt: str | None = None
+) -> Params:
     """Never raises. Pass `flat=False` where the flat dialect belongs to another connector.
 
     `hints` is the request's `kv_hints`, as JSON or as an engine's own objects. A peer that `raw`
-    names wins over it.
+    names wins over it. `salt` is its tenant's, and keeps the ids that it chose apart from others'.
     """
-    params = _parse_roles(raw, flat)
+    params = _parse_roles(raw, flat, salt)
     if hints is None or params.producers or params.pull:
         return params
     try:
@@ -70,7 +73,7 @@ def parse_params(raw: object, flat: bool = True, hints: object = None) -> Params
         return replace(params, problems=(*params.problems, f"kv_hints.{error}"))
 
 
-def _parse_roles(raw: object, flat: bool) -> Params:
+def _parse_roles(raw: object, flat: bool, salt: str | None) -> Params:
     if raw is None:
         return Params()
     if not isinstance(raw, Mapping):
@@ -95,11 +98,14 @@ def _parse_roles(raw: object, flat: bool) -> Params:
     def asks(flag: str) -> bool:
         return flat and bool(attempt(lambda: _field(raw, flag, _flag)))
 
-    offer_id = role("remote_decoder", lambda fields: _field(fields, "kv_request_id", _id))
+    def own_id(fields: Fields) -> str:
+        return id_for_tenant(_field(fields, "kv_request_id", _id), salt)
+
+    offer_id = role("remote_decoder", own_id)
     is_flat = offer_id is None and asks("do_remote_decode")
-    producers = role("remote_prefiller", lambda fields: _producers(fields, "kv_request_id"))
+    producers = role("remote_prefiller", lambda fields: _producers(own_id(fields), fields))
     if not producers and asks("do_remote_prefill"):
-        producers = attempt(lambda: _producers(raw, "remote_request_id"))
+        producers = attempt(lambda: _producers(_field(raw, "remote_request_id", _id), raw))
     pull = None if producers else role("remote_kv_source", _address)
     produces = is_flat or offer_id is not None
     return Params(produces, offer_id, producers or (), pull, is_flat, tuple(problems))
@@ -129,8 +135,8 @@ def _members(value: object, *names: str) -> Fields:
     return {name: getattr(value, name, None) for name in names}
 
 
-def _producers(fields: Fields, id_name: str) -> tuple[Remote, ...]:
-    id, first = _field(fields, id_name, _id), _address(fields)
+def _producers(id: str, fields: Fields) -> tuple[Remote, ...]:
+    first = _address(fields)
     # A proxy may know a better name for the first rank than the producer does.
     others = _field(fields, "remote_ranks", _ranks)[1:]
     return tuple(Remote(address, id) for address in [first, *others])

@@ -19,6 +19,7 @@ from p2p.core.messages import FetchBlocks
 from p2p.core.reasons import Cause, Reason
 from p2p.core.recent import Recent
 from p2p.core.session.session import Session
+from p2p.core.tenants import plain_id
 
 # Cutting a pull this way costs at most 6% of its speed.
 ROUND_BYTES = 32 << 20
@@ -49,7 +50,7 @@ def blocks_per_round(block_bytes: int) -> int:
 def close_id(session: Session, id: str) -> None:
     """An empty fetch unpins all that a stock peer holds under `id`, even blocks being written."""
     if session.is_stock:
-        session.send(FetchBlocks(id, [], [], round_seq=0))
+        session.send(FetchBlocks(plain_id(id), [], [], round_seq=0))
 
 
 class SpentOffers:
@@ -58,10 +59,10 @@ class SpentOffers:
         self._spent: Recent[tuple[str, str], None] = Recent(context.clock, keep_s)
 
     def has(self, peer: str, offer: str | None) -> bool:
-        return offer is not None and (peer, offer) in self._spent
+        return offer is not None and (peer, plain_id(offer)) in self._spent
 
     def spend(self, session: Session, offer: str) -> bool:
         """Take the one fetch that a stock producer allows for an id, if it is still there."""
         is_fresh = not self.has(session.address, offer)
-        self._spent.put((session.address, offer), None)
+        self._spent.put((session.address, plain_id(offer)), None)
         return is_fresh

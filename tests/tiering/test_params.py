@@ -175,3 +175,13 @@ def test_bad_kv_hints_are_named_and_drop_no_other_role(hints, field):
     params = parse_params({"remote_decoder": PEER}, hints=hints)
     assert (params.offer_id, params.pull) == ("r1", None)
     assert [problem.partition(":")[0] for problem in params.problems] == [f"kv_hints.{field}"]
+
+
+def test_a_salt_keeps_a_requests_id_apart_and_stays_out_of_the_reply():
+    prefill = {"remote_decoder": {"kv_request_id": "r1"}}
+    params = parse_params(prefill, salt="tenant")
+    reply = params.reply(Remote("host:1", params.offer_id))
+
+    assert reply["remote_prefiller"]["kv_request_id"] == "r1"
+    ids = [parse_params(reply, salt=salt).handoff.id for salt in ("tenant", "other", None)]
+    assert (ids[0], ids[2], len(set(ids))) == (params.offer_id, "r1", 3)

@@ -26,6 +26,9 @@ class OwnClaim:
         if keys is None or not self._missing:
             self._soon(self._review)
 
+    def renamed(self, id: str) -> None:
+        self._id = id
+
     def _review(self) -> None:
         if self._job.state is not State.QUEUED:
             return

@@ -20,7 +20,6 @@ from p2p.interface import (
     digest,
     finding_replicas,
     logger,
-    open_discovery,
 )
 from tiering.parts import Parts
 from tiering.vllm import identity
@@ -44,7 +43,7 @@ def set_up_replica(
     """This data-parallel replica's settings, and parts that find the other replicas too."""
     index, count = spec.config.parallel.data_parallel_index, spec.config.parallel.data_parallel_size
     settings = read_settings(entry, index)
-    if not settings.peers or parts.discovery is not open_discovery:
+    if not settings.peers:
         return settings, parts
     if vllm_config:
         # vLLM tells each replica of a dense model that it is alone. Only this field keeps the size.

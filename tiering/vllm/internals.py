@@ -63,6 +63,8 @@ class Engine:
             raise RuntimeError("cannot find vLLM's engine core, so its model cannot be identified")
         self._core: Any = weakref.proxy(core)  # A tier must not keep a model alive.
         self.config: VllmConfig = core.vllm_config
+        # Of the request that is being added. A tier hears of it before the scheduler lists it.
+        self.newest_salt: str | None = None
 
     def watch(self, watcher: Watcher) -> None:
         """Tell it of each thing before the engine does it."""
@@ -73,8 +75,12 @@ class Engine:
             elif not (isinstance(method, str) and method in _HARMLESS_CALLS):
                 watcher.may_have_changed(by_update=True)
 
+        def adding(request: Request, *arguments: object, **options: object) -> None:
+            self.newest_salt = request.cache_salt
+            watcher.adding(request)
+
         self._before("collective_rpc", calling)
-        self._before("add_request", lambda request, *_, **__: watcher.adding(request))
+        self._before("add_request", adding)
         self._before("add_lora", lambda lora_request: watcher.loading_adapter(lora_request))
         self._before("remove_lora", lambda lora_id: watcher.removed_adapter(lora_id))
         for name in ("step", "step_with_batch_queue"):

@@ -45,7 +45,8 @@ class Ledger:
 
     def begin(self, context: ReqContext) -> Params:
         self._uncounted[context.req_id] = _Uncounted(context)
-        params = parse_params(context.kv_transfer_params, False, context.kv_hints)
+        salt = self._engine.newest_salt
+        params = parse_params(context.kv_transfer_params, False, context.kv_hints, salt)
         if params.problems:
             self._log.warn(time.monotonic(), "bad kv_transfer_params", "; ".join(params.problems))
         return params

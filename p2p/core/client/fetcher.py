@@ -44,6 +44,7 @@ from p2p.core.reasons import COMPLETE, MISS, Cause, Reason
 from p2p.core.requests import Fetch
 from p2p.core.session.session import Session
 from p2p.core.session.table import Sessions
+from p2p.core.tenants import plain_id
 from transports import Endpoint
 
 
@@ -137,7 +138,7 @@ class Fetcher:
             round = self._open_round(fetch, session, context.new_id(), size, State.LOOKING)
             session.send(Lookup(round.id, round.keys_and_slots(0, size)[0], round_seq=0))
         elif self._spent.spend(session, fetch.offer):
-            self._ask(self._open_round(fetch, session, fetch.offer, size, State.FETCHING))
+            self._ask(self._open_round(fetch, session, plain_id(fetch.offer), size, State.FETCHING))
         else:
             self._fall_short(fetch, stock.SERVED_ONCE)
         self._review(fetch)

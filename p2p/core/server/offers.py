@@ -18,6 +18,7 @@ from p2p.core.effects import Context, Unpin
 from p2p.core.reasons import Reason
 from p2p.core.recent import Recent
 from p2p.core.session.session import Session
+from p2p.core.tenants import plain_id
 
 MAX_OFFERS = 8192  # Twice the loads that a consumer runs. Past it, the oldest unclaimed one goes.
 HOLDS_REMEMBERED = 10  # How long an offer's end is known, so that a late claim does not wait.
@@ -30,6 +31,9 @@ class Claimant(Protocol):
     def session(self) -> Session | None: ...
 
     def offered(self, keys: list[bytes] | None) -> None: ...
+
+    def renamed(self, id: str) -> None:
+        """Its stock consumer knew only the plain id. It now claims this one."""
 
 
 @dataclass(eq=False)
@@ -59,6 +63,7 @@ class Offers:
         self._live: dict[str, _Offer] = {}
         self._unclaimed: OrderedDict[str, None] = OrderedDict()
         self._over: Recent[str, Reason] = Recent(context.clock, HOLDS_REMEMBERED * self._hold_s)
+        self._by_plain_id: Recent[str, str] = Recent(context.clock, HOLDS_REMEMBERED * self._hold_s)
 
     def __len__(self) -> int:
         return len(self._live)
@@ -71,6 +76,9 @@ class Offers:
         """None while blocks may still come, which includes before the producer has begun."""
         offer = self._live.get(id)
         return offer.ending if offer else self._over.get(id)
+
+    def meant_by_stock(self, id: str) -> str:
+        return self._by_plain_id.get(id) or id
 
     def claimed_by(self, id: str) -> list[Session]:
         claimants = self._live[id].claimants if id in self._live else ()
@@ -90,6 +98,11 @@ class Offers:
         offer.promised += will_end
         self._extend(offer, math.inf if will_end else self._hold_s)
         self._review(id, offer)
+        if (plain := plain_id(id)) != id:
+            self._by_plain_id.put(plain, id)
+            self._take_stock_claimants(id, plain)
+        else:
+            self._by_plain_id.forget(id)
 
     def add(self, id: str, keys: list[bytes], unpin: Unpin) -> None:
         """`keys` are in the pool, and stay there until `unpin` is called."""
@@ -153,6 +166,14 @@ class Offers:
         if offer.opened:
             self._extend(offer, self._hold_s)
         self._review(id, offer)
+
+    def _take_stock_claimants(self, id: str, plain: str) -> None:
+        early = self._live.get(plain)
+        for claimant in list(early.claimants) if early and not early.opened else ():
+            if claimant.session and claimant.session.is_stock:
+                self.unclaim(plain, claimant)
+                self.claim(id, claimant)
+                claimant.renamed(id)
 
     def _time_out(self, id: str, offer: _Offer) -> None:
         if offer.opened:

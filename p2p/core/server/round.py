@@ -10,7 +10,7 @@ too long. Only then does it unpin its blocks and tell the client that it has end
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 
@@ -124,6 +124,10 @@ class ServerRound:
         self.drain(Reason.CANCELLED)
 
     # What the producer does
+
+    def renamed(self, id: str) -> None:
+        assert self.order
+        self.order = replace(self.order, offer=id)
 
     def offered(self, keys: list[bytes] | None) -> None:
         """The offer has gained `keys`. With None it has ended, so look once more for the rest."""

@@ -104,7 +104,8 @@ class Server:
                 target, metadata=fetch.window.metadata, base_addr=fetch.window.base_addr
             )
         if session.is_stock:
-            offer = None if looked_up or fetch.round_seq else fetch.kv_request_id
+            is_pull = looked_up or fetch.round_seq
+            offer = None if is_pull else self.offers.meant_by_stock(fetch.kv_request_id)
             timeout_s = self._context.settings.handoff_timeout_s
         else:
             timeout_s += self._context.settings.stall_timeout_s  # The client's deadline goes first.
@@ -117,7 +118,7 @@ class Server:
         for round in held:
             round.drain(Reason.CANCELLED)
         if not held:
-            self.offers.release(id)
+            self.offers.release(self.offers.meant_by_stock(id))
 
     def _overload(self, client: Account, keys: int) -> str:
         if not self.is_serving:

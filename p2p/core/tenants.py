@@ -1,0 +1,24 @@
+"""A hand-off's id comes from a request, so each tenant's ids are kept apart from the others'.
+
+Otherwise a request could end, or release, another tenant's offer by repeating its id. Stock peers
+know nothing of this, and go by the plain id.
+"""
+
+import hashlib
+import json
+
+from p2p.core.messages import MAX_ID_CHARS
+
+_MARK, _TAG_CHARS = " of tenant ", 32
+
+
+def id_for_tenant(id: str, salt: str | None) -> str:
+    """One that nobody can write without knowing `salt`."""
+    if not salt:
+        return id
+    tag = hashlib.sha256(json.dumps([salt, id]).encode()).hexdigest()[:_TAG_CHARS]
+    return id[: MAX_ID_CHARS - len(_MARK) - _TAG_CHARS] + _MARK + tag
+
+
+def plain_id(id: str) -> str:
+    return id.rpartition(_MARK)[0] or id
