@@ -35,7 +35,8 @@ def corrupt(trial: Trial, case: tuple[Fault, Collection[int]]) -> None:
 @table.add()
 def hold_expires(trial: Trial) -> None:
     """On vLLM's wire, which has no checksums, a fetch comes after its lookup's slots are reused."""
-    server, client = trial.node(hold_timeout_s=0.2, handoff_timeout_s=0.2), trial.node()
+    server = trial.node(hold_timeout_s=0.2, handoff_timeout_s=0.2)
+    client = trial.node(stock_peers=True)
     for peer in (server, client):
         peer.override("connect", {"kvpeer": None})
     client.withhold("fetch")
