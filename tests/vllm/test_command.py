@@ -10,7 +10,7 @@ from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from p2p import Layout, inquire
 from tests.support.command import kvpeer, serving, write_keys
 from tests.vllm.nodes import HASTY, assert_idle
-from tests.vllm.prompts import BLOCK_TOKENS, loadable, prompt, pull_from
+from tests.vllm.prompts import BLOCK_TOKENS, prompt, pull_from
 
 
 @pytest.mark.long  # Each command imports vLLM.
@@ -32,7 +32,7 @@ def test_lookup_asks_a_stock_server_about_a_prompt(engine, tmp_path):
     assert "give --vllm-block-size" in ran.stderr
 
 
-def test_blocks_fetched_from_a_stock_server_can_be_served_to_an_engine(engine, tmp_path):
+def test_blocks_fetched_from_a_stock_server_can_be_served_but_name_no_weights(engine, tmp_path):
     server, client = engine(STOCK), engine()
     server.run(tokens := prompt(40))
     keys, out = write_keys(tmp_path / "keys.txt", server.keys(tokens)), tmp_path / "kv"
@@ -41,7 +41,8 @@ def test_blocks_fetched_from_a_stock_server_can_be_served_to_an_engine(engine, t
     assert ran.returncode == 0, ran.stderr
     assert_idle(server)
     with serving("--load", out, "--capacity", "1MiB") as snapshot:
-        assert client.run(tokens, pull_from(snapshot.address)) == loadable(tokens)
+        assert kvpeer("lookup", snapshot.address, "--keys", keys).returncode == 0
+        assert client.run(tokens, pull_from(snapshot.address)) == 0
 
 
 @pytest.mark.parametrize(

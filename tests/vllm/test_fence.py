@@ -4,7 +4,7 @@ import pytest
 
 from kvpeer.lab.vllm_host import PEER_TIER, STOCK
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import HASTY, TIERS, assert_idle, meet
+from tests.vllm.nodes import HASTY, TIERS, TRUSTING, assert_idle, meet
 from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
 
 BLOCKS, BLOCK_BYTES = 128, 1 << 20
@@ -42,7 +42,7 @@ def bytes_that_land_late(server, client):
 @pytest.mark.parametrize("server_tier", TIERS)
 @pytest.mark.patient
 def test_nothing_lands_after_drain_jobs(big_host, server_tier):
-    server, client = big_host(TIERS[server_tier]), big_host(HASTY)
+    server, client = big_host(TIERS[server_tier]), big_host(TRUSTING)
     server.fill(BLOCKS)
     for _ in range(FREEZES):
         freeze_mid_write(server, client)
@@ -59,7 +59,7 @@ def test_nothing_lands_after_drain_jobs(big_host, server_tier):
 def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
     big_host, server_tier
 ):
-    server, client = big_host(TIERS[server_tier]), big_host(PEER_TIER)
+    server, client = big_host(TIERS[server_tier]), big_host({**PEER_TIER, "stock_peers": True})
     server.fill(BLOCKS)
     freeze_mid_write(server, client)
 
@@ -74,7 +74,7 @@ def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
 @pytest.mark.patient
 def test_a_fence_spares_a_healthy_kvpeer_load_and_ends_a_stock_one(engine, producer_tier):
     frozen, producer = engine(), engine(TIERS[producer_tier])
-    client = engine({**HASTY, "drain_timeout_s": 0.5, "handoff_timeout_s": 600})
+    client = engine({**TRUSTING, "drain_timeout_s": 0.5, "handoff_timeout_s": 600})
     meet(producer, client)
     tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())
     waiting = client.submit(tokens, decode)

@@ -133,6 +133,7 @@ def test_lines_in_the_log_look_like_vllms_own(engine):
     node.run(prompt(2), pull_from(f"127.0.0.1:{free_port()}"))
 
     ours = re.findall(r"(\w+) \d\d-\d\d [\d:]{8} \[kvpeer/\w+\.py:\d+\] (.*)", node.log())
-    [start_up] = [text for level, text in ours if level == "INFO"]
+    [weights, start_up] = [text for level, text in ours if level == "INFO"]
+    assert "shares the blocks of weights" in weights
     assert f"{node.address()}, and shares a pool of 512 blocks" in start_up
     assert [level for level, text in ours if "ended with unreachable" in text] == ["WARNING"]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.waiting import wait_until
-from tests.vllm.nodes import TIERS, assert_idle, meet
+from tests.vllm.nodes import TIERS, TRUSTING, assert_idle, meet
 from tests.vllm.prompts import BLOCK_TOKENS, blocks, handoff_from, loadable, prompt, pull_from
 
 
@@ -71,7 +71,7 @@ def test_many_pulls_at_once(pair):
 
 
 def test_the_first_pull_from_a_stock_server_hits(engine):
-    server, client = engine(TIERS["stock"]), engine()
+    server, client = engine(TIERS["stock"]), engine(TRUSTING)
     server.run(tokens := prompt(8))
     assert client.run(tokens, pull_from(server.address())) == loadable(tokens)
     assert [peer.is_stock for peer in client.status().peers] == [True]
