@@ -217,4 +217,4 @@ def test_serve_prefills_prompts_for_fetch_to_find(tmp_path):
     assert (fetched.returncode, unsalted.returncode) == (0, 3)
     assert "fetched 2 of 2 blocks" in fetched.stdout
     assert "holds 0 of 2 blocks" in unsalted.stdout
-    assert Snapshot(tmp_path / "out").layout.fields["model"] == "builtin"
+    assert Snapshot(tmp_path / "out").layout.model_name == "builtin"
