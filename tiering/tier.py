@@ -246,7 +246,7 @@ class Tier:
 
         Raises `OSError` if a disk could not be erased, so that a restart would find its blocks.
         """
-        refuse_to_wait(self._driver.is_current_thread, "clear it")
+        refuse_to_wait(self._is_on_own_thread, "clear it")
         if disk := self._while_open(lambda: self._storage.disk):
             disk.clear()  # A large one takes seconds, which the driver cannot spare.
         done = self._while_open(partial(self._service.reset, self._storage.clear))
@@ -260,14 +260,14 @@ class Tier:
     def evacuate(self, timeout_s: float | None = None) -> Moved:
         """Before closing, give the blocks that only this tier holds to its `peers`."""
         timeout_s = _checked_timeout(timeout_s, self.settings.evacuate_timeout_s)
-        refuse_to_wait(self._driver.is_current_thread, "evacuate it")
+        refuse_to_wait(self._is_on_own_thread, "evacuate it")
         self._require_open()
         return evacuate(self._service, self.layout, self._storage.ranked, timeout_s)
 
     def close(self) -> None:
         """In a forked child this does nothing, since the node is the parent's."""
         if self._pool.home.is_here:
-            refuse_to_wait(self._driver.is_current_thread, "close it")
+            refuse_to_wait(self._is_on_own_thread, "close it")
             with self._closing:
                 was_closed, self._is_closed = self._is_closed, True
             try:

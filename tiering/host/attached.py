@@ -228,7 +228,7 @@ class AttachedTier(Tier):
 
     def clear(self) -> None:
         """Cancel this engine's loads and offers. The blocks go only if no other is attached."""
-        refuse_to_wait(self.attachment.is_current_thread, "clear it")
+        refuse_to_wait(self._is_on_own_thread, "clear it")
         if connection := self._open_connection():
             connection.call(m.Clear(0))
 
@@ -240,7 +240,7 @@ class AttachedTier(Tier):
     def close(self) -> None:
         """Detach. The node keeps the blocks."""
         if self._slots.home.is_here:
-            refuse_to_wait(self.attachment.is_current_thread, "close it")
+            refuse_to_wait(self._is_on_own_thread, "close it")
             self._is_closed = True
             self.attachment.close()
             atexit.unregister(self.close)
