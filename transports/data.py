@@ -1,8 +1,8 @@
 """The data plane's contract: write blocks from this node's pool into a peer's.
 
-A pool is one buffer of equal slots. A write cannot be cancelled, so the contract is about
-evidence: a completion says whether bytes may still be moving, and the two fences make sure that
-they are not.
+A pool is one buffer, which each model sees as slots of its own block size. A write cannot be
+cancelled, so the contract is about evidence: a completion says whether bytes may still be moving,
+and the two fences make sure that they are not.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -17,17 +17,29 @@ BLANK = -2
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """What a writer needs to reach one window. Slot `i` is at `base_addr + i * block_len`."""
+    """What a writer needs to reach one window. Slot `i` is at `base_addr + i * block_len`.
+
+    A window covers its whole pool, so `num_blocks` and `block_len` may be replaced with any that
+    fit. The result is the same target.
+    """
 
     metadata: bytes
     base_addr: int
     num_blocks: int
     block_len: int
 
+    @property
+    def window(self) -> tuple[bytes, int]:
+        """What the endpoints of one window have in common."""
+        return self.metadata, self.base_addr
+
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """Copy local slot `sources[i]` to the target's slot `destinations[i]`, for every `i`."""
+    """Copy local slot `sources[i]` to the target's slot `destinations[i]`, for every `i`.
+
+    On both sides, a slot has `target.block_len` bytes.
+    """
 
     id: int
     target: Endpoint

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from transports.data import Endpoint, Write
+from transports.data import BLANK, Endpoint, Write
 
 
 def count_slots(pool: memoryview, block_len: int) -> int:
@@ -29,13 +29,15 @@ def objection_to_peer(peer: Endpoint, block_len: int) -> str | None:
     return None
 
 
-def objection_to_write(write: Write, num_blocks: int, block_len: int) -> str | None:
-    target = write.target
-    return (
-        objection_to_peer(target, block_len)
-        or objection_to_sources(write.sources, num_blocks)
-        or objection_to_destinations(write.destinations, len(write.sources), target.num_blocks)
-    )
+def objection_to_write(write: Write, pool_len: int) -> str | None:
+    target, count = write.target, len(write.sources)
+    if not 0 < target.block_len <= pool_len:
+        return f"a pool of {pool_len} bytes holds no blocks of {target.block_len}"
+    if objection := objection_to_destinations(write.destinations, count, target.num_blocks):
+        return objection
+    if all(source == BLANK for source in write.sources):
+        return None
+    return objection_to_sources(write.sources, pool_len // target.block_len)
 
 
 def _objection_to_range(slots: Sequence[int], num_blocks: int, role: str) -> str | None:

@@ -1,7 +1,9 @@
 """Checks for transports whose writer picks the slots."""
 
-from transports.conformance.bench import NUM_BLOCKS, Bench, Move, require
-from transports.data import Outcome
+from dataclasses import replace
+
+from transports.conformance.bench import BLOCK_LEN, NUM_BLOCKS, Bench, Move, require
+from transports.data import BLANK, Outcome
 
 
 def bad_writes_are_refused(bench: Bench) -> None:
@@ -20,6 +22,22 @@ def bad_writes_are_refused(bench: Bench) -> None:
         a.expect(a.write(b.endpoint, sources, destinations), Outcome.REFUSED)
     Move(a, b, [0], [NUM_BLOCKS - 1]).expect_arrival()
     require(b.blocks(range(NUM_BLOCKS - 1)) == expected, "a refused write changed the pool")
+
+
+def each_write_has_its_own_stride(bench: Bench) -> None:
+    a, b = bench.start(2)
+    for size in (BLOCK_LEN // 3, 7001, 5 * BLOCK_LEN, BLOCK_LEN):
+        count = b.pool.nbytes // size
+        target = replace(b.endpoint, num_blocks=count, block_len=size)
+        expected = bytearray(b.pool)
+        expected[size : 2 * size] = a.pool[(count - 1) * size : count * size]
+        expected[(count - 1) * size : count * size] = bytes(size)
+        writes = [a.write(target, [count - 1], [1]), a.write(target, [BLANK], [count - 1])]
+        a.transport.detach(b.endpoint)
+        for write in writes:
+            a.expect(write, Outcome.DONE)
+        a.expect(a.write(target, [count], [0]), Outcome.REFUSED)
+        require(bytes(b.pool) == expected, f"blocks of {size} bytes did not land in their slots")
 
 
 def an_old_window_is_shut(bench: Bench) -> None:

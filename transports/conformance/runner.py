@@ -26,7 +26,7 @@ def checks(*, ordered: bool = False, restart: bool = True, fence: bool = True) -
             two_sided.unequal_counts_fail,
         ]
     else:
-        chosen.append(one_sided.bad_writes_are_refused)
+        chosen += [one_sided.bad_writes_are_refused, one_sided.each_write_has_its_own_stride]
     if fence:
         own = two_sided.a_fence_keeps_the_order if ordered else one_sided.an_old_window_is_shut
         chosen += [common.fenced_writes_end, common.nothing_lands_after_a_fence, own]

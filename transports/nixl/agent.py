@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transports import forks
-from transports.data import Endpoint
+from transports.data import BLANK, Endpoint
 from transports.descriptors import PER_AGENT, shortage
 from transports.interfaces import rdma_ports
 from transports.nixl.bindings import load_bindings
 from transports.nixl.ucx import Footprint
+from transports.pages import address_of
 
 Slots = NDArray[np.int32]
 Handle = NewType("Handle", int)
@@ -27,6 +28,7 @@ Handle = NewType("Handle", int)
 # UCX's progress thread wakes on network events, so this only sets how often it looks unprompted.
 # LIBFABRIC's sleeps through them, so with any other back end the delay is NIXL's default of 0.
 _PROGRESS_SLEEP_US = 100_000
+MAX_SLOT_LISTS = 256  # One is made again in microseconds, so the oldest is simply dropped.
 _METADATA_HEADER = b"nixlSerDes|Agent"
 
 
@@ -99,25 +101,22 @@ class RemoteAgent:
     """An attached target."""
 
     name: bytes
-    slot_list: int
     connections: dict[int, str]  # The TCP sockets that were dialled for it.
 
 
 class Agent:
-    """One agent over a run of slots, and one blank block. One thread at a time may use it."""
+    """One agent over a pool. One thread at a time may use it."""
 
-    def __init__(
-        self, base_addr: int, num_blocks: int, block_len: int, options: AgentOptions
-    ) -> None:
+    def __init__(self, base_addr: int, pool_len: int, options: AgentOptions) -> None:
         if cause := shortage(PER_AGENT):  # UCX may abort the process if it finds out for itself.
             raise NixlError(cause)
         self._api = api = load_bindings()
         self._handles: set[Handle] = set()
-        self._slot_lists: set[int] = set()
-        self._blank = np.frombuffer(mmap.mmap(-1, block_len, flags=mmap.MAP_PRIVATE), np.uint8)
-        runs = [(base_addr, num_blocks), (self._blank.ctypes.data, 1)]
-        regions = [(address, count * block_len, 0, "") for address, count in runs]
-        self._region = api.nixlRegDList(api.DRAM_SEG, regions)
+        self._base_addr, self._pool_len = base_addr, pool_len
+        # By owner, address, count and stride, with the last used at the end.
+        self._slot_lists: dict[tuple[str | bytes, int, int, int], int] = {}
+        self._regions: list[object] = []
+        self._blanks: list[mmap.mmap] = []  # The last is the longest.
 
         config = api.nixlAgentConfig()
         config.useProgThread = True
@@ -134,9 +133,8 @@ class Agent:
                 # The name is new each time, because peers refuse a known name with a new address.
                 self._nixl = api.nixlAgent(f"kvpeer-{uuid.uuid4().hex}", config)
                 self._create_backends(options)
-            self._call("registerMem", self._region, [])
-            self.endpoint = Endpoint(self._call("getLocalMD"), base_addr, num_blocks, block_len)
-            self._own_slots = self._describe(api.NIXL_INIT_AGENT, runs, block_len)
+            self._register(base_addr, pool_len)
+            self.metadata: bytes = self._call("getLocalMD")
         except BaseException:
             self._destroy()
             raise
@@ -149,26 +147,37 @@ class Agent:
     def is_deaf(self) -> bool:
         return self._footprint.is_deaf
 
+    def endpoint(self, block_len: int) -> Endpoint:
+        return Endpoint(self.metadata, self._base_addr, self._pool_len // block_len, block_len)
+
     def attach(self, target: Endpoint) -> RemoteAgent:
         """After a failure, this agent may refuse the target's name for good."""
         before = self._footprint.connections()
         name = self._call("loadRemoteMD", target.metadata)
         dialled = dict(self._footprint.connections().items() - before.items())
         try:
-            runs = [(target.base_addr, target.num_blocks)]
-            return RemoteAgent(name, self._describe(name, runs, target.block_len), dialled)
+            self._slot_list(name, target.base_addr, target.num_blocks, target.block_len)
+            return RemoteAgent(name, dialled)
         except NixlError:
             self._call("invalidateRemoteMD", name)
             raise
 
     def detach(self, remote: RemoteAgent) -> None:
         """Its writes must have ended: they would go on, with no way left to poll them."""
-        self._call("releasedDlistH", remote.slot_list)
-        self._slot_lists.remove(remote.slot_list)
+        for key in [key for key in self._slot_lists if key[0] == remote.name]:
+            self._call("releasedDlistH", self._slot_lists.pop(key))
         self._call("invalidateRemoteMD", remote.name)
 
-    def prepare(self, remote: RemoteAgent, sources: Slots, destinations: Slots) -> Handle:
-        sides = (self._own_slots, sources, remote.slot_list, destinations)
+    def prepare(
+        self, remote: RemoteAgent, target: Endpoint, sources: Slots, destinations: Slots
+    ) -> Handle:
+        block_len = target.block_len
+        address, count = self._base_addr, self._pool_len // block_len
+        if sources[0] == BLANK:
+            address, count, sources = self._blank_block(block_len), 1, np.zeros_like(sources)
+        ours = self._slot_list(self._api.NIXL_INIT_AGENT, address, count, block_len)
+        theirs = self._slot_list(remote.name, target.base_addr, target.num_blocks, block_len)
+        sides = (ours, sources, theirs, destinations)
         handle = Handle(self._call("makeXferReq", self._api.NIXL_WRITE, *sides))
         self._handles.add(handle)
         return handle
@@ -191,8 +200,8 @@ class Agent:
             return
         clean_up: list[tuple[str, object]] = [
             *(("releaseXferReq", handle) for handle in self._handles),
-            *(("releasedDlistH", slot_list) for slot_list in self._slot_lists),
-            ("deregisterMem", self._region),
+            *(("releasedDlistH", slot_list) for slot_list in self._slot_lists.values()),
+            *(("deregisterMem", region) for region in self._regions),
         ]
         for method, argument in clean_up:
             with contextlib.suppress(NixlError):
@@ -214,11 +223,29 @@ class Agent:
             settings = options.ucx_settings() if backend == "UCX" else {}
             self._call("createBackend", backend, settings)
 
-    def _describe(self, owner: str | bytes, runs: list[tuple[int, int]], block_len: int) -> int:
-        # One strided row (address, length, device, stride, count) describes any number of slots.
-        rows = np.array([[at, block_len, 0, block_len, count] for at, count in runs], np.uint64)
-        slot_list: int = self._call("prepXferDlist", owner, self._api.DRAM_SEG, rows, [])
-        self._slot_lists.add(slot_list)
+    def _register(self, address: int, size: int) -> None:
+        region = self._api.nixlRegDList(self._api.DRAM_SEG, [(address, size, 0, "")])
+        self._call("registerMem", region, [])
+        self._regions.append(region)
+
+    def _blank_block(self, size: int) -> int:
+        """The address of that many zeros. Shorter ones stay, since writes may be reading them."""
+        if not self._blanks or len(self._blanks[-1]) < size:
+            blank = mmap.mmap(-1, 1 << (size - 1).bit_length(), flags=mmap.MAP_PRIVATE)
+            self._register(address_of(memoryview(blank)), len(blank))
+            self._blanks.append(blank)
+        return address_of(memoryview(self._blanks[-1]))
+
+    def _slot_list(self, owner: str | bytes, address: int, count: int, stride: int) -> int:
+        key = (owner, address, count, stride)
+        slot_list = self._slot_lists.pop(key, None)
+        if slot_list is None:
+            if len(self._slot_lists) >= MAX_SLOT_LISTS:  # A write keeps its own copy of its slots.
+                self._call("releasedDlistH", self._slot_lists.pop(next(iter(self._slot_lists))))
+            # One strided row (address, length, device, stride, count) describes all the slots.
+            row = np.array([[address, stride, 0, stride, count]], np.uint64)
+            slot_list = self._call("prepXferDlist", owner, self._api.DRAM_SEG, row, [])
+        self._slot_lists[key] = slot_list
         return slot_list
 
     def _is_success(self, status: object) -> bool:

@@ -1,11 +1,11 @@
 """A write whose slots have been checked, in the form that NIXL takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from transports.data import BLANK, Endpoint, Write
+from transports.data import Endpoint, Write
 from transports.nixl.agent import Slots, agent_name
 from transports.slots import objection_to_write
 
@@ -21,19 +21,17 @@ class Job:
     destinations: Slots
 
     @classmethod
-    def check(cls, write: Write, num_blocks: int, block_len: int) -> Self:
+    def check(cls, write: Write, pool_len: int) -> Self:
         """Raises if the write must be refused. It avoids numpy's sorts, which release the GIL."""
         target = write.target
         if not 0 < target.num_blocks <= MAX_BLOCKS:
             raise ValueError(f"the target claims {target.num_blocks} slots")
-        if not 0 <= target.base_addr < 2**64 - target.num_blocks * block_len:
+        if not 0 <= target.base_addr < 2**64 - target.num_blocks * target.block_len:
             raise ValueError(f"the target's address {target.base_addr:#x} is out of range")
-        if all(source == BLANK for source in write.sources):
-            # An agent lists the blank block after its pool.
-            write = replace(write, sources=[num_blocks] * len(write.sources))
-            num_blocks += 1
-        if objection := objection_to_write(write, num_blocks, block_len):
+        if objection := objection_to_write(write, pool_len):
             raise ValueError(objection)
+        if pool_len // target.block_len > MAX_BLOCKS:
+            raise ValueError(f"the pool has too many slots of {target.block_len} bytes")
         sources = np.array(write.sources, np.int32)
         destinations = np.array(write.destinations, np.int32)
         return cls(write.id, target, agent_name(target.metadata), sources, destinations)

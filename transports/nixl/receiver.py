@@ -44,14 +44,14 @@ class Receiver:
     def __init__(
         self,
         pool_addr: int,
-        num_blocks: int,
+        pool_len: int,
         block_len: int,
         options: AgentOptions,
         touch_pool: bool,
     ) -> None:
         self._touch_pool = touch_pool
         self._pool_addr = pool_addr
-        self._num_blocks = num_blocks
+        self._pool_len = pool_len
         self._block_len = block_len
         self._options = options
         self._lock = threading.Lock()  # A fence and `close` may come from different threads.
@@ -69,8 +69,7 @@ class Receiver:
 
     @property
     def windows_left(self) -> int:
-        pool_len = self._num_blocks * self._block_len
-        return windows_left(self._pool_addr % mmap.PAGESIZE + pool_len)
+        return windows_left(self._pool_addr % mmap.PAGESIZE + self._pool_len)
 
     @property
     def is_deaf(self) -> bool:
@@ -97,7 +96,7 @@ class Receiver:
                 self._finish_fences()
                 if self._fenced:
                     self._start_sweeping()
-            return self._opening.agent.endpoint
+            return self._opening.agent.endpoint(self._block_len)
 
     def close(self) -> None:
         with self._lock:
@@ -113,9 +112,7 @@ class Receiver:
         before = self._unfenced[-1].window if self._unfenced else None
         self.cma_refusal = self._cma_is_off
         try:
-            window = Window(
-                self._pool_addr, self._num_blocks * self._block_len, before, self._touch_pool
-            )
+            window = Window(self._pool_addr, self._pool_len, before, self._touch_pool)
         except NoWindow as reason:
             window = None
             logger.warning("refusing CMA, and fencing less surely on TCP: %s", reason)
@@ -125,7 +122,7 @@ class Receiver:
             if not (options.allow_cma or can_refuse_cma()):
                 raise NixlError(f"UCX_SHM_DEVICES forces CMA on, but {self.cma_refusal}: unset it")
             base_addr = window.base_addr if window else self._pool_addr
-            agent = Agent(base_addr, self._num_blocks, self._block_len, options)
+            agent = Agent(base_addr, self._pool_len, options)
         except BaseException:
             if window is not None:
                 window.cover()
@@ -139,7 +136,7 @@ class Receiver:
             opening.fence()
             self._unfenced.pop()
             if opening.window is not None:
-                self._fenced[opening.agent.endpoint.metadata] = opening.window
+                self._fenced[opening.agent.metadata] = opening.window
 
     def _start_sweeping(self) -> None:
         if self._sweeper is None:

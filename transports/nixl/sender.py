@@ -96,10 +96,11 @@ class Sender:
         if self._retired:
             return False
         if target := self._targets.get(job.target_name):
-            return target.endpoint == job.target and not target.failed
+            return target.endpoint.window == job.target.window and not target.failed
         if failure := self._failed_attaches.get(job.target_name):
             endpoint, failed_at = failure
-            return endpoint == job.target and time.monotonic() < failed_at + _SAME_AGENT_RETRY_S
+            is_recent = time.monotonic() < failed_at + _SAME_AGENT_RETRY_S
+            return is_recent and endpoint == job.target
         return not self._agent.is_deaf
 
     def retire(self) -> None:
@@ -124,7 +125,7 @@ class Sender:
         if not target.flights:
             target.count_at, target.delivered = time.monotonic() + MOVING_INTERVAL_S, None
         try:
-            handle = self._agent.prepare(target.remote, job.sources, job.destinations)
+            handle = self._agent.prepare(target.remote, job.target, job.sources, job.destinations)
         except Exception as error:
             target.failed = True
             self._report(Completion(job.id, Outcome.REFUSED, str(error)))
@@ -146,7 +147,7 @@ class Sender:
 
     def detach(self, endpoint: Endpoint) -> None:
         for target in list(self._targets.values()):
-            if target.endpoint == endpoint:
+            if target.endpoint.window == endpoint.window:
                 target.leaving = True
                 self._schedule(target)
 

@@ -52,17 +52,16 @@ class NixlTransport:
             raise ValueError("NIXL needs at least one writer thread and one back end")
         self._home = Home()
         self._pool = memoryview(pool)  # A view of our own keeps the memory mapped until `close`.
-        self._num_blocks = pool.nbytes // block_len
-        self._block_len = block_len
+        self._pool_len = pool.nbytes
         self._wake: Callable[[], None] = lambda: None
         self._completions: list[Completion] = []
         self._completions_lock = threading.Lock()
 
-        slots = (address_of(pool), self._num_blocks, block_len)
+        memory = (address_of(pool), pool.nbytes)
         options = AgentOptions(tuple(backends), allow_cma, loopback, interface)
-        self._receiver = Receiver(*slots, options, touch_pool)
+        self._receiver = Receiver(*memory, block_len, options, touch_pool)
         self._queue = WorkQueue(num_threads)
-        open_agent = functools.partial(Agent, *slots, options)
+        open_agent = functools.partial(Agent, *memory, options)
         self._writers = [
             Writer(index, self._queue, open_agent, self._report) for index in range(num_threads)
         ]
@@ -114,7 +113,7 @@ class NixlTransport:
     def submit(self, write: Write) -> None:
         self._home.require()
         try:
-            job = Job.check(write, self._num_blocks, self._block_len)
+            job = Job.check(write, self._pool_len)
             if len(job.sources):
                 self._queue.put(job)
             else:

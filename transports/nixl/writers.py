@@ -88,8 +88,9 @@ class WorkQueue:
             if self._closed:
                 return None
             # A queued job would attach its target again, so that target's detach waits.
-            later = orders.detach and orders.detach & {job.target for _, job in self._jobs}
-            self._orders[writer] = Orders(detach=set(later))
+            queued = {job.target.window for _, job in self._jobs} if orders.detach else ()
+            later = {target for target in orders.detach if target.window in queued}
+            self._orders[writer] = Orders(detach=later)
             orders.detach -= later
             if self._jobs:
                 _, orders.job = self._jobs.pop(0)

@@ -109,11 +109,11 @@ class Node:
 
     def _flood(self, target):
         slots = np.arange(len(self.blocks), dtype=np.int32)
-        agent = Agent(self.blocks.ctypes.data, *self.blocks.shape, AgentOptions())
+        agent = Agent(self.blocks.ctypes.data, self.blocks.nbytes, AgentOptions())
         with contextlib.closing(agent), contextlib.suppress(NixlError):
             remote = agent.attach(target)
             while self._passes_left > 0:
-                handle = agent.prepare(remote, slots, slots)
+                handle = agent.prepare(remote, target, slots, slots)
                 done = agent.post(handle)
                 while not done:
                     done = agent.is_done(handle)

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import BLOCK_LEN, process_usage
 from transports import Outcome
 from transports.nixl import NixlTransport, sender
-from transports.nixl.agent import Agent, NixlError
+from transports.nixl.agent import MAX_SLOT_LISTS, Agent, NixlError
 
 pytestmark = pytest.mark.usefixtures("no_settling")
 
@@ -36,6 +36,21 @@ def test_scattered_blocks_arrive_and_nothing_else_changes(node, peer, cma):
     expected[destinations] = writer.blocks[sources]
     assert np.array_equal(peer.read(slice(None)), expected)
     assert (writer.transport.open_handles, writer.transport.attached_targets) == (0, 1)
+
+
+def test_writes_outlive_the_slot_lists_of_their_strides(node, peer):
+    writer = node(allow_cma=False, num_threads=1)
+    writer.randomize()
+    sizes = range(1000, 1000 + MAX_SLOT_LISTS)  # Each takes two lists.
+    peer.freeze()
+    writes = [writer.submit(replace(peer.endpoint, block_len=size), [1]) for size in sizes]
+    wait_until(lambda: writer.transport.open_handles == len(writes))
+    peer.thaw()
+
+    assert {writer.ending(write_id) for write_id in writes} == {Outcome.DONE}
+    written = slice(sizes[0], 2 * sizes[-1])
+    assert np.array_equal(peer.read(0)[written], writer.blocks[0][written])
+    assert writer.transport.attached_targets == 1
 
 
 def test_only_cma_reaches_a_frozen_target(node, peer, cma):
@@ -171,7 +186,7 @@ def test_bad_slots_and_endpoints_are_refused(node, peer):
         (target, [0], [16]),
         (target, [0, 1], [3, 3]),
         (target, [0, 1], [3]),
-        (replace(target, block_len=BLOCK_LEN // 2), [0], [0]),
+        (replace(target, block_len=0), [0], [0]),
         (replace(target, num_blocks=17), [0], [16]),
         (replace(target, num_blocks=2**33), [0], [2**32]),
         (replace(target, base_addr=-1), [0], [0]),

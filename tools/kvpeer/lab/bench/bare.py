@@ -46,9 +46,8 @@ def slicings(count: int, block_bytes: int) -> list[Slicing]:
 
 
 def open_agent(memory: Memory, allow_cma: bool = True) -> Agent:
-    count, block_bytes = memory.shape
     options = AgentOptions(allow_cma=allow_cma, loopback=True)
-    return Agent(memory.ctypes.data, count, block_bytes, options)
+    return Agent(memory.ctypes.data, memory.nbytes, options)
 
 
 class BareWriter:
@@ -59,6 +58,7 @@ class BareWriter:
         self._slots = contents.scattered(count)
         contents.fill(self._memory, self._slots)
         self._agents = [open_agent(self._memory) for _ in range(max(THREADS))]
+        self._target = target
         self._remotes = [agent.attach(target) for agent in self._agents]
         self._threads = ThreadPoolExecutor(max(THREADS))
         self._copy: Memory | None = None
@@ -82,7 +82,9 @@ class BareWriter:
 
             for start in starts:
                 part = slice(start, start + slicing.blocks)
-                handles.append(agent.prepare(remote, sources[part], destinations[part]))
+                handles.append(
+                    agent.prepare(remote, self._target, sources[part], destinations[part])
+                )
                 if agent.post(handles[-1]):
                     agent.release(handles.pop())
                 elif len(handles) == OPEN_WRITES:
@@ -114,7 +116,7 @@ class BareNixl:
     def __init__(self, count: int, block_bytes: int, allow_cma: bool) -> None:
         self._memory = contents.shared_memory(count, block_bytes)
         self._agent = open_agent(self._memory, allow_cma)
-        self._writer = Child(BareWriter, count, block_bytes, self._agent.endpoint)
+        self._writer = Child(BareWriter, count, block_bytes, self._agent.endpoint(block_bytes))
 
     def fastest_slicings(self, count: int) -> list[Slicing]:
         """A heat among all of them. Only the finalists' bytes are checked, as they race."""

@@ -116,7 +116,7 @@ class MemoryOrderedTransport(MemoryTransport):
             write, blocks = pairing.writes.popleft(), []
             for index, slot in enumerate(write.sources):
                 self.on_read(write, index)
-                blocks.append(bytes(self._slot(slot)))
+                blocks.append(bytes(self._slot(slot, self._block_len)))
             self._end(write, Outcome.DONE)
             self._steps.add(self, peer, partial(peer._take, self, blocks))
 
@@ -131,7 +131,7 @@ class MemoryOrderedTransport(MemoryTransport):
         if receive.id in self._receives and receive.slots is not None:
             self.on_landing(receive)
             for slot, block in zip(receive.slots, blocks, strict=True):
-                self._slot(slot)[:] = block
+                self._slot(slot, self._block_len)[:] = block
         self._end_receive(receive, Outcome.DONE)
         peer._pairing(self).is_sending = False
         peer._start_next(self)

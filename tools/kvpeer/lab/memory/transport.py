@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from kvpeer.lab.memory.steps import Steps
-from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
-from transports.slots import count_slots, objection_to_write
+from transports.data import BLANK, Completion, DataTransport, Endpoint, Outcome, Write
+from transports.slots import objection_to_write
 
 
 class MemoryTransport(DataTransport):
@@ -29,7 +29,7 @@ class MemoryTransport(DataTransport):
         self._steps = steps
         self._running = running
         self._name = name
-        self._num_blocks = count_slots(pool, block_len)
+        self._num_blocks = pool.nbytes // block_len
         self._pool = pool.cast("B")
         self._block_len = block_len
         self._window = 0
@@ -48,7 +48,7 @@ class MemoryTransport(DataTransport):
             self._writes[write.id] = write
             if self._name not in self._running:
                 self._end(write, Outcome.REFUSED, "the transport is not running")
-            elif objection := objection_to_write(write, self._num_blocks, self._block_len):
+            elif objection := objection_to_write(write, self._pool.nbytes):
                 self._end(write, Outcome.REFUSED, objection)
             elif self._owner_of(write.target) is None:
                 self._end(write, Outcome.REFUSED, "the target cannot be reached")
@@ -86,8 +86,10 @@ class MemoryTransport(DataTransport):
     def _owner_of(self, target: Endpoint) -> "MemoryTransport | None":
         return self._running.get(target.metadata.partition(b"/")[0])
 
-    def _slot(self, slot: int) -> memoryview:
-        return self._pool[slot * self._block_len : (slot + 1) * self._block_len]
+    def _slot(self, slot: int, block_len: int) -> memoryview:
+        if slot == BLANK:
+            return memoryview(bytes(block_len))
+        return self._pool[slot * block_len : (slot + 1) * block_len]
 
     def _next(self, write: Write, step: Callable[[], None]) -> None:
         self._steps.add(self, self._owner_of(write.target), step)
@@ -99,7 +101,7 @@ class MemoryTransport(DataTransport):
             self._end(write, Outcome.DONE)
         else:
             self.on_read(write, index)
-            block = bytes(self._slot(write.sources[index]))
+            block = bytes(self._slot(write.sources[index], write.target.block_len))
             self._next(write, partial(self._land, write, index, block))
 
     def _land(self, write: Write, index: int, block: bytes) -> None:
@@ -108,8 +110,8 @@ class MemoryTransport(DataTransport):
             self._end(write, Outcome.BROKEN, "the target has gone")
             return
         # A fenced window swallows the block, and the writer cannot tell.
-        if write.target == owner._endpoint() and self.may_land(write, index):
-            owner._slot(write.destinations[index])[:] = block
+        if write.target.window == owner._endpoint().window and self.may_land(write, index):
+            owner._slot(write.destinations[index], len(block))[:] = block
         self._next(write, partial(self._read, write, index + 1))
 
     def _end(self, write: Write, outcome: Outcome, detail: str = "") -> None:
