@@ -36,13 +36,7 @@ def assemble(
     with ExitStack() as on_error:
         link = parts.link(settings)
         on_error.callback(link.close)
-        discovery = parts.discovery(
-            settings.peers,
-            address=link.address,
-            namespace=lambda: layout().namespace,
-            held_keys=held_keys,
-            fields=lambda: layout().compared_fields,
-        )
+        discovery = parts.discovery(settings.peers, address=link.address, held_keys=held_keys)
         on_error.callback(discovery.close)
         link.admission.follow(discovery)
         transport = parts.transport(pool, block_bytes, settings)

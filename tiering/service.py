@@ -105,8 +105,6 @@ class Service:
         rows = {p.address: PeerStatus(p.address, "closed") for p in health.all()}
         rows = {name: row for name, row in rows.items() if not self.node.is_self(name)}
         rows.pop(DISK, None)
-        for name, detail in self.discovery.refusals().items():
-            rows[name] = PeerStatus(name, "refused", detail=detail)
         for session in self.node.sessions.all():
             name, state = session.address, session.state.name.lower()
             detail = session.failure.detail if session.failure else ""

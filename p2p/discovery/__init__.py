@@ -6,7 +6,6 @@ from importlib.util import find_spec
 
 from p2p.discovery.contract import Discovery
 from p2p.discovery.dns import DnsDiscovery
-from p2p.discovery.statement import GetFields
 from p2p.discovery.static import StaticDiscovery
 from transports.address import Address
 
@@ -21,22 +20,20 @@ def open_discovery(
     peers: str | Sequence[str],
     *,
     address: str,
-    namespace: Callable[[], str],
     held_keys: Callable[[], Sequence[bytes]] | None,
-    fields: GetFields,
+    **_unused: object,  # Goes once `kvpeer.members` no longer passes a model.
 ) -> Discovery:
     """Start finding peers for the node that advertises `address`.
 
     `peers` is empty, a list or comma-separated string of `host:port`, `dns://name:port` or a Redis
-    URL. A port may be a range, as in `host:5710-5717`. `namespace` gives the model's identity, and
-    `held_keys` what the pool holds now, if the pool can be listed. A directory skips members that
-    contradict the layout's `fields`. All three are called later, from another thread.
+    URL. A port may be a range, as in `host:5710-5717`. `held_keys` gives what the pool holds
+    now, if the pool can be listed. It is called later, from another thread.
     """
     entries = [entry.strip() for entry in ([peers] if isinstance(peers, str) else peers)]
     url = entries[0] if len(entries) == 1 else ""
     try:
         if is_directory(peers):
-            return _open_redis(url, address, namespace, held_keys, fields)
+            return _open_redis(url, address, held_keys)
         if url.lower().startswith("dns://"):
             service = url.removesuffix("/")[len("dns://") :]
             _refuse_urls([service])
@@ -74,15 +71,11 @@ def _refuse_urls(names: Sequence[str]) -> None:
 
 
 def _open_redis(
-    url: str,
-    address: str,
-    namespace: Callable[[], str],
-    held_keys: Callable[[], Sequence[bytes]] | None,
-    fields: GetFields,
+    url: str, address: str, held_keys: Callable[[], Sequence[bytes]] | None
 ) -> Discovery:
     if find_spec("redis") is None:
         raise ValueError("a Redis URL needs the redis package: pip install redis")
     from p2p.discovery.redis_discovery import RedisDiscovery
     from p2p.discovery.redis_store import RedisStore
 
-    return RedisDiscovery(RedisStore(url, namespace), address, held_keys, fields)
+    return RedisDiscovery(RedisStore(url), address, held_keys)

@@ -19,7 +19,8 @@ class Discovery(Fleet, Protocol):
         """
 
     def refusals(self) -> dict[str, str]:
-        """Peers left out lately since their handshake would fail, with why. Never blocks."""
+        """Always empty. Goes once `kvpeer.members` no longer forwards it."""
+        return {}
 
     def stored(self, keys: Sequence[bytes]) -> None:
         """This node now holds these. Cheap enough to call under the pool's lock."""

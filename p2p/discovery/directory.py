@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from p2p.discovery.holders import HolderFinder
 from p2p.discovery.membership import Membership
 from p2p.discovery.publisher import HeldKeys, Publisher
-from p2p.discovery.statement import GetFields, Statement
 from p2p.discovery.store import Store
 
 MAX_CANDIDATES = 8  # Each costs a lookup and perhaps a session, and a prompt has few holders.
@@ -16,17 +15,14 @@ BATCH_EVERY_S = 0.05  # A block is listed before a conversation's next turn can 
 class Directory:
     """`tick` and `candidates` raise the store's errors; `known` is the answer to fall back on.
 
-    One thread may call `candidates` while another calls the rest. They share the statement,
-    and the tuple of known peers, where a lost update is made good by the next heartbeat.
+    One thread may call `candidates` while another calls the rest. They share the tuple of
+    known peers, where a lost update is made good by the next heartbeat.
     """
 
-    def __init__(
-        self, store: Store, address: str, held_keys: HeldKeys | None, fields: GetFields
-    ) -> None:
-        self.statement = Statement(fields)
-        self._membership = Membership(store, address, self.statement)
+    def __init__(self, store: Store, address: str, held_keys: HeldKeys | None) -> None:
+        self._membership = Membership(store, address)
         self._publisher = Publisher(store, address, held_keys)
-        self._holders = HolderFinder(store, address, self.statement)
+        self._holders = HolderFinder(store, address)
         self._heartbeat_at = float("-inf")
 
     def known(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 A node that holds two keys of a prompt nearly always holds those between. So the search probes a
 few evenly spaced keys, and looks closer only where every holder of one probe lacks the next:
-that is where the prefix ends, or where other peers take it over. Holders without a matching
+that is where the prefix ends, or where other peers take it over. Holders without a
 lease are dropped. The answer is the fewest that cover the prompt, and three spares. That takes at
 most 96 commands, in a fleet of any size.
 
@@ -17,7 +17,6 @@ from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
 
-from p2p.discovery.statement import Statement
 from p2p.discovery.store import MAX_HOLDERS, Store, is_address
 
 PASSES = 4  # Each narrows a gap 15-fold, so four find the exact end of a 50,000-key prefix.
@@ -31,14 +30,13 @@ Probes = dict[int, set[str]]  # Holders by position in the prompt.
 
 
 class HolderFinder:
-    def __init__(self, store: Store, address: str, statement: Statement) -> None:
+    def __init__(self, store: Store, address: str) -> None:
         self._store = store
         self._address = address
-        self._statement = statement
         self._hot: OrderedDict[bytes, tuple[float, list[str]]] = OrderedDict()
 
     def find(self, keys: Sequence[bytes], now: float) -> list[str]:
-        """Compatible peers with a lease that are listed for these keys, best first."""
+        """Peers with a lease that are listed for these keys, best first."""
         probes: Probes = {}
         live: set[str] = set()
         dead: set[str] = set()
@@ -50,8 +48,7 @@ class HolderFinder:
             probes.update(zip(chosen, map(set, listed), strict=True))
             ranked = self._rank(_without(probes, dead), spares=LEASES_PER_PASS)
             if unchecked := [name for name in ranked[:LEASES_PER_PASS] if name not in live]:
-                leases = self._store.leased(unchecked)
-                live |= leases.keys() - self._statement.conflicting(leases, now)
+                live.update(self._store.leased(unchecked))
                 dead |= set(unchecked) - live
             positions = _unexplained(_without(probes, dead))
         return self._rank({at: names & live for at, names in probes.items()}, SPARE_HOLDERS)

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable
 
-from p2p.discovery.statement import Statement
 from p2p.discovery.store import LEASE_S, Store, is_address
 
 MAX_KNOWN = 8  # As many as one request may ask, since it falls back on them.
 
 
 class Membership:
-    def __init__(self, store: Store, address: str, statement: Statement) -> None:
+    def __init__(self, store: Store, address: str) -> None:
         self.known: tuple[str, ...] = ()  # Replaced whole, so that any thread may read it.
         self._store = store
         self._address = address
-        self._statement = statement
         self._joined = False
         self._doubted_until = float("-inf")
 
@@ -28,10 +26,9 @@ class Membership:
     def heartbeat(self, now: float) -> bool:
         """Renew the lease and replace peers that have gone. True if the store has forgotten us."""
         names = [*self.known, *self._strangers()]
-        leases = self._store.leased([name for name in names if is_address(name)])
-        live = set(leases)
+        live = set(self._store.leased([name for name in names if is_address(name)]))
         # Renewing second proves that the store still had its contents when the leases were read.
-        forgotten = not self._store.renew(self._address, self._statement.text()) and self._joined
+        forgotten = not self._store.renew(self._address) and self._joined
         self._joined = True
         if forgotten:
             self._doubted_until = now + LEASE_S
@@ -39,16 +36,13 @@ class Membership:
             live.update(self.known)
         if gone := [name for name in names if name not in live]:
             self._store.strike(gone)
-        live -= self._statement.conflicting(leases, now)  # They stay on the roster for others.
         self._keep(name for name in names if name in live)
         return forgotten
 
     def meet_newcomers(self, now: float) -> None:
         """In a small fleet, learn of peers that have joined since the last heartbeat."""
         if names := [name for name in self._strangers() if is_address(name)]:
-            leases = self._store.leased(names)
-            newcomers = leases.keys() - self._statement.conflicting(leases, now)
-            self._keep([*self.known, *sorted(newcomers)])
+            self._keep([*self.known, *sorted(self._store.leased(names))])
 
     def leave(self) -> None:
         if self._joined:

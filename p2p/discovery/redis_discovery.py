@@ -13,11 +13,10 @@ from contextlib import suppress
 from math import inf
 from queue import SimpleQueue
 
-from p2p.discovery.contract import Reply
+from p2p.discovery.contract import Discovery, Reply
 from p2p.discovery.directory import BATCH_EVERY_S, HEARTBEAT_S, Directory
 from p2p.discovery.publisher import HeldKeys
 from p2p.discovery.redis_store import SOCKET_TIMEOUT_S, RedisStore
-from p2p.discovery.statement import GetFields
 from p2p.discovery.store import WHOLE_ROSTER, StoreError, is_address
 
 log = logging.getLogger("kvpeer")
@@ -49,12 +48,10 @@ class _Question:
                 log.exception("a caller failed to take its candidates")
 
 
-class RedisDiscovery:
-    def __init__(
-        self, store: RedisStore, address: str, held_keys: HeldKeys | None, fields: GetFields
-    ) -> None:
+class RedisDiscovery(Discovery):
+    def __init__(self, store: RedisStore, address: str, held_keys: HeldKeys | None) -> None:
         self._store = store
-        self._directory = Directory(store, address, held_keys, fields)
+        self._directory = Directory(store, address, held_keys)
         self._notes: deque[tuple[tuple[bytes, ...], bool]] = deque(maxlen=MAX_NOTES)
         self._to_search: SimpleQueue[_Question | None] = SimpleQueue()
         self._to_watch: SimpleQueue[_Question | None] = SimpleQueue()
@@ -64,10 +61,6 @@ class RedisDiscovery:
         self._closed = threading.Event()
         self._has_ticked = threading.Event()
         self._roster: list[str] = []  # As last read, for when the store is away.
-        # An engine that owns the pool only settles the model's identity once it has started.
-        self._in_use = threading.Event()
-        if held_keys is not None:
-            self._in_use.set()
         self._threads = [
             threading.Thread(target=loop, name=f"kvpeer-directory-{job}", daemon=True)
             for job, loop in [
@@ -80,7 +73,6 @@ class RedisDiscovery:
             thread.start()
 
     def candidates(self, keys: Sequence[bytes], reply: Reply) -> None:
-        self._in_use.set()
         with self._asking:
             bypass = self._closed.is_set() or time.monotonic() >= self._bypass_from
             if not bypass and self._to_search.qsize() < MAX_QUESTIONS:
@@ -97,15 +89,11 @@ class RedisDiscovery:
         self._join()
         with suppress(StoreError):
             names = list(filter(is_address, self._store.sample(WHOLE_ROSTER)))
-            self._roster = list(self._store.leased(names))
+            self._roster = self._store.leased(names)
         return self._roster
-
-    def refusals(self) -> dict[str, str]:
-        return self._directory.statement.refusals()
 
     def stored(self, keys: Sequence[bytes]) -> None:
         self._notes.append((tuple(keys), True))
-        self._in_use.set()
 
     def evicted(self, keys: Sequence[bytes]) -> None:
         self._notes.append((tuple(keys), False))
@@ -113,7 +101,6 @@ class RedisDiscovery:
     def close(self) -> None:
         with self._asking:
             self._closed.set()
-        self._in_use.set()
         self._to_search.put(None)
         self._to_watch.put(None)
         give_up_at = time.monotonic() + 2 * SOCKET_TIMEOUT_S
@@ -123,11 +110,9 @@ class RedisDiscovery:
 
     def _join(self) -> None:
         """Peers admit only those that hold a lease, so this node takes its own before it dials."""
-        self._in_use.set()
         self._has_ticked.wait(STARTUP_PATIENCE_S)
 
     def _keep(self) -> None:
-        self._in_use.wait()
         due_at = -inf
         failing = False
         while not self._closed.is_set():
@@ -176,7 +161,7 @@ class RedisDiscovery:
         started_at = time.monotonic()
         try:
             peers = self._directory.candidates(question.keys, started_at)
-        except Exception as error:  # `namespace` may fail too, and this thread must go on.
+        except Exception as error:  # Whatever failed, this thread must go on.
             if self._bypass_from != -inf and not self._closed.is_set():
                 log.warning("cannot search the directory at %s: %s", self._store.name, error)
             self._bypass_from = -inf

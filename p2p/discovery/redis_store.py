@@ -1,8 +1,8 @@
 """The directory's store on Redis or Valkey, alone or as a cluster.
 
-    kvpeer:MODEL:roster          a set of addresses
-    kvpeer:MODEL:lease:ADDRESS   exists while that node lives, and holds its `Statement`
-    kvpeer:MODEL:DIGEST          a sorted set of one key's holders, scored by when each expires
+    kvpeer:roster          a set of addresses
+    kvpeer:lease:ADDRESS   exists while that node lives
+    kvpeer:DIGEST          a sorted set of one key's holders, scored by when each expires
 
 Each is read and written alone and no name has a hash tag, so a cluster spreads them evenly.
 """
@@ -10,9 +10,8 @@ Each is read and written alone and no name has a hash tag, so a cluster spreads 
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -25,52 +24,48 @@ from p2p.discovery.store import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, StoreError
 
 SOCKET_TIMEOUT_S = 1.0  # A heartbeat. No request waits for it, and several fit in a lease.
 
+ROSTER = "kvpeer:roster"
+
 Command = tuple[str | int, ...]
 
 
 class RedisStore:
     """Any thread may call it. It connects when it is first used."""
 
-    def __init__(self, url: str, namespace: Callable[[], str]) -> None:
+    def __init__(self, url: str, _unused: object = None) -> None:  # See `open_discovery`.
         self._url = re.sub(r"^[A-Za-z]+", lambda s: s[0].lower().replace("valkey", "redis"), url)
         self.name = _check_url(self._url)
-        self._namespace = namespace
         self._client: Any = None
         self._connecting = threading.Lock()
 
-    def renew(self, member: str, statement: str) -> bool:
-        vars(self).pop("_prefix", None)  # An engine may settle its namespace after it has joined.
+    def renew(self, member: str) -> bool:
         was_held, *_ = self._run(
             [
-                ("EXISTS", self._lease(member)),
-                ("SETEX", self._lease(member), LEASE_S, statement),
-                ("SADD", self._roster, member),
-                ("EXPIRE", self._roster, LEASE_S),
+                ("EXISTS", _lease(member)),
+                ("SETEX", _lease(member), LEASE_S, 1),
+                ("SADD", ROSTER, member),
+                ("EXPIRE", ROSTER, LEASE_S),
             ]
         )
         return bool(was_held)
 
-    def leased(self, members: Sequence[str]) -> dict[str, str]:
-        replies = self._run(("GET", self._lease(member)) for member in members)
-        return {
-            member: _text(reply)
-            for member, reply in zip(members, replies, strict=True)
-            if isinstance(reply, bytes | str)
-        }
+    def leased(self, members: Sequence[str]) -> list[str]:
+        replies = self._run(("EXISTS", _lease(member)) for member in members)
+        return [member for member, is_held in zip(members, replies, strict=True) if is_held]
 
     def sample(self, count: int) -> list[str]:
-        return _names(*self._run([("SRANDMEMBER", self._roster, count)]))
+        return _names(*self._run([("SRANDMEMBER", ROSTER, count)]))
 
     def strike(self, members: Sequence[str]) -> None:
-        self._run([("SREM", self._roster, *members)])
+        self._run([("SREM", ROSTER, *members)])
 
     def leave(self, member: str) -> None:
-        self._run([("UNLINK", self._lease(member)), ("SREM", self._roster, member)])
+        self._run([("UNLINK", _lease(member)), ("SREM", ROSTER, member)])
 
     def publish(self, holder: str, stored: Sequence[bytes], evicted: Sequence[bytes]) -> None:
         expires_at_ms = _now_ms() + ENTRY_TTL_S * 1000
-        commands: list[Command] = [("ZREM", self._entry(key), holder) for key in evicted]
-        for entry in map(self._entry, stored):
+        commands: list[Command] = [("ZREM", _entry(key), holder) for key in evicted]
+        for entry in map(_entry, stored):
             commands += [
                 ("ZADD", entry, expires_at_ms, holder),
                 ("EXPIRE", entry, ENTRY_TTL_S),
@@ -80,27 +75,12 @@ class RedisStore:
 
     def holders(self, keys: Sequence[bytes]) -> list[list[str]]:
         unexpired = ("+inf", _now_ms(), "LIMIT", 0, MAX_HOLDERS)
-        replies = self._run(("ZREVRANGEBYSCORE", self._entry(key), *unexpired) for key in keys)
+        replies = self._run(("ZREVRANGEBYSCORE", _entry(key), *unexpired) for key in keys)
         return [_names(reply) for reply in replies]
 
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
-
-    @cached_property
-    def _prefix(self) -> str:
-        return f"kvpeer:{xxh3_64_hexdigest(self._namespace().encode())}"
-
-    @property
-    def _roster(self) -> str:
-        return f"{self._prefix}:roster"
-
-    def _lease(self, member: str) -> str:
-        return f"{self._prefix}:lease:{member}"
-
-    def _entry(self, key: bytes) -> str:
-        # Two keys that share a digest cost one wasted lookup, since the holder confirms.
-        return f"{self._prefix}:{xxh3_64_hexdigest(key)}"
 
     def _run(self, commands: Iterable[Command]) -> list[Any]:
         client = None
@@ -118,7 +98,7 @@ class RedisStore:
     def _connect(self) -> Any:
         with self._connecting:
             if self._client is None:
-                self._client = _open_client(self._url, self._prefix)
+                self._client = _open_client(self._url)
             return self._client
 
     def _hang_up(self, client: Any) -> None:
@@ -137,6 +117,15 @@ class RedisStore:
         return text
 
 
+def _lease(member: str) -> str:
+    return f"kvpeer:lease:{member}"
+
+
+def _entry(key: bytes) -> str:
+    # Two keys that share a digest cost one wasted lookup, since the holder confirms.
+    return f"kvpeer:{xxh3_64_hexdigest(key)}"
+
+
 def _check_url(url: str) -> str:
     """Give the server's name for logs. Errors quote nothing, as any part may be the password."""
     try:
@@ -153,7 +142,7 @@ def _check_url(url: str) -> str:
     )
 
 
-def _open_client(url: str, prefix: str) -> Any:
+def _open_client(url: str) -> Any:
     # The directory has retries of its own, off the request path.
     options: dict[str, Any] = {
         "socket_timeout": SOCKET_TIMEOUT_S,
@@ -162,20 +151,20 @@ def _open_client(url: str, prefix: str) -> Any:
     }
     client: Any = redis.Redis.from_url(url, **options)
     with closing(client):  # It connects again when it is next used.
-        if not _is_cluster(client, prefix):
+        if not _is_cluster(client):
             return client
         # If an ACL forbids this, the cluster's client would say that there is no cluster.
         client.execute_command("CLUSTER", "SLOTS")
     return redis.RedisCluster.from_url(url, **options)
 
 
-def _is_cluster(client: Any, prefix: str) -> bool:
+def _is_cluster(client: Any) -> bool:
     """Only a cluster refuses keys of two slots.
 
     The CLUSTER commands cannot tell: an ACL may forbid them, and a lone Valkey answers some.
     """
     try:
-        client.exists(prefix + ":{a}", prefix + ":{b}")
+        client.exists("kvpeer:{a}", "kvpeer:{b}")
     except redis.ResponseError as error:
         if "same slot" in str(error):
             return True
@@ -197,11 +186,7 @@ def _checked(reply: Any) -> Any:
 
 
 def _names(reply: Iterable[bytes | str]) -> list[str]:
-    return list(map(_text, reply))
-
-
-def _text(reply: bytes | str) -> str:
-    return reply.decode(errors="replace") if isinstance(reply, bytes) else reply
+    return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in reply]
 
 
 def _now_ms() -> int:

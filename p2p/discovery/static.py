@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from p2p.discovery.contract import Reply
+from p2p.discovery.contract import Discovery, Reply
 
 
-class StaticDiscovery:
+class StaticDiscovery(Discovery):
     def __init__(self, members: Sequence[str]) -> None:
         self._members = list(members)
 
@@ -17,9 +17,6 @@ class StaticDiscovery:
 
     def roster(self) -> list[str]:
         return self.members()
-
-    def refusals(self) -> dict[str, str]:
-        return {}
 
     def stored(self, keys: Sequence[bytes]) -> None:
         """Nobody needs to be told: the peers ask."""

@@ -16,16 +16,16 @@ class StoreError(Exception):
 
 
 class Store(Protocol):
-    """One model's leases, roster and entries. Each call is one round trip, or a `StoreError`.
+    """A fleet's leases, roster and entries. Each call is one round trip, or a `StoreError`.
 
     Anyone who can write to the store chooses the names that come back: see `is_address`.
     """
 
-    def renew(self, member: str, statement: str) -> bool:
+    def renew(self, member: str) -> bool:
         """Join the roster and hold a lease for `LEASE_S`. True if the lease was held already."""
 
-    def leased(self, members: Sequence[str]) -> dict[str, str]:
-        """Those that hold a lease, each with the statement that it renewed it with."""
+    def leased(self, members: Sequence[str]) -> list[str]:
+        """Those that hold a lease."""
 
     def sample(self, count: int) -> list[str]:
         """Some of the roster, at random. Their leases may have lapsed."""

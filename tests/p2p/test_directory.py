@@ -29,7 +29,7 @@ class Fleet:
         self.store = MemoryStore(lambda: self.now)
         self.pools = [set() for _ in range(size)]
         self.nodes = {
-            node: Directory(self.store, address(node), pool.copy if can_list_pools else None, dict)
+            node: Directory(self.store, address(node), pool.copy if can_list_pools else None)
             for node, pool in enumerate(self.pools)
         }
         self.run(2)
@@ -93,7 +93,7 @@ def test_a_large_fleet_asks_nobody_about_a_new_prompt_and_a_small_one_asks_every
 
 def test_a_small_fleet_meets_a_newcomer_without_waiting_for_a_heartbeat():
     fleet = Fleet(1)
-    Directory(fleet.store, address(1), list, dict).tick(fleet.now)
+    Directory(fleet.store, address(1), list).tick(fleet.now)
     assert fleet.ask(0, prompt("chat", 5)) == [address(1)]
 
 
@@ -229,20 +229,3 @@ def test_the_record_of_recent_keys_keeps_only_the_latest(monkeypatch):
     recent = publisher.RecentKeys()
     recent.note([b"a", b"b", b"a", b"c"], True, 0)
     assert recent.probably_held(0) == [b"c", b"a"]
-
-
-def test_in_a_large_fleet_of_two_kinds_each_finds_its_own_and_strikes_nobody():
-    fleet, keys = Fleet(0), prompt("chat", 50)
-    for node in range(40):
-        fleet.pools.append(pool := set())
-        fields = {"weights": f"v{node % 2}"}
-        fleet.nodes[node] = Directory(fleet.store, address(node), pool.copy, fields.copy)
-    fleet.put(1, keys)
-    fleet.put(2, keys[:10])
-    fleet.run(20)
-    fleet.nodes[0].tick(fleet.now + 1)  # Last, so that nobody can have joined again since.
-
-    assert fleet.ask(0, keys) == [address(2)]
-    assert fleet.ask(3, keys) == [address(1)]
-    assert set(fleet.nodes[0].known()) <= {address(node) for node in range(2, 40, 2)}
-    assert len(fleet.store.sample(100)) == 40

@@ -12,9 +12,7 @@ from transports.address import Address
 
 
 def discover(peers, address="127.0.0.1:7000"):
-    return open_discovery(
-        peers, address=address, namespace=lambda: "model", held_keys=None, fields=dict
-    )
+    return open_discovery(peers, address=address, held_keys=None)
 
 
 @pytest.mark.parametrize("peers", ["", (), [], " ", [""], ","])

@@ -20,9 +20,9 @@ ROUND_S = 0.5
 class SimulatedDiscovery:
     """The production `Directory`, on the timeline in place of `RedisDiscovery`'s threads."""
 
-    def __init__(self, timeline, store, peers, *, address, namespace, held_keys, fields):
+    def __init__(self, timeline, store, peers, *, address, held_keys):
         self._timeline = timeline
-        self._directory = Directory(store, address, held_keys, fields)
+        self._directory = Directory(store, address, held_keys)
         self._due_at = 0.0
         timeline.after(0.0, self._keep)
 
@@ -31,9 +31,6 @@ class SimulatedDiscovery:
 
     def members(self):
         return []  # Or the simulator's look at each status would dial them.
-
-    def refusals(self):
-        return {}
 
     def stored(self, keys):
         self._note(keys, held=True)

@@ -32,9 +32,7 @@ def join(monkeypatch):
     monkeypatch.setattr(redis_discovery, "HEARTBEAT_S", 0.05)
 
     def join(url, address, held=()):
-        node = open_discovery(
-            url, address=address, namespace=str, held_keys=lambda: held, fields=dict
-        )
+        node = open_discovery(url, address=address, held_keys=lambda: held)
         return nodes.enter_context(closing(node))
 
     with ExitStack() as nodes:
@@ -54,14 +52,14 @@ def as_user(rules, *servers):
 
 
 def use_every_command(url):
-    with closing(RedisStore(url, str)) as store:
-        store.renew(A, "statement")
+    with closing(RedisStore(url)) as store:
+        store.renew(A)
         store.publish(A, KEYS, KEYS[:1])
         assert store.holders(KEYS) == [[A]] * len(KEYS)
-        assert store.leased(store.sample(8)) == {A: "statement"}
+        assert store.leased(store.sample(8)) == [A]
         store.strike([A])
         store.leave(A)
-        assert store.leased([A]) == {}
+        assert store.leased([A]) == []
 
 
 def test_a_server_alone_needs_the_documented_acl_and_no_less(tmp_path, program):

@@ -37,10 +37,8 @@ def server(tmp_path):
 
 @pytest.fixture
 def join(server):
-    def join(address, held=(), url=server.url, model="model", fields=dict):
-        node = open_discovery(
-            url, address=address, namespace=lambda: model, held_keys=lambda: held, fields=fields
-        )
+    def join(address, held=(), url=server.url):
+        node = open_discovery(url, address=address, held_keys=lambda: held)
         return nodes.enter_context(closing(node))
 
     with ExitStack() as nodes:
@@ -100,62 +98,18 @@ def test_the_largest_load_costs_its_caller_only_a_copy(join):
     assert replies.get(timeout=30) == []
 
 
-def test_models_do_not_see_each_other(server, join):
-    a, _, _ = join(A), join(B, KEYS), join(C, KEYS, model="another")
-    wait_until(lambda: len(server.entries()) == 2 * len(KEYS) and a.members())
-    assert ask(a) == a.members() == [B]
-
-
-def test_members_that_conflict_are_skipped_until_their_leases_agree(server, join, caplog):
-    ours, theirs = {"weights": "v1", "only_here": "x"}, {"weights": "v2", "long": "x" * 4096}
-    a, b, c = join(A, fields=ours.copy), join(B, KEYS, fields=theirs.copy), join(C)
-    wait_until(lambda: len(server.entries()) == len(KEYS) and a.members() and a.refusals())
-
-    assert ask(a) == a.members() == [C]  # It states nothing, as a released node does.
-    assert a.refusals() == {B: f"{B}: weights is 'v1' here and 'v2' there"}
-    wait_until(lambda: "weights is 'v1' here and 'v2' there" in caplog.text)
-    wait_until(lambda: sorted(c.members()) == [A, B])
-    assert len(server.client.get(*server.client.keys(f"*:lease:{B}"))) < 100
-
-    ours["weights"] = "v2"
-    wait_until(lambda: ask(a) == [B, C] and A in b.members() and not a.refusals())
-
-
-@pytest.mark.parametrize("statement", [b"\xff", b"[1]", b'{"weights": 1}', b"[" * 2000], ids=len)
-def test_a_member_whose_statement_is_unreadable_is_left_out(server, join, statement):
-    a = join(A, fields={"weights": "v1"}.copy)
-    [roster] = wait_until(lambda: server.client.keys("*:roster"))
-    server.client.set(roster.replace(b"roster", f"lease:{B}".encode()), statement)
-    server.client.sadd(roster, B)
-
-    assert wait_until(a.refusals) == {B: f"{B}: its lease cannot be read"}
-    assert a.members() == []
-
-
-def test_inside_an_engine_the_identity_is_not_read_before_first_use(server, join):
-    asked = []
-    node = open_discovery(
-        server.url,
-        address=A,
-        namespace=lambda: asked.append(1) or "model",
-        held_keys=None,
-        fields=dict,
-    )
-    with closing(node):
-        b, _ = join(B), join(C)
-        wait_until(b.members)
-        assert not asked
-        node.stored(KEYS)
-        wait_until(lambda: ask(b)[0] == A)
+def test_a_node_whose_pool_cannot_be_listed_joins_before_it_stores(server, join):
+    with closing(open_discovery(server.url, address=A, held_keys=None)):
+        assert wait_until(join(B).members) == [A]
 
 
 def test_everything_expires_and_a_key_keeps_only_its_latest_holders(server):
     from p2p.discovery.redis_store import RedisStore
 
-    with closing(RedisStore(server.url, lambda: "model")) as store:
+    with closing(RedisStore(server.url)) as store:
         holders = [f"node-{number}:1" for number in range(10, 30)]
         for holder in holders:
-            store.renew(holder, "{}")
+            store.renew(holder)
             store.publish(holder, KEYS[:1], [])
         assert sorted(*store.holders(KEYS[:1])) == holders[-MAX_HOLDERS:]
         (entry,) = server.entries()

@@ -41,7 +41,7 @@ class Fleet:
     def join(self, peers, index=0, **settings):
         [own] = self.at(HERE + index)
         find = replicas.finding_replicas(Settings(listen=own, peers=peers, **settings), index, 4)
-        node = find(peers, address=own, namespace=str, held_keys=None, fields=dict)
+        node = find(peers, address=own, held_keys=None)
         return self._stack.enter_context(closing(node))
 
     def knocks(self, offset):

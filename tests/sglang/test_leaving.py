@@ -18,7 +18,7 @@ def test_a_rank_takes_evacuations_from_its_counterpart_that_has_left_dns(monkeyp
     monkeypatch.setattr(dns, "RESOLVE_EVERY_S", 0.01)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [[(ip,)] * 5 for ip in listed])
     rank = Rank(replica=0, replicas=1, position=1, width=2, writer=1)
-    options = {"address": f"{OWN}:5711", "namespace": str, "held_keys": None, "fields": dict}
+    options = {"address": f"{OWN}:5711", "held_keys": None}
     with closing(rank.open_discovery("dns://fleet:5710", **options)) as discovery:
         assert discovery.members() == [f"{LEAVER}:5711"]
         listed.remove(LEAVER)

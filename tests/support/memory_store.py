@@ -16,7 +16,6 @@ class MemoryStore:
         self._random = random.Random(seed)
         self._roster: dict[str, None] = {}
         self._lease_ends_at: dict[str, float] = {}
-        self._statements: dict[str, str] = {}
         self._entry_ends_at: dict[bytes, dict[str, float]] = {}
 
     def flush(self) -> None:
@@ -24,17 +23,16 @@ class MemoryStore:
         self._lease_ends_at.clear()
         self._entry_ends_at.clear()
 
-    def renew(self, member: str, statement: str = "") -> bool:
+    def renew(self, member: str) -> bool:
         was_held = member in self.leased([member])
         self._roster[member] = None
         self._lease_ends_at[member] = self._clock() + LEASE_S
-        self._statements[member] = statement
         return was_held
 
-    def leased(self, members: Sequence[str]) -> dict[str, str]:
+    def leased(self, members: Sequence[str]) -> list[str]:
         self._count(len(members))
         now = self._clock()
-        return {m: self._statements[m] for m in members if self._lease_ends_at.get(m, now) > now}
+        return [member for member in members if self._lease_ends_at.get(member, now) > now]
 
     def sample(self, count: int) -> list[str]:
         self._count(1)

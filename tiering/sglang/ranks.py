@@ -67,13 +67,20 @@ class Rank:
         return Counterparts(open_discovery(peers, address=str(first), **rest), first, own, offsets)
 
 
-class Counterparts:
+class Counterparts(Discovery):
     """A `Discovery` of ranks, over one of servers."""
 
     def __init__(self, servers: Discovery, first: Address, own: Address, offsets: range) -> None:
         self._servers, self._first, self._own, self._offsets = servers, first, own, offsets
-        self.stored, self.evicted, self.close = servers.stored, servers.evicted, servers.close
-        self.refusals = servers.refusals
+
+    def stored(self, keys: Sequence[bytes]) -> None:
+        """Nobody needs to be told: the peers ask."""
+
+    def evicted(self, keys: Sequence[bytes]) -> None:
+        """Nobody needs to be told: the peers ask."""
+
+    def close(self) -> None:
+        self._servers.close()
 
     def candidates(self, keys: Sequence[bytes], reply: Callable[[list[str]], None]) -> None:
         reply(self.members())
