@@ -2,8 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from p2p.interface import MODEL_LABEL, WEIGHTS_LABEL, abridged
 from tiering import LoadResult, Model, Remote, Tier
-from tiering.hf import Refusal, checks, inputs, origin, states, waits
+from tiering.hf import UnsupportedCache, checks, inputs, origin, states, waits
 from tiering.hf.hooks import NOTE, CacheNote, ModelHooks
 from tiering.hf.inputs import Prompt
 from tiering.hf.layers import Shape
@@ -30,23 +30,11 @@ _PART_OF_MEDIA = (
 )
 
 
-class UnsupportedCache(ValueError):
-    """This model's or this cache's KV cannot be stored as blocks that any prompt may share."""
-
-
 @dataclass(frozen=True)
 class Restored:
     past_key_values: DynamicCache  # Empty after a miss, and ready for the model either way.
     tokens: int  # How many of the prompt's leading tokens it covers.
     result: LoadResult
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        raise UnsupportedCache(*refusal.args) from None
 
 
 class PromptCache:
@@ -75,12 +63,11 @@ class PromptCache:
             sized = {} if capacity is DEFAULT_CAPACITY else {"capacity": capacity}
             refuse_node_settings(sized | settings)
         self._model, self._media = model, Media(model)
-        with _refusing():
-            checks.check_config(model)
-            checks.check_adapters(model)
-            self._shape = shape = Shape(model, block_tokens, self._sample)
-            if not shape.is_plain:
-                checks.check_continues(model, shape, self._forward)
+        checks.check_config(model)
+        checks.check_adapters(model)
+        self._shape = shape = Shape(model, block_tokens, self._sample)
+        if not shape.is_plain:
+            checks.check_continues(model, shape, self._forward)
         self._weights = Weights(model, revision)
         fields = {
             "engine": "transformers",
@@ -98,14 +85,13 @@ class PromptCache:
         else:
             self.tier = AttachedTier(self._identity.layout, attach)
         self._states = states.States(self.tier, shape.state_blocks)
-        self._hooks = ModelHooks(model, self.tier, shape, self._media, self._extend, _refusing)
+        self._hooks = ModelHooks(model, self.tier, shape, self._media, self._extend)
         self._origins = origin.OriginHooks(model, self._weights, self._media)
 
     @property
     def identity(self) -> Model:
         """With the weights that the model has now."""
-        with _refusing():
-            checks.check_adapters(self._model)
+        checks.check_adapters(self._model)
         known, weights = self._identity, self._weights.name()
         if weights != known.fields[WEIGHTS_LABEL]:
             self._identity = known = replace(known, fields={**known.fields, WEIGHTS_LABEL: weights})
@@ -190,8 +176,7 @@ class PromptCache:
         if not span:
             self._media.forget_offset()
         elif old.is_unused and old.offset_was_forgotten:
-            with _refusing():
-                self._media.check_offset(prompt, {})
+            self._media.check_offset(prompt, {})
         note = CacheNote(prompt, offset_was_forgotten=not span, states=old.states)
         self._extend(cache, note, prompt)
         return cache
@@ -225,8 +210,7 @@ class PromptCache:
 
     def _tokens(self, token_ids: Prompt) -> NDArray[np.int64]:
         self._require_own_process()
-        with _refusing():
-            return inputs.tokens_of(token_ids)
+        return inputs.tokens_of(token_ids)
 
     def _keys(self, identity: Model, tokens: NDArray[np.int64], salt: str | bytes) -> list[bytes]:
         return identity.keys(self._media.named_by_keys(tokens, salt), salt)
@@ -269,11 +253,10 @@ class PromptCache:
         is_batch_allowed: bool = False,
     ) -> int:
         size, identity = self._shape.block_tokens, self.identity
-        with _refusing():
-            held = self._shape.check(cache, is_batch_allowed)
-            chain = self._keys(identity, tokens[:held], salt)
-            stored_tokens = tokens[: len(chain) * size]
-            is_known = origin.is_known(cache, identity.fields[WEIGHTS_LABEL], stored_tokens)
+        held = self._shape.check(cache, is_batch_allowed)
+        chain = self._keys(identity, tokens[:held], salt)
+        stored_tokens = tokens[: len(chain) * size]
+        is_known = origin.is_known(cache, identity.fields[WEIGHTS_LABEL], stored_tokens)
         if not is_known:  # Only computing it again shows which KV these tokens have.
             if self._model.training:
                 raise UnsupportedCache("dropout makes the KV random in training mode")

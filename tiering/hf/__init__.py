@@ -1,5 +1,5 @@
 """The machinery behind `tiering.transformers`."""
 
 
-class Refusal(ValueError):
-    """Its text is the cause. Users get it as an `UnsupportedCache`."""
+class UnsupportedCache(ValueError):
+    """This model's or this cache's KV cannot be stored as blocks that any prompt may share."""

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache, PreTrainedModel
 
-from tiering.hf import Refusal
+from tiering.hf import UnsupportedCache
 from tiering.hf.layers import Shape, state_tensors
 
 Forward = Callable[[NDArray[np.int64], DynamicCache | None], Any]
@@ -18,20 +18,20 @@ Forward = Callable[[NDArray[np.int64], DynamicCache | None], Any]
 
 def check_config(model: PreTrainedModel) -> None:
     if model.config.is_encoder_decoder:
-        raise Refusal("an encoder-decoder model's KV depends on its encoder's input")
+        raise UnsupportedCache("an encoder-decoder model's KV depends on its encoder's input")
     if model.training:
-        raise Refusal("dropout makes the KV random in training mode; call model.eval()")
+        raise UnsupportedCache("dropout makes the KV random in training mode; call model.eval()")
     config = model.config.get_text_config(decoder=True)
     if (
         getattr(config, "use_bidirectional_attention", None) in (True, "all")
         or getattr(config, "is_causal", True) is False
         or getattr(config, "prefix_lm", False)
     ):
-        raise Refusal("with bidirectional attention, a prefix's KV depends on the rest")
+        raise UnsupportedCache("with bidirectional attention, a prefix's KV depends on the rest")
     for module in model.modules():
         rope_type = str(getattr(module, "rope_type", ""))
         if "dynamic" in rope_type or "longrope" in rope_type:
-            raise Refusal(
+            raise UnsupportedCache(
                 f"with {rope_type} RoPE, a prefix's KV depends on the length of the whole prompt"
             )
 
@@ -39,7 +39,7 @@ def check_config(model: PreTrainedModel) -> None:
 def check_continues(model: PreTrainedModel, shape: Shape, forward: Forward) -> None:
     """Run a few tokens, to see that the cache is all that the model remembers a prompt by."""
     if any(shape.empty().is_sliding) and not _masks_its_window(model):
-        raise Refusal(
+        raise UnsupportedCache(
             "this model leaves its window to the cache, so its KV depends on how a prompt is split"
         )
     remembered = []
@@ -48,7 +48,9 @@ def check_continues(model: PreTrainedModel, shape: Shape, forward: Forward) -> N
         remembered.append(_loose_tensors(model))
     for name, tensor in remembered[1].items():
         if name in remembered[0] and not torch.equal(tensor, remembered[0][name]):
-            raise Refusal(f"this model keeps a prompt's state in {name}, outside its cache")
+            raise UnsupportedCache(
+                f"this model keeps a prompt's state in {name}, outside its cache"
+            )
     shape.check(cache)
 
     def continue_from(cache: DynamicCache) -> torch.Tensor:
@@ -63,7 +65,9 @@ def check_continues(model: PreTrainedModel, shape: Shape, forward: Forward) -> N
             if name == kind:
                 tensor.add_(100)  # Too much for any dtype to round away.
         if torch.equal(continue_from(spoiled), expected):
-            raise Refusal(f"this model ignores its {kind} when given several tokens at once")
+            raise UnsupportedCache(
+                f"this model ignores its {kind} when given several tokens at once"
+            )
 
 
 def _masks_its_window(model: PreTrainedModel) -> bool:
@@ -85,7 +89,7 @@ def _loose_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 def check_adapters(model: PreTrainedModel) -> None:
     for name, config in getattr(model, "peft_config", {}).items():
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise Refusal(
+            raise UnsupportedCache(
                 f"the adapter {name!r} adds to the prompt or depends on its later tokens, so a "
                 "block's KV does not follow from the tokens up to it"
             )

@@ -8,7 +8,6 @@ import inspect
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,14 +16,14 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache, PreTrainedModel
 
-from tiering.hf import Refusal, media
+from tiering.hf import UnsupportedCache, media
+from tiering.hf.inputs import CACHE_NAMES, TOKEN_TYPES, hides_nothing
 from tiering.hf.layers import Shape
 from tiering.tier import Tier
 from transports.forks import Home
 
 NOTE = "_kvpeer_note"
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_PER_TOKEN = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("input_ids", "position_ids", *TOKEN_TYPES)
 # Timing waits for the accelerator, so it is spent on few of the decode steps.
 _STEPS_PER_TIMING = 16
 # A state can be as large as thousands of tokens of KV. This covers the last two prefills.
@@ -65,13 +64,12 @@ class ModelHooks:
         shape: Shape,
         its_media: media.Media,
         extend: Callable[[DynamicCache, CacheNote, NDArray[np.int64]], None],
-        refusing: Callable[[], AbstractContextManager[None]],
     ) -> None:
         # An adapter's or a compiler's wrapper passes `generate` on to the model inside it.
         self._model = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
         self._parameters = list(inspect.signature(self._model.forward).parameters)
         self._tier, self._shape, self._extend = tier, shape, extend
-        self._media, self._refusing = its_media, refusing
+        self._media = its_media
         self._timings = threading.local()
         self._steps = 0
         self._handles = [
@@ -111,8 +109,7 @@ class ModelHooks:
         note: CacheNote = getattr(cache, NOTE)
         if arguments.get("input_ids") is not None:
             if note.is_unused:
-                with self._refusing():
-                    self._prepare(cache, note, arguments)
+                self._prepare(cache, note, arguments)
             elif arguments.get("use_cache") is False and _starts_with(arguments, note.prompt):
                 arguments[name] = None  # `generate` then sends every token in every step.
             self._timings.finish = self.start_timing(arguments["input_ids"].numel())
@@ -151,7 +148,7 @@ class ModelHooks:
         elif keep < held:
             self._shape.clear(cache)  # In older releases, `reset` keeps a cache's length.
         if (left := int(cache.get_seq_length())) > keep:
-            raise Refusal(_WHOLE_PROMPT)
+            raise UnsupportedCache(_WHOLE_PROMPT)
         return left
 
     def _pass_last_boundary(
@@ -192,7 +189,7 @@ class ModelHooks:
             return np.array_equal(given[: len(prompt)], prompt)
         mask = arguments.get("attention_mask")
         if len(given) == held and (mask is None or mask.shape[-1] == held):
-            raise Refusal(_WHOLE_PROMPT)
+            raise UnsupportedCache(_WHOLE_PROMPT)
         return False
 
     def _skippable(self, given: NDArray[np.int64], arguments: Arguments) -> int:
@@ -207,7 +204,7 @@ class ModelHooks:
             or arguments.get("output_attentions")
             or self._media.span(given.ravel())
             or any(torch.is_tensor(arguments[name]) for name in others)
-            or not (mask is None or (torch.is_tensor(mask) and mask.ndim == 2 and mask.all()))
+            or not hides_nothing(mask)
         ):
             return 0
         return max(int(given.shape[1]) - wanted, 0)

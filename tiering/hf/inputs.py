@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import GenerationConfig, GenerationMixin
 
-from tiering.hf import Refusal
+from tiering.hf import UnsupportedCache
 from tiering.hf.media import Media
 from tiering.keys import TokenIds, token_array
 
@@ -21,11 +21,12 @@ _NOT_FOR_THE_MODEL = {
     *inspect.signature(GenerationMixin.generate).parameters,
     *("input_ids", "attention_mask", "tokenizer", "assistant_tokenizer", "logits_to_keep"),
 }
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # These rewrite the prompt, want an output for each of its tokens, or bring a cache of their own.
 _NEED_THE_WHOLE_PROMPT = (
     *("token_healing", "output_attentions", "output_hidden_states", "custom_generate"),
-    *("inputs_embeds", "position_ids", "cache", "past_key_values", "cache_params"),
+    *("inputs_embeds", "position_ids", *CACHE_NAMES),
 )
 
 
@@ -38,8 +39,12 @@ def tokens_of(prompt: Prompt) -> NDArray[np.int64]:
         raise ValueError(f"expected token ids under 'input_ids', but there are only {[*prompt]}")
     tokens = token_array(ids)
     if (mask := prompt.get("attention_mask")) is not None and not torch.as_tensor(mask).all():
-        raise Refusal("this prompt is padded, and keys cover only its tokens")
+        raise UnsupportedCache("this prompt is padded, and keys cover only its tokens")
     return tokens
+
+
+def hides_nothing(mask: Any) -> bool:
+    return mask is None or bool(torch.is_tensor(mask) and mask.ndim == 2 and mask.all())
 
 
 def as_arguments(prompt: Prompt | None, options: dict[str, Any], device: Any) -> dict[str, Any]:
@@ -48,7 +53,7 @@ def as_arguments(prompt: Prompt | None, options: dict[str, Any], device: Any) ->
     arguments = {name: value for name, value in given.items() if value is not None} | options
     if "inputs" in arguments:
         arguments["input_ids"] = arguments.pop("inputs")
-    for name in ("input_ids", "attention_mask", *_TOKEN_TYPES):
+    for name in ("input_ids", "attention_mask", *TOKEN_TYPES):
         if isinstance(value := arguments.get(name), str):
             raise ValueError(f"{name} must be tokens, not text; give the text to a tokenizer")
         if value is not None:
@@ -84,7 +89,7 @@ def salt_for(
     if mask is not None and not mask.all():
         return None
     others = {n: v for n, v in arguments.items() if n not in _NOT_FOR_THE_MODEL and v is not None}
-    has_types = [others.pop(name).any() for name in _TOKEN_TYPES if name in others]
+    has_types = [others.pop(name).any() for name in TOKEN_TYPES if name in others]
     if not media.span(token_array(ids)):
         return None if others or any(has_types) else salt
     digest = hashlib.sha256(repr(salt).encode())

@@ -23,7 +23,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from tiering.hf import Refusal
+from tiering.hf import UnsupportedCache
 
 _BATCH_BYTES = 64 << 20  # Few copies from the device, and little extra memory.
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -77,7 +77,7 @@ class Shape:
     ) -> None:
         own = sample(None)
         if own is None:
-            raise Refusal("this model returns no cache")
+            raise UnsupportedCache("this model returns no cache")
         _check_kinds(own)
         self.is_plain = all(type(layer) is DynamicLayer and _has_kv(layer) for layer in own.layers)
         self._empty = DynamicCache() if self.is_plain else _keeping_every_token(model.config)
@@ -86,15 +86,19 @@ class Shape:
         state = [tensor for _, tensor in state_tensors(self._template)]
         self.description = _describe(self._template)
         if not (self._kv or state):
-            raise Refusal("the model leaves its cache empty")
+            raise UnsupportedCache("the model leaves its cache empty")
         if self._kv and {t.dtype for t in self._kv} not in [{dtype} for dtype in _DTYPES]:
-            raise Refusal(f"KV must be all float32, float16 or bfloat16, not {self.description}")
+            raise UnsupportedCache(
+                f"KV must be all float32, float16 or bfloat16, not {self.description}"
+            )
         if any(tensor.shape[2] != 1 for tensor in self._kv):
-            raise Refusal("the model's cache does not hold one entry for each token")
+            raise UnsupportedCache("the model's cache does not hold one entry for each token")
         try:
             self._template.get_seq_length()
         except ValueError:
-            raise Refusal("a model with no attention layer needs a newer transformers") from None
+            raise UnsupportedCache(
+                "a model with no attention layer needs a newer transformers"
+            ) from None
         self.dtype = self._kv[0].dtype if self._kv else model.dtype
         self.attention_layers = len(self._kv) // 2
         self.block_tokens = block_tokens
@@ -115,14 +119,18 @@ class Shape:
         kv = kv_tensors(cache)
         tensors = [*kv, *(tensor for _, tensor in state_tensors(cache) if tensor.ndim)]
         if not tensors:
-            raise Refusal("the cache is empty; run the model first")
+            raise UnsupportedCache("the cache is empty; run the model first")
         if len(tensors[0]) != 1 and not is_batch_allowed:
-            raise Refusal(f"only one prompt is supported, not a batch of {len(tensors[0])}")
+            raise UnsupportedCache(
+                f"only one prompt is supported, not a batch of {len(tensors[0])}"
+            )
         if (found := _describe(cache)) != self.description:
-            raise Refusal(f"this cache holds {found}, but the model's KV is {self.description}")
+            raise UnsupportedCache(
+                f"this cache holds {found}, but the model's KV is {self.description}"
+            )
         for index, layer in enumerate(cache.layers):
             if _has_kv(layer) and layer.keys.shape[2] < layer.get_seq_length():
-                raise Refusal(
+                raise UnsupportedCache(
                     f"layer {index} has dropped the tokens before its window; "
                     "give the model a cache from restore or prefill, which keeps them"
                 )
@@ -198,10 +206,12 @@ def _has_kv(layer: Any) -> bool:
 
 def _check_kinds(cache: Any) -> None:
     if type(cache) is not DynamicCache:
-        raise Refusal(f"only a DynamicCache is supported, not a {type(cache).__name__}")
+        raise UnsupportedCache(f"only a DynamicCache is supported, not a {type(cache).__name__}")
     for index, layer in enumerate(cache.layers):
         if type(layer) not in _KNOWN:
-            raise Refusal(f"layer {index} is a {type(layer).__name__}, which is not supported")
+            raise UnsupportedCache(
+                f"layer {index} is a {type(layer).__name__}, which is not supported"
+            )
 
 
 def _keeping_every_token(config: Any) -> DynamicCache:

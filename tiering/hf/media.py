@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 from transformers.generation import utils as generation
 
-from tiering.hf import Refusal
+from tiering.hf import UnsupportedCache
 
 _PLACEHOLDERS = [
     f"{kind}_{suffix}"
@@ -62,14 +62,14 @@ class Media:
             return
         offset, has_media = self.offset_owner.rope_deltas, bool(self.span(prompt))
         if offset is not None and offset is self._used_offset and (has_media or offset.any()):
-            raise Refusal(
+            raise UnsupportedCache(
                 "this model keeps the positions of its last request in rope_deltas, and another "
                 "has run since this cache was made; restore again just before generate"
             )
         is_given_media = any(len(arguments[name]) for name in given(arguments))
         is_taken_for_text = offset is not None and not offset.any() and not is_given_media
         if has_media and (arguments.get("position_ids") is None or is_taken_for_text):
-            raise Refusal(
+            raise UnsupportedCache(
                 "this model's positions depend on the sizes of the prompt's images; "
                 "give generate everything that the processor returned, as after a miss"
             )

@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import Cache, PreTrainedModel
 
-from tiering.hf import Refusal
-from tiering.hf.hooks import CACHE_NAMES, Hook
+from tiering.hf import UnsupportedCache
+from tiering.hf.hooks import Hook
+from tiering.hf.inputs import CACHE_NAMES, TOKEN_TYPES, hides_nothing
 from tiering.hf.media import Media
 from tiering.hf.weights import Weights
 
@@ -21,7 +22,6 @@ _ORIGIN = "_kvpeer_origin"
 _OTHER = -1  # In place of a token: this KV is from something that keys do not name.
 _NONE = np.empty(0, np.int64)
 _HARMLESS = ("input_ids", "attention_mask", "position_ids", "cache_position", "labels")
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,17 @@ def is_known(cache: Cache, weights: str, tokens: NDArray[np.int64]) -> bool:
     if origin is None or not len(tokens):
         return not len(tokens)
     if origin.weights != weights:
-        raise Refusal("this cache was computed with other weights, or with another adapter")
+        raise UnsupportedCache(
+            "this cache was computed with other weights, or with another adapter"
+        )
     seen = origin.tokens[: len(tokens)]
     if _OTHER in seen:
-        raise Refusal(
+        raise UnsupportedCache(
             "this cache was computed with padding, embeddings, positions, dropout or weights that "
             "its tokens do not name"
         )
     if not np.array_equal(seen, tokens[: len(seen)]):
-        raise Refusal("this cache was computed from other tokens")
+        raise UnsupportedCache("this cache was computed from other tokens")
     return len(seen) == len(tokens)
 
 
@@ -97,7 +99,7 @@ class OriginHooks:
 
     def _is_plain(self, named: dict[str, Any], held: int, tokens: NDArray[np.int64]) -> bool:
         mask, positions = named.get("attention_mask"), named.get("position_ids")
-        if not (mask is None or (torch.is_tensor(mask) and mask.ndim == 2 and mask.all())):
+        if not hides_nothing(mask):
             return False
         if self._media.span(tokens):  # Its salt names its images, which set its positions.
             return named.get("inputs_embeds") is None
@@ -110,4 +112,4 @@ class OriginHooks:
             for name, value in named.items()
             if torch.is_tensor(value) and name not in (*_HARMLESS, "logits_to_keep")
         )
-        return all(name in _TOKEN_TYPES and not named[name].any() for name in others)
+        return all(name in TOKEN_TYPES and not named[name].any() for name in others)
