@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
-from p2p.discovery.contract import Discovery
+from p2p.discovery.contract import Discovery, StaticDiscovery
 from p2p.discovery.dns import DnsDiscovery
-from p2p.discovery.static import StaticDiscovery
 from transports.address import Address
 
 __all__ = ["Discovery", "open_discovery"]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from p2p.discovery.static import StaticDiscovery
+from p2p.discovery.contract import StaticDiscovery
 from transports.address import Address, resolve_with_system
 
 log = logging.getLogger("kvpeer")

@@ -11,8 +11,7 @@ from typing import Any
 
 from p2p.core.settings import Settings
 from p2p.discovery import is_directory, open_discovery
-from p2p.discovery.contract import Discovery
-from p2p.discovery.static import StaticDiscovery
+from p2p.discovery.contract import Discovery, StaticDiscovery
 from p2p.parts import admission_for
 from transports.address import Address
 from transports.admission import Admission

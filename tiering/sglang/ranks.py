@@ -4,7 +4,7 @@ A server's ranks listen on consecutive ports, replica by replica, and `peers` na
 rank's *counterparts* are the ranks, here and in other servers, that store the pages it needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -73,17 +73,8 @@ class Counterparts(Discovery):
     def __init__(self, servers: Discovery, first: Address, own: Address, offsets: range) -> None:
         self._servers, self._first, self._own, self._offsets = servers, first, own, offsets
 
-    def stored(self, keys: Sequence[bytes]) -> None:
-        """Nobody needs to be told: the peers ask."""
-
-    def evicted(self, keys: Sequence[bytes]) -> None:
-        """Nobody needs to be told: the peers ask."""
-
     def close(self) -> None:
         self._servers.close()
-
-    def candidates(self, keys: Sequence[bytes], reply: Callable[[list[str]], None]) -> None:
-        reply(self.members())
 
     def members(self) -> list[str]:
         return self._ranks_of(self._servers.members())
