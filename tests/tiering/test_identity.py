@@ -12,7 +12,7 @@ import torch
 
 from tiering.identity import files
 from tiering.identity.tensors import Sum, fold, sum_tensors
-from tiering.identity.weights import Weights
+from tiering.identity.weights import Checkpoints, Weights
 
 CONTENT = bytes(range(256)) * 4096
 
@@ -123,8 +123,8 @@ def test_any_change_to_a_tensor_shows_on_its_device(device):
 
 def test_files_name_packed_weights_only_while_they_are_as_loaded(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_require_older", lambda path, time: None)
-    model = folder(tmp_path / "model")
-    one_rank, two_ranks = (Weights(Sum(s), lambda: [model], True, None) for s in ("1", "2"))
+    packed = Checkpoints([(str(folder(tmp_path / "model")), None)], ["auto"], are_repacked=True)
+    one_rank, two_ranks = (Weights(Sum(s), packed, None) for s in ("1", "2"))
     for weights in (one_rank, two_ranks):
         weights._reader.join()
     assert one_rank.name == two_ranks.name not in ("1", "2")
@@ -132,3 +132,13 @@ def test_files_name_packed_weights_only_while_they_are_as_loaded(tmp_path, monke
     assert one_rank.name == "3"
     one_rank.observe(Sum("1"), was_updated=True)
     assert one_rank.name == two_ranks.name
+
+
+def test_files_do_not_name_weights_that_a_loader_may_have_taken_from_elsewhere(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(files, "_require_older", lambda path, time: None)
+    models = [(str(folder(tmp_path / "model")), None)]
+    weights = Weights(Sum("1"), Checkpoints(models, ["auto", "dummy"], are_repacked=True), None)
+    weights._reader.join()
+    assert weights.name == "1"

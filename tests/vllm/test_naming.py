@@ -11,6 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request, RequestStatus
 
 from tiering.identity.tensors import Sum
+from tiering.identity.weights import Checkpoints
 from tiering.vllm.internals import Engine
 from tiering.vllm.naming import Naming
 
@@ -20,7 +21,7 @@ def scripted():
     init_none_hash(sha256)
     engine = create_autospec(Engine, instance=True)
     engine.is_asleep, engine.adapts_encoder, engine.room_for_adapters = False, False, 1
-    engine.checkpoints.return_value = list, False
+    engine.checkpoints.return_value = Checkpoints([], [], are_repacked=False)
     engine.sum_weights.return_value = Sum("first")
     engine.sum_adapter.side_effect = lambda adapter: adapter.lora_name
     return engine

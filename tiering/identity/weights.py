@@ -6,31 +6,33 @@ cases their files name them, for as long as they are unchanged.
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import psutil
 
 from p2p.interface import digest, logger, printable
-from tiering.identity.files import digest_weights
+from tiering.identity.files import digest_weights, find_model
 from tiering.identity.tensors import Sum
 
 KNOWN_FILES_S = 0.1  # Enough for digests that are known already. Others are read as it serves.
 # These loaders read the same tensors from the model's own files, at different speeds.
-PLAIN_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+_PLAIN_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+
+
+class Checkpoints(NamedTuple):
+    """Where an engine took its weights from."""
+
+    models: Sequence[tuple[str, str | None]]  # The model and any draft, each with its revision.
+    loaders: Collection[str]
+    # An engine with equal KV could hold these weights as other bytes, so the files name them best.
+    are_repacked: bool
 
 
 class Weights:
     """One thread at a time may use it."""
 
-    def __init__(
-        self,
-        first: Sum,
-        checkpoints: Callable[[], Sequence[Path]],
-        prefers_files: bool,
-        revision: str | None,
-    ) -> None:
-        """`checkpoints` raises `OSError` if the weights did not come from files."""
+    def __init__(self, first: Sum, checkpoints: Checkpoints, revision: str | None) -> None:
         self._first = self._live = first
         self._revision, self._is_as_loaded = revision, True
         self._of_files: str | None = None
@@ -38,7 +40,7 @@ class Weights:
         self._reader = threading.Thread(
             target=self._read, args=[checkpoints], name="kvpeer-digest", daemon=True
         )
-        if prefers_files or first.unread:
+        if checkpoints.are_repacked or first.unread:
             self._reader.start()
             self._reader.join(KNOWN_FILES_S)
 
@@ -65,10 +67,13 @@ class Weights:
             self._announce(name)
         return name
 
-    def _read(self, checkpoints: Callable[[], Sequence[Path]]) -> None:
+    def _read(self, checkpoints: Checkpoints) -> None:
         try:
+            if others := [name for name in checkpoints.loaders if name not in _PLAIN_LOADERS]:
+                raise OSError(f"the {others[0]} loader may take them from elsewhere")
+            paths = [find_model(*model) for model in checkpoints.models]
             started_at = psutil.Process().create_time()
-            self._of_files = digest(" ".join(digest_weights(p, started_at) for p in checkpoints()))
+            self._of_files = digest(" ".join(digest_weights(p, started_at) for p in paths))
         except OSError as error:
             logger.info("the weights are not known by their files: %s", printable(str(error)))
 

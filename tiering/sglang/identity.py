@@ -5,8 +5,6 @@ rank and the weights go in each key instead, so that one node can hold several o
 """
 
 import re
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
@@ -17,8 +15,7 @@ from sglang.srt.utils import is_hip
 from p2p import Layout
 from p2p.interface import MODEL_LABEL, abridged, digest, table
 from tiering.identity.config import contents, entries, files_beside, plain
-from tiering.identity.files import find_model
-from tiering.identity.weights import PLAIN_LOADERS
+from tiering.identity.weights import Checkpoints
 
 # With any other, such as LongRoPE, positions may depend on how long a context the server allows.
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn", "deepseek_yarn"}
@@ -70,24 +67,15 @@ def describe(config: HiCacheStorageConfig, pool: HostKVCache, block_bytes: int) 
     return Layout(block_bytes, fingerprint, fields=fields)
 
 
-def checkpoints() -> Callable[[], list[Path]]:
-    """Finds the files of the model and of any draft, as they are named now."""
+def checkpoints(config: HiCacheStorageConfig) -> Checkpoints:
     models = [(_flag("model_path"), _flag("revision"))]
-    loaders = {_flag("load_format"), _flag("speculative_draft_load_format") or "auto"}
     if _draft() and (path := _flag("speculative_draft_model_path")):
         models.append((path, _flag("speculative_draft_model_revision")))
-
-    def find() -> list[Path]:
-        if not loaders.issubset(PLAIN_LOADERS):
-            raise OSError("their loader may take them from elsewhere")
-        return [find_model(*model) for model in models]
-
-    return find
-
-
-def is_packed_or_resplit(config: HiCacheStorageConfig) -> bool:
-    """Whether a server with equal KV could hold the same weights as other bytes."""
-    return bool(config.is_rank_replicated or process_model_config().quantization)
+    return Checkpoints(
+        models,
+        loaders=[_flag("load_format"), _flag("speculative_draft_load_format") or "auto"],
+        are_repacked=bool(config.is_rank_replicated or process_model_config().quantization),
+    )
 
 
 def _cache(config: HiCacheStorageConfig, pool: HostKVCache) -> dict[str, object]:

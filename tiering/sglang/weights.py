@@ -43,9 +43,8 @@ class ServerWeights:
 
         self._scheduler, self._config = held_by_a_caller(Scheduler), config
         self._lock = threading.Lock()
-        files = identity.checkpoints(), identity.is_packed_or_resplit(config)
         self._live = self._sum()
-        self._weights = Weights(self._live, *files, revision)
+        self._weights = Weights(self._live, identity.checkpoints(config), revision)
         self._is_updating = False
         self._has_kv = False  # SGLang may have computed or loaded some since its last flush.
         self._is_stale = False  # Some of that may be from other weights.

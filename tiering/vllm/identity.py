@@ -4,17 +4,13 @@ Batch limits, the pool's size, paths and the parallel layout are left out on pur
 three do not change KV, and the fingerprint holds the last wherever vLLM says that it matters.
 """
 
-from collections.abc import Callable
-from pathlib import Path
-
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from p2p.interface import table
 from tiering.identity.config import contents, entries, files_beside, pick, plain
-from tiering.identity.files import find_model
-from tiering.identity.weights import PLAIN_LOADERS
+from tiering.identity.weights import Checkpoints
 
 _STATE_SETTINGS = ("kv_cache_dtype_skip_layers", "mamba_cache_dtype", "mamba_ssm_cache_dtype")
 _LORA_SETTINGS = (
@@ -50,27 +46,17 @@ def describe_engine(config: VllmConfig) -> dict[str, str]:
     return fields
 
 
-def checkpoints(config: VllmConfig) -> Callable[[], list[Path]]:
-    """Finds the files of the model and of any draft, as they are named now."""
-    loader = config.load_config.load_format
-    models = [(m.model, m.revision) for m in (config.model_config, _draft_model(config)) if m]
-
-    def find() -> list[Path]:
-        if loader not in PLAIN_LOADERS or config.model_config.model_weights:
-            raise OSError(f"the {loader} loader may take them from elsewhere")
-        return [find_model(*model) for model in models]
-
-    return find
-
-
-def is_packed_or_resplit(config: VllmConfig) -> bool:
-    """Whether an engine with equal KV could hold the same weights as other bytes."""
+def checkpoints(config: VllmConfig) -> Checkpoints:
     transfer, model = config.kv_transfer_config.kv_connector_extra_config, config.model_config
     nested = (
         inner.get("kv_connector_extra_config", {}) for inner in transfer.get("connectors", ())
     )
     is_canonical = any(extra.get("canonical_layout") for extra in (transfer, *nested))
-    return bool(is_canonical or model.use_mla or model.quantization)
+    return Checkpoints(
+        models=[(m.model, m.revision) for m in (model, _draft_model(config)) if m],
+        loaders=["model_weights" if model.model_weights else config.load_config.load_format],
+        are_repacked=bool(is_canonical or model.use_mla or model.quantization),
+    )
 
 
 def _compute(model: ModelConfig) -> dict[str, object]:

@@ -8,7 +8,6 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -24,6 +23,7 @@ from vllm.v1.request import Request
 from p2p.interface import logger, masked
 from tiering.identity.callers import held_by_a_caller
 from tiering.identity.tensors import Sum, sum_tensors, together
+from tiering.identity.weights import Checkpoints
 from tiering.vllm import identity
 
 DRAIN_POLL_S = 0.001
@@ -107,9 +107,8 @@ class Engine:
             return Sum(sums.digest, "cannot read those that other engines hold")
         return sums
 
-    def checkpoints(self) -> tuple[Callable[[], list[Path]], bool]:
-        """How to find the weights' files, and whether those name them better than their sum."""
-        return identity.checkpoints(self.config), identity.is_packed_or_resplit(self.config)
+    def checkpoints(self) -> Checkpoints:
+        return identity.checkpoints(self.config)
 
     def sum_adapter(self, adapter: LoRARequest) -> str | None:
         """Have the workers load it now, as the next step would."""

@@ -43,7 +43,7 @@ class Naming:
     def __init__(self, engine: Engine, revision: str | None) -> None:
         self._engine = engine
         self._live = engine.sum_weights()
-        self._weights = Weights(self._live, *engine.checkpoints(), revision)
+        self._weights = Weights(self._live, engine.checkpoints(), revision)
         self.weights = self._weights.name  # As the last step had them. Any thread may read it.
         self.on_change: Callable[[], object] = lambda: None
         self._stand_in = secrets.token_hex(8)  # For weights with no name, until they may change.
