@@ -52,12 +52,7 @@ DIFFERENT = [
         flags(hf_overrides=LONG_ROPE, max_model_len=2048),
     ),
     ("compute.architecture", ["Llama", "Transformers"], {}, flags(model_impl="transformers")),
-    (
-        "cache.mamba_ssm_cache_dtype",
-        ["auto", "float16"],
-        {},
-        flags(mamba_ssm_cache_dtype="float16"),
-    ),
+    ("cache.mamba_cache_dtype", ["auto", "float16"], {}, flags(mamba_cache_dtype="float16")),
     (
         "lora.target_modules",
         ["None", "o_proj"],
