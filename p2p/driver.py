@@ -1,4 +1,4 @@
-"""The one driver: it connects a node to a control link and a data transport.
+"""The one driver: it connects the core to a control link and a data transport.
 
 `Driver.step` is the whole main loop. `threaded.py` runs it on a thread against the real clock,
 and the simulator runs it against a fake one.
@@ -12,7 +12,9 @@ from dataclasses import replace
 from functools import partial
 
 from p2p.checksums import UNKNOWN, completed, on_the_wire
+from p2p.core.admin import Host
 from p2p.core.clock import Action, Clock, Timer
+from p2p.core.core import Core
 from p2p.core.effects import (
     Call,
     Checksum,
@@ -26,10 +28,8 @@ from p2p.core.effects import (
     ReuseWindow,
     Send,
 )
-from p2p.core.layout import Layout
 from p2p.core.log import logger
 from p2p.core.messages import PING_KEY, encode
-from p2p.core.node import Node, PoolOwner
 from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
 from transports.data import BLANK
@@ -58,7 +58,6 @@ class Driver(ABC):
         link: ControlLink,
         transport: DataTransport,
         pool: memoryview,
-        layout: Callable[[], Layout],
         settings: Settings,
         incarnation: int,
     ) -> None:
@@ -75,7 +74,7 @@ class Driver(ABC):
         clocks = Clock(self.now()), Clock(self.now())
         context = Context(link.address, incarnation, settings, endpoint, ordered, *clocks)
         context.needs_new_window = lambda: transport.needs_new_window
-        self.node = Node(context, layout)
+        self.core = Core(context)
         self._retry = Timer(context.clock)
 
     @abstractmethod
@@ -90,8 +89,8 @@ class Driver(ABC):
         """If so, waiting for the driver would be waiting for ever."""
         return False
 
-    def start(self, owner: PoolOwner) -> None:
-        self.node.owner = owner
+    def start(self, host: Host) -> None:
+        self.core.host = host
 
     def call(self, *actions: Action) -> None:
         """Run `actions` soon, in order. This is the only way in from another thread."""
@@ -100,7 +99,7 @@ class Driver(ABC):
 
     def step(self) -> float:
         """Do a turn of each kind of work. Returns when to step again, if nothing wakes us first."""
-        context = self.node.context
+        context = self.core.context
         now = self.now()  # Before reading the inbox, so that it holds all that came by now.
         if now > self._step_at + PAUSE_S:
             self._paused_s += now - self._step_at
@@ -121,7 +120,7 @@ class Driver(ABC):
         return self._step_at
 
     def report_bug(self, error: Exception) -> None:
-        counts = self.node.context.counts
+        counts = self.core.context.counts
         counts["internal_errors"] += 1
         if counts["internal_errors"] <= MOST_BUGS_LOGGED:
             logger.error("internal error", exc_info=error)
@@ -145,25 +144,25 @@ class Driver(ABC):
                 return
 
     def _read_inbox(self) -> None:
-        node = self.node
+        core = self.core
         try:
             self._arrivals += [partial(self._completed, news) for news in self.transport.poll()]
         except Exception as error:
             # Its writes may be running, so they stay pinned. If this lasts, they stall.
-            node.context.warn("polling the transport failed", repr(error))
+            core.context.warn("polling the transport failed", repr(error))
             self._retry.set_in(POLL_AGAIN_S, lambda: None)
             for write_id in self._raised:
                 self._await_ending(write_id)
         for event in self.link.receive():
             if isinstance(event, Lost):
-                self._arrivals.append(partial(node.lost, event))
+                self._arrivals.append(partial(core.lost, event))
             else:
                 self._arrivals.append(
-                    partial(node.receive, event.sender, event.frame, event.origin)
+                    partial(core.receive, event.sender, event.frame, event.origin)
                 )
 
     def _apply_effects(self) -> None:
-        effects = self.node.context.effects
+        effects = self.core.context.effects
         while effects:
             self._apply(effects.popleft())
 
@@ -177,10 +176,10 @@ class Driver(ABC):
                 self._submit(effect)
             case Checksum():
                 self._sum(effect)
-            case Find(keys, _, reply) if all(key.startswith(PING_KEY) for key in keys):
-                reply([BLANK] * len(keys), None)
-            case Find():
-                self.node.owner.find(effect)
+            case Find(space, keys) if all(k.startswith(PING_KEY, len(space.prefix)) for k in keys):
+                effect.reply([BLANK] * len(keys), None)
+            case Find(space):
+                space.owner.find(effect)
             case Receive():
                 assert isinstance(self.transport, OrderedTransport)
                 self.transport.receive(effect)
@@ -197,16 +196,16 @@ class Driver(ABC):
 
     def _submit(self, write: Write) -> None:
         if write.target in self._out_of_step:
-            self.node.completed(Completion(write.id, Outcome.REFUSED, "the link is out of step"))
+            self.core.completed(Completion(write.id, Outcome.REFUSED, "the link is out of step"))
             return
         try:
             self.transport.submit(write)
         except Exception as error:
             # The transport broke its contract, so who knows how far the write got.
-            if self.node.context.ordered:
+            if self.core.context.ordered:
                 self._out_of_step.add(write.target)  # The next write might get this one's receive.
-            self.node.completed(Completion(write.id, Outcome.UNKNOWN, repr(error)))
-            self._raised[write.id] = Timer(self.node.context.awake)
+            self.core.completed(Completion(write.id, Outcome.UNKNOWN, repr(error)))
+            self._raised[write.id] = Timer(self.core.context.awake)
             self._await_ending(write.id)
             self.transport.fence_writes([write.id])
 
@@ -219,18 +218,19 @@ class Driver(ABC):
         if news.write_id in self._raised and news.outcome.is_ending:
             self._raised.pop(news.write_id).cancel()
             news = replace(news, outcome=Outcome.BROKEN)
-        self.node.completed(news)
+        self.core.completed(news)
 
     def _sum(self, request: Checksum) -> None:
         """The slots are pinned or taken until the reply, so their sums are ours to set."""
-        block_bytes, slots = self.node.context.endpoint.block_len, request.slots
-        kept = None if BLANK in slots else self.node.owner.sums
+        space, slots, block_bytes = request.space, request.slots, request.space.block_bytes
+        kept = None if BLANK in slots else space.owner.sums
         known = [kept[s] for s in slots] if kept and request.is_stored else [UNKNOWN] * len(slots)
         unknown = known.count(UNKNOWN)
 
         def compute() -> bytes | None:
             try:
-                sums = completed(known, self._pool, block_bytes, request.keys, slots)
+                keys = space.outward(request.keys) if unknown else ()
+                sums = completed(known, self._pool, block_bytes, keys, slots)
             except Exception as error:
                 self.call(partial(self.report_bug, error))
                 return None
@@ -248,7 +248,7 @@ class Driver(ABC):
         try:
             self.call(partial(request.reply, self.transport.fence_window()))
         except Exception as error:
-            self.call(partial(self.node.context.warn, "the fence failed", repr(error)))
+            self.call(partial(self.core.context.warn, "the fence failed", repr(error)))
             self.call(partial(request.reply, None))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from p2p.core.layout import Layout
+from p2p.core.layout import NO_MODEL, Layout
 from p2p.core.messages import VERSION, Connect, Described, Hello, WireError, decode, encode
 from p2p.core.reasons import Reason
 from p2p.core.settings import Settings
@@ -24,9 +24,15 @@ class PeerError(Exception):
 @dataclass(frozen=True)
 class PeerInfo:
     address: str  # What it calls itself. A stock peer can be dialled by no other name.
-    layout: Layout
+    layout: Layout  # Of its latest engine's model.
     is_stock: bool
     status: Status | None = None  # A stock peer has none.
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Of every model that it holds."""
+        stated = [] if self.layout == NO_MODEL else [self.layout]
+        return [model.layout for model in self.status.models] if self.status else stated
 
 
 def inquire(peer: str, settings: Settings | None = None) -> PeerInfo:

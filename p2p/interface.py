@@ -1,16 +1,19 @@
 """All that `tiering` may use of this package, beside its public exports.
 
-A host opens a `Driver` over its pool, and gives it a `PoolOwner` that answers peers. On the
-driver's thread it then asks the `Node` to `probe` and `fetch`, and sets `Timer`s on the context's
+A node opens a `Driver` over its pool, and gives its `Core` a `KeySpace` for each model. On the
+driver's thread it then asks the core to `probe` and `fetch`, and sets `Timer`s on the context's
 clocks. `import-linter` keeps `tiering` out of everything else. These names are not public.
 """
 
 from p2p.checksums import UNKNOWN, completed, sums_of
-from p2p.core.admin import Caller
+from p2p.core.admin import Caller, Host
 from p2p.core.clock import UNSET, Timer
+from p2p.core.core import Core
 from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 from p2p.core.health import Meter, Peer, Trouble
+from p2p.core.keyspace import KeySpace, PoolOwner
 from p2p.core.layout import (
+    ID_BYTES,
     LABEL_PREFIX,
     MODEL_LABEL,
     NO_MODEL,
@@ -18,6 +21,7 @@ from p2p.core.layout import (
     WEIGHTS_LABEL,
     abridged,
     digest,
+    in_words,
     masked,
     table,
 )
@@ -36,12 +40,19 @@ from p2p.core.messages import (
     Fill,
     ListBlocks,
 )
-from p2p.core.node import Node, PoolOwner
 from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
 from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
 from p2p.core.sizes import format_size, parse_size
-from p2p.core.status import LOAD_SECONDS_BOUNDS, DiskStatus, Failure, Gain, PeerStatus, PoolStatus
+from p2p.core.status import (
+    LOAD_SECONDS_BOUNDS,
+    DiskStatus,
+    Failure,
+    Gain,
+    ModelStatus,
+    PeerStatus,
+    PoolStatus,
+)
 from p2p.core.tenants import id_for_tenant, plain_id
 from p2p.discovery import Discovery, is_directory, open_discovery
 from p2p.discovery.replicas import finding_replicas
@@ -51,15 +62,76 @@ from p2p.threaded import ThreadedDriver
 from p2p.workers import Workers
 
 __all__ = [
-    "CANCELLED", "COMPLETE", "LABEL_PREFIX", "LOAD_SECONDS_BOUNDS", "LONGEST_S", "MAX_ENTRIES",
-    "MAX_ID_CHARS", "MAX_KEYS", "MAX_KEY_BYTES", "MAX_READERS", "MISS", "MODEL_LABEL", "NO_MODEL",
-    "NO_ROOM", "STOCK_LABEL", "TURN_KEYS", "UNKNOWN", "UNSET", "WEIGHTS_LABEL",
-    "AdminReply", "AdminRequest", "Caller", "Cause", "Claim", "Context", "Discovery",
-    "DiskStatus", "Driver", "Entry", "Evict", "Failure", "Fetch", "Fill", "Find", "Gain",
-    "ListBlocks", "Meter", "Node", "Peer", "PeerStatus", "PoolOwner", "PoolStatus", "Probe",
-    "Promise", "RateLimitedLog", "Recent", "ThreadedDriver", "Timer", "Trouble",
-    "Unpin", "Workers",
-    "abridged", "completed", "digest", "finding_replicas", "format_size", "id_for_tenant",
-    "is_directory", "logger", "masked", "open_discovery", "parse_size", "pick", "plain_id",
-    "printable", "sums_of", "table",
+    "CANCELLED",
+    "COMPLETE",
+    "ID_BYTES",
+    "LABEL_PREFIX",
+    "LOAD_SECONDS_BOUNDS",
+    "LONGEST_S",
+    "MAX_ENTRIES",
+    "MAX_ID_CHARS",
+    "MAX_KEYS",
+    "MAX_KEY_BYTES",
+    "MAX_READERS",
+    "MISS",
+    "MODEL_LABEL",
+    "NO_MODEL",
+    "NO_ROOM",
+    "STOCK_LABEL",
+    "TURN_KEYS",
+    "UNKNOWN",
+    "UNSET",
+    "WEIGHTS_LABEL",
+    "AdminReply",
+    "AdminRequest",
+    "Caller",
+    "Cause",
+    "Claim",
+    "Context",
+    "Core",
+    "Discovery",
+    "DiskStatus",
+    "Driver",
+    "Entry",
+    "Evict",
+    "Failure",
+    "Fetch",
+    "Fill",
+    "Find",
+    "Gain",
+    "Host",
+    "KeySpace",
+    "ListBlocks",
+    "Meter",
+    "ModelStatus",
+    "Peer",
+    "PeerStatus",
+    "PoolOwner",
+    "PoolStatus",
+    "Probe",
+    "Promise",
+    "RateLimitedLog",
+    "Recent",
+    "ThreadedDriver",
+    "Timer",
+    "Trouble",
+    "Unpin",
+    "Workers",
+    "abridged",
+    "completed",
+    "digest",
+    "finding_replicas",
+    "format_size",
+    "id_for_tenant",
+    "in_words",
+    "is_directory",
+    "logger",
+    "masked",
+    "open_discovery",
+    "parse_size",
+    "pick",
+    "plain_id",
+    "printable",
+    "sums_of",
+    "table",
 ]  # fmt: skip

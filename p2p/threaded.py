@@ -7,8 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from p2p.core.layout import Layout
-from p2p.core.node import PoolOwner
+from p2p.core.admin import Host
 from p2p.core.settings import Settings
 from p2p.driver import Driver
 from p2p.workers import Workers
@@ -26,11 +25,10 @@ class ThreadedDriver(Driver):
         link: ControlLink,
         transport: DataTransport,
         pool: memoryview,
-        layout: Callable[[], Layout],
         settings: Settings,
     ) -> None:
-        super().__init__(link, transport, pool, layout, settings, secrets.randbits(62))
-        self.node.context.has_descriptors = lambda: room_for_peers(settings.num_threads) > 0
+        super().__init__(link, transport, pool, settings, secrets.randbits(62))
+        self.core.context.has_descriptors = lambda: room_for_peers(settings.num_threads) > 0
         self._is_running = True
         self._loop = _thread("driver", self._run)
         self._workers = Workers("checksums", CHECKSUM_THREADS)
@@ -50,8 +48,8 @@ class ThreadedDriver(Driver):
             self._long_job = _thread("fence", job)
             self._long_job.start()
 
-    def start(self, owner: PoolOwner) -> None:
-        super().start(owner)
+    def start(self, host: Host) -> None:
+        super().start(host)
         self._loop.start()
 
     def close(self) -> None:

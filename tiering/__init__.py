@@ -1,18 +1,17 @@
 """What an engine calls: a `Tier` of KV blocks that it shares with its peers."""
 
 from p2p import Layout, Reason
-from tiering.blocks import Blocks, Reservation
-from tiering.handoff import Offer, Remote
-from tiering.host.attached import attach
 from tiering.keys import Model
-from tiering.load import Load
 from tiering.moving.mover import Moved
+from tiering.node.blocks import Blocks, Reservation
+from tiering.node.load import Load
+from tiering.node.offer import Offer, Remote
+from tiering.node.parts import Parts
 from tiering.params import Params, parse_params
-from tiering.parts import Parts
 from tiering.ranks import RankLoad, Ranks
 from tiering.results import LoadResult, LookupResult
 from tiering.shard import Shard
-from tiering.tier import Tier
+from tiering.tier import Tier, attach
 
 __all__ = [
     "Blocks",

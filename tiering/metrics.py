@@ -4,14 +4,14 @@
 A counter's value is its total since the node started.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
 from p2p import Reason, Status
-from p2p.interface import LOAD_SECONDS_BOUNDS, DiskStatus, Gain, PeerStatus, printable
+from p2p.interface import LOAD_SECONDS_BOUNDS, DiskStatus, Gain, ModelStatus, PeerStatus, printable
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -20,9 +20,10 @@ if TYPE_CHECKING:
     from tiering.tier import Tier
 
 MAX_LABELLED_PEERS = 32
-PEER_STATES = ("ready", "handshake", "resting", "refused", "closed", "silent", "failing", "down")
+MAX_LABELLED_MODELS = 8  # The rest are added up, since training can make a new one every minute.
+PEER_STATES = ("ready", "handshake", "resting", "closed", "silent", "failing", "down")
 SOURCES = ("pool", "disk", "peer")
-_UNHEALTHY = ("refused", "silent", "failing", "down")
+_UNHEALTHY = ("silent", "failing", "down")
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,18 @@ def _disk_gauge(name: str, help: str, value: Callable[[DiskStatus], float]) -> M
     return _gauge(name, help, lambda status: value(status.disk) if status.disk else None)
 
 
+def _model_gauge(name: str, help: str, value: Callable[[ModelStatus], float | None]) -> Metric:
+    def read(status: Status) -> Values:
+        models = sorted(status.models, key=lambda m: (-m.engines, -(m.stored or 0) - m.on_disk))
+        values: dict[tuple[str, ...], float] = defaultdict(int)
+        for rank, model in enumerate(models):
+            own = model.id, printable(model.name)
+            values[own if rank < MAX_LABELLED_MODELS else ("other", "")] += value(model) or 0
+        return values
+
+    return Metric(name, "gauge", help, ("model", "name"), read)
+
+
 def _labelled_peers(status: Status) -> list[PeerStatus]:
     """Those in trouble come first, then those that blocks are loaded from."""
 
@@ -101,8 +114,11 @@ def _load_seconds(status: Status) -> Values:
     return {(): Histogram(LOAD_SECONDS_BOUNDS, counts, total)}
 
 
-def _moved(status: Status, scale: int = 1) -> Values:
-    return {(way,): scale * status.counts.get(f"blocks_{way}", 0) for way in ("received", "sent")}
+def _moved(unit: str) -> Metric:
+    def read(status: Status) -> Values:
+        return {(way,): status.counts.get(f"{unit}_{way}", 0) for way in ("received", "sent")}
+
+    return Metric(f"kvpeer_{unit}_total", "counter", f"The {unit} moved.", ("direction",), read)
 
 
 def _fences(status: Status) -> Values:
@@ -131,14 +147,8 @@ METRICS = (
     ),
     Metric("kvpeer_loads_total", "counter", "Loads, by why they ended.", ("reason",), _loads),
     Metric("kvpeer_load_seconds", "histogram", "How long loads took.", (), _load_seconds),
-    Metric("kvpeer_blocks_total", "counter", "Blocks moved.", ("direction",), _moved),
-    Metric(
-        "kvpeer_bytes_total",
-        "counter",
-        "Bytes of blocks moved.",
-        ("direction",),
-        lambda status: _moved(status, status.pool.block_bytes),
-    ),
+    _moved("blocks"),
+    _moved("bytes"),
     Metric("kvpeer_fences_total", "counter", "Fences against late writes.", ("side",), _fences),
     _counter("kvpeer_checksum_failures_total", "Blocks that arrived damaged.", "checksum_failures"),
     _counter("kvpeer_rotten_blocks_total", "Blocks damaged in storage.", "rotten_blocks"),
@@ -149,6 +159,19 @@ METRICS = (
     _counter("kvpeer_offers_expired_total", "Offers that expired unreleased.", "offers_expired"),
     _counter("kvpeer_internal_errors_total", "Bugs in kvpeer.", "internal_errors"),
     _gauge("kvpeer_pool_slots", "Slots in the pool.", lambda status: status.pool.slots),
+    _gauge("kvpeer_pool_bytes", "The size of the pool.", lambda status: status.pool.bytes),
+    _gauge("kvpeer_models", "Models that the node holds.", lambda status: len(status.models)),
+    _model_gauge("kvpeer_model_engines", "A model's engines.", lambda model: model.engines),
+    _model_gauge(
+        "kvpeer_model_pool_bytes",
+        "A model's blocks in the pool.",
+        lambda model: (model.stored or 0) * model.layout.block_bytes,
+    ),
+    _model_gauge(
+        "kvpeer_model_disk_bytes",
+        "A model's blocks on the disk.",
+        lambda model: model.on_disk * model.layout.block_bytes,
+    ),
     _gauge("kvpeer_stored_blocks", "Blocks in the pool.", lambda status: status.pool.stored),
     _gauge("kvpeer_pinned_slots", "Slots kept from eviction.", lambda status: status.pool.pinned),
     _gauge(
@@ -178,7 +201,7 @@ METRICS = (
     Metric("kvpeer_peers", "gauge", "Known peers, by state.", ("state",), _peers),
     _peer_gauge(
         "kvpeer_peer_healthy",
-        "0 if the peer is refused, silent, failing or down, and 1 otherwise.",
+        "0 if the peer is silent, failing or down, and 1 otherwise.",
         lambda peer: int(peer.state not in _UNHEALTHY),
     ),
     _peer_gauge(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from p2p.interface import id_for_tenant, plain_id
-from tiering.handoff import Remote, check_id
+from tiering.node.offer import Remote, check_id
 from transports.address import Address
 
 MAX_RANKS = 1024

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from p2p import Reason
 from tiering.collective import Collective, RankLost
-from tiering.handoff import Remote
-from tiering.load import Load
 from tiering.loading.request import too_large
+from tiering.node.load import Load
+from tiering.node.offer import Remote
 from tiering.results import LoadResult
 from tiering.shard import Shard, route
 from tiering.tier import Tier

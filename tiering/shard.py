@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from p2p import Layout
-from tiering.blocks import checked_keys
-from tiering.handoff import Remote
 from tiering.keys import KEY_BYTES
+from tiering.node.blocks import checked_keys
+from tiering.node.offer import Remote
 
 MAX_HEADS = 0xFFFF
 _SUFFIX = struct.Struct(">HH")  # A group's first head, and its size.

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 
 from p2p.interface import parse_size
-from tiering.handoff import Offer
 from tiering.keys import ArrayLike, Model
+from tiering.node.offer import Offer
 from tiering.shard import Shard
 from tiering.tier import Tier
 

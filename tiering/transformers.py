@@ -20,7 +20,7 @@ from tiering.hf.inputs import Prompt
 from tiering.hf.layers import Shape
 from tiering.hf.media import Media
 from tiering.hf.weights import Weights, config_digest
-from tiering.host.attached import AttachedTier, refuse_node_settings
+from tiering.host.client import SocketClient, refuse_node_settings
 from tiering.tier import DEFAULT_CAPACITY
 
 __all__ = ["PromptCache", "Restored", "UnsupportedCache", "cache_argument"]
@@ -83,7 +83,7 @@ class PromptCache:
         if attach is None:
             self.tier = Tier(self._identity, capacity, **settings)
         else:
-            self.tier = AttachedTier(self._identity.layout, attach)
+            self.tier = Tier.over(SocketClient(self._identity.layout, attach))
         self._states = states.States(self.tier, shape.state_blocks)
         self._hooks = ModelHooks(model, self.tier, shape, self._media, self._extend)
         self._origins = origin.OriginHooks(model, self._weights, self._media)

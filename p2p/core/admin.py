@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from p2p.core.clock import Timer
-from p2p.core.effects import Context, HangUp, Send
+from p2p.core.effects import Context
 from p2p.core.messages import AdminReply, AdminRequest
 from p2p.core.reasons import Cause, Reason
-from p2p.core.session.table import Sessions
+from p2p.core.session.contacts import Contacts
+from p2p.core.status import Status
 from transports import Loss, Lost
 
 MAX_SERVING = 32  # Each member of a fleet that is stopping asks for one thing at a time.
-MAX_CALLERS = 256  # Those that have a connection for this alone.
-HANG_UP_S = 5.0  # Longer than the rest between two pieces of a copy.
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,15 @@ class Caller:
     origin: str  # The IP that its connection came from, if the link knows.
 
 
-# It must not wait, and gives its reply to the last argument once, on the driver's thread.
-Serve = Callable[[AdminRequest, Caller, Callable[[AdminReply], None]], None]
+class Host(Protocol):
+    """What a node answers outside sessions, on the driver's thread. It never waits."""
+
+    def describe(self) -> Status: ...
+
+    def administer(
+        self, request: AdminRequest, caller: Caller, reply: Callable[[AdminReply], None]
+    ) -> None:
+        """Call `reply` once, on the driver's thread."""
 
 
 @dataclass(eq=False)
@@ -34,12 +41,10 @@ class _Question:
 
 
 class Admin:
-    def __init__(self, context: Context, sessions: Sessions) -> None:
-        self._context, self._sessions = context, sessions
-        self.serve: Serve = _refuse  # The pool's owner may replace it.
+    def __init__(self, context: Context, contacts: Contacts) -> None:
+        self._context, self._send = context, contacts.send_and_linger
         self._questions: dict[str, _Question] = {}
         self._serving = 0
-        self._hang_ups: dict[str, Timer] = {}
 
     def __len__(self) -> int:
         return len(self._questions) + self._serving
@@ -62,7 +67,7 @@ class Admin:
         for id in list(self._questions):
             self._answer(id, cause)
 
-    def receive(self, caller: Caller, message: AdminRequest | AdminReply) -> None:
+    def receive(self, host: Host, caller: Caller, message: AdminRequest | AdminReply) -> None:
         if isinstance(message, AdminReply):
             self._answer(message.id, message)
         elif self._serving >= MAX_SERVING:
@@ -71,7 +76,7 @@ class Admin:
         else:
             self._serving += 1
             self._context.call(
-                self.serve, message, caller, partial(self._reply, caller, message.id)
+                host.administer, message, caller, partial(self._reply, caller, message.id)
             )
 
     def lost(self, event: Lost) -> None:
@@ -91,21 +96,3 @@ class Admin:
             self._context.counts["requests_refused"] += 1
             self._context.warn("request refused", f"{caller.name}: {reply.detail}")
         self._send(caller.name, reply)
-
-    def _send(self, peer: str, message: AdminRequest | AdminReply) -> None:
-        self._context.emit(Send(peer, message))
-        timer = self._hang_ups.pop(peer, None) or Timer(self._context.clock)
-        self._hang_ups[peer] = timer
-        timer.set_in(HANG_UP_S, partial(self._hang_up, peer))
-        if len(self._hang_ups) > MAX_CALLERS:
-            self._hang_up(next(iter(self._hang_ups)))
-
-    def _hang_up(self, peer: str) -> None:
-        self._hang_ups.pop(peer).cancel()
-        session = self._sessions.get(peer)
-        if session is None or session.address != peer:
-            self._context.emit(HangUp(peer))
-
-
-def _refuse(request: AdminRequest, caller: Caller, reply: Callable[[AdminReply], None]) -> None:
-    reply(AdminReply("", Reason.INCOMPATIBLE, "its pool cannot be listed, filled or evicted"))

@@ -9,6 +9,7 @@ from typing import ParamSpec
 
 from p2p.core.clock import Action, Clock
 from p2p.core.health import Health
+from p2p.core.keyspace import KeySpace
 from p2p.core.log import RateLimitedLog
 from p2p.core.messages import Message
 from p2p.core.settings import Settings
@@ -40,6 +41,7 @@ class Find:
     unpin it.
     """
 
+    space: KeySpace
     keys: Sequence[bytes]
     pin: bool
     reply: Callable[[Sequence[int | None], Unpin | None], None]
@@ -50,6 +52,7 @@ class Find:
 class Checksum:
     """The reply is None if the blocks could not be summed."""
 
+    space: KeySpace
     keys: Sequence[bytes]
     slots: Sequence[int]
     reply: Callable[[bytes | None], None]
@@ -107,7 +110,7 @@ class Context:
     address: str
     incarnation: int
     settings: Settings
-    endpoint: Endpoint  # The window that peers write through now.
+    endpoint: Endpoint  # The window that peers write through now. Each model has its own stride.
     ordered: bool = False  # Every write needs a matching receive.
     clock: Clock = field(default_factory=Clock)
     # This one stands still while the node is paused. It times the waits that end by blaming a peer.

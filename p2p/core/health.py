@@ -35,6 +35,7 @@ class Peer:
     bytes_per_s: float | None = None  # From then on.
     is_warm: bool = False  # The first fetch pays for connecting, so its latency says nothing.
     hints_hold: bool = False  # It had nearly all of the last prompt that it was named for.
+    lacks: str = ""  # How its nearest model differs from the last one that it was found to lack.
     failures: int = 0
     failed_at: float = -math.inf
     retry_at: float | None = None  # Set while it is being skipped.

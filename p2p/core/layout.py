@@ -2,20 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 # A field with a name like "config.*" is a `table`, and a mismatch names the entry that differs.
 TABLE_SUFFIX = ".*"
-# A field with such a name only describes, and is never compared.
+# A field with such a name is left out of fingerprints and of keys.
 LABEL_PREFIX = "label."
 MODEL_LABEL = "label.model"  # The name that its engine was given.
-WEIGHTS_LABEL = "label.weights"  # The digest that its latest engine's keys are `masked` with.
+WEIGHTS_LABEL = "label.weights"  # The digest that its keys are `masked` with. It is compared.
 STOCK_LABEL = "label.stock_fingerprint"  # It holds that name, so it is for stock peers alone.
+TOKENS_PER_KEY = "tokens_per_key"  # It follows from other fields, and only some engines state it.
+ID_BYTES = 8
 MAX_FIELDS, MAX_FIELD_CHARS = 64, 4096  # What a hello can carry.
 MAX_READABLE_CHARS = 160  # Two such values fit one line of the log.
 
@@ -42,14 +45,33 @@ class Layout:
                         "characters; give a digest of anything longer"
                     )
 
+    @cached_property
+    def id(self) -> bytes:
+        """Names the model. Disks hold it, so what is hashed here must never change."""
+        parts = self.block_bytes, self.fingerprint, self.hash_seed, self.weights
+        return bytes.fromhex(digest(_as_json([*parts, self.compared_fields])))
+
+    @property
+    def short_id(self) -> str:
+        return self.id[: ID_BYTES // 2].hex()
+
     @property
     def namespace(self) -> str:
-        """The name under which nodes with this layout appear in a directory."""
+        """What `--namespace` calls this model, whatever its weights."""
         return f"{self.fingerprint}-{self.block_bytes}"
 
     @property
     def compared_fields(self) -> dict[str, str]:
-        return {n: value for n, value in self.fields.items() if not n.startswith(LABEL_PREFIX)}
+        return {
+            name: value
+            for name, value in self.fields.items()
+            if not name.startswith(LABEL_PREFIX) and name != TOKENS_PER_KEY
+        }
+
+    @property
+    def block_tokens(self) -> int | None:
+        stated = self.fields.get("block_tokens") or self.fields.get(TOKENS_PER_KEY, "")
+        return int(stated) if stated.isdecimal() else None
 
     @property
     def model_name(self) -> str:
@@ -61,9 +83,6 @@ class Layout:
 
     def with_weights(self, weights: str) -> "Layout":
         return replace(self, fields={**self.fields, WEIGHTS_LABEL: weights})
-
-    def unlabelled(self) -> "Layout":
-        return replace(self, fields=self.compared_fields)
 
     def for_stock(self) -> "Layout":
         """All that a stock peer can be told, or compared with."""
@@ -80,20 +99,13 @@ class Layout:
         pairs["hash_seed"] = (self.hash_seed, other.hash_seed)
         if self.fingerprint and other.fingerprint:
             pairs["fingerprint"] = (self.fingerprint, other.fingerprint)
+        if WEIGHTS_LABEL in self.fields and WEIGHTS_LABEL in other.fields:
+            pairs["weights"] = (self.weights, other.weights)
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    def joined(self, other: "Layout") -> "Layout":
-        """The layout of a store that holds blocks of both. Raises `ValueError` if they differ.
-
-        A store passes blocks on as its own. So an empty fingerprint matches no other here, and the
-        store states every field that any writer did, lest two that differ in one meet through it.
-        """
-        differences = self.differences(other)
-        if self.fingerprint != other.fingerprint:
-            differences["fingerprint"] = (self.fingerprint, other.fingerprint)
-        if differences:
-            raise ValueError(in_words(differences))
-        return replace(other, fields={**other.fields, **self.fields})
+    def nearest(self, others: Iterable["Layout"]) -> "Layout":
+        """The first of those that differ from this one in the least."""
+        return min(others, key=lambda other: len(self.differences(other)), default=NO_MODEL)
 
 
 def masked(keys: Sequence[bytes], weights: str) -> list[bytes]:
@@ -161,5 +173,5 @@ def _differing_entries(name: str, *texts: str) -> dict[str, tuple[object, object
     return {}
 
 
-# Until its first engine attaches, a node answers under this layout, which matches no other.
-NO_MODEL = Layout(64, "none yet", "", {"model": "(no engine has attached)", "tokens_per_key": "1"})
+# What a node states while it holds no model. It matches no other.
+NO_MODEL = Layout(64, "none yet", "", {"model": "(none yet)"})

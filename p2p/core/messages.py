@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from p2p.core.layout import MAX_FIELD_CHARS, MAX_FIELDS, Layout
+from p2p.core.layout import ID_BYTES, MAX_FIELD_CHARS, MAX_FIELDS, Layout
 from p2p.core.log import printable
 from p2p.core.reasons import Cause, Reason
 from transports import Endpoint
@@ -39,6 +39,7 @@ Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
 Text = Annotated[str, Meta(max_length=MAX_FIELD_CHARS)]
 Key = Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]
 Keys = Annotated[list[Key], Meta(max_length=MAX_KEYS)]
+FullKey = Annotated[bytes, Meta(min_length=ID_BYTES, max_length=ID_BYTES + MAX_KEY_BYTES)]
 Metadata = Annotated[bytes, Meta(max_length=1 << 20)]
 
 
@@ -89,13 +90,14 @@ class ConnectAck(Message, tag="connect_ack"):
 
 
 class Disconnect(Message, tag="disconnect"):
-    answers: Number = 0  # Set when a `connect` is turned away because the node is full.
+    answers: Number = 0  # Set when a `connect` is turned away. By itself, the node is full.
+    nearest: Layout | None = None  # It lacks that model, and this is the most like it.
 
 
 class Described(Message, tag="status"):
     """Follows the `connect` that answers an inquiry."""
 
-    status: Annotated[bytes, Meta(max_length=4 << 20)]  # A `Status`, as JSON.
+    status: Annotated[bytes, Meta(max_length=MAX_FRAME_BYTES)]  # A `Status`, as JSON.
 
 
 class RoundMessage(Message):
@@ -142,8 +144,7 @@ class Ending(RoundMessage, kw_only=True):
 
     def cause(self, server: str) -> Cause:
         """Why the round fell short. A stock server gives no reason."""
-        reason = _FAILURES.get(self.reason, Reason.TRANSFER_FAILED)
-        return Cause(reason, f"{server}: {printable(self.detail) or reason}")
+        return _cause(server, self.reason, self.detail)
 
 
 class Failing(Ending, tag="failing"):
@@ -200,14 +201,15 @@ class Announce(RoundMessage, tag="announce"):
 
 
 class Entry(Struct, array_like=True, gc=False):
-    """A block that a node holds, and how valuable it is."""
+    """A block that a node holds, and how valuable it is. Its keys begin with its model's id."""
 
-    key: Key
-    parent: Key | None  # The block before it in its prompt.
+    key: FullKey
+    parent: FullKey | None  # The block before it in its prompt.
     used_at: Number  # The last use of it or of one that extends it, in microseconds since 1970.
 
 
 Entries = Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
+ModelIds = Annotated[list[Key], Meta(max_length=MAX_ENTRIES)]  # With none, it is every model.
 
 
 class AdminRequest(Message):
@@ -222,10 +224,11 @@ class ListBlocks(AdminRequest, tag="list"):
     listing: Id  # The asker's name for the list, which is made for the page that starts at 0.
     start: Number
     count: Annotated[int, Meta(ge=1, le=MAX_ENTRIES)]
+    models: ModelIds = []
 
 
 class Fill(AdminRequest, tag="fill"):
-    """Load these from `source` in the background. With none, only say whether that would do."""
+    """Load these from `source` in the background. With none, only say how much room there is."""
 
     source: Id
     layout: Layout
@@ -235,9 +238,10 @@ class Fill(AdminRequest, tag="fill"):
 
 
 class Evict(AdminRequest, tag="evict"):
-    keys: Keys = []  # These, and all that extends them.
+    keys: Annotated[list[FullKey], Meta(max_length=MAX_KEYS)] = []  # With all that extends them.
     unused_for_s: Annotated[float, Meta(ge=0)] | None = None
     everything: bool = False
+    models: ModelIds = []
 
 
 class AdminReply(Message, tag="admin_reply"):
@@ -248,13 +252,12 @@ class AdminReply(Message, tag="admin_reply"):
     total: Number = 0  # Blocks in the whole list, or evicted.
     held: Number = 0  # How many of a fill's entries, from the first, are now there.
     fetched: Number = 0
-    room: Number = 0  # Unused slots.
+    room: Number = 0  # Unused bytes.
     busy: bool = False  # It has loads to run or to serve, which come first.
-    again: bool = False  # It is taking on the fill's layout, or has dropped the list: start again.
+    again: bool = False  # It has dropped the list, so start again.
 
     def cause(self, node: str) -> Cause:
-        reason = _FAILURES.get(self.reason, Reason.TRANSFER_FAILED)
-        return Cause(reason, f"{node}: {printable(self.detail) or reason}")
+        return _cause(node, self.reason, self.detail)
 
 
 class BadRequest(RoundMessage, tag=""):
@@ -273,6 +276,11 @@ class _Header(Struct):
     kv_request_id: Id
     round_seq: Number
     stamp: tuple[Number, Number, Number] | None = None
+
+
+def _cause(node: str, said: str, detail: str) -> Cause:
+    reason = _FAILURES.get(said, Reason.TRANSFER_FAILED)
+    return Cause(reason, f"{node}: {printable(detail) or reason}")
 
 
 def too_long_for_a_frame(keys: list[bytes]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from p2p.core.keyspace import KeySpace
 from p2p.core.reasons import Cause
 
 # The keys that one step handles at once, which take it a few milliseconds. Longer work is cut
@@ -27,6 +28,7 @@ class Probe:
     `on_news` hears of each piece of a long answer. Only its last call has a cause.
     """
 
+    space: KeySpace
     peer: str
     keys: Sequence[bytes]
     deadline_at: float
@@ -52,6 +54,7 @@ class FetchListener(Protocol):
 class Fetch:
     """Bring distinct `keys` from one peer into `slots`, in order, up to the first miss."""
 
+    space: KeySpace
     peer: str
     keys: list[bytes]
     slots: list[int]
@@ -65,6 +68,7 @@ class Fetch:
 class Claim:
     """A consumer's share in an offer, which is freed when all its readers have released it."""
 
+    space: KeySpace
     peer: str
     offer: str
     reader: int = 0

@@ -2,16 +2,19 @@
 
 from msgspec import Struct, field
 
+from p2p.core.layout import Layout
+
 LOAD_SECONDS_BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 
 
 class PoolStatus(Struct):
-    slots: int
-    block_bytes: int
+    slots: int  # Of every size.
+    block_bytes: int  # Of the latest engine's model.
     pinned: int
-    quarantined: int
+    quarantined: int = 0
     stored: int | None = None  # Unknown when the pool is an engine's.
     windows_left: int | None = None  # For fences. Unknown if the transport has no windows.
+    bytes: int = 0
 
 
 class DiskStatus(Struct):
@@ -33,13 +36,23 @@ class Gain(Struct):
     prompts: dict[str, int] = {}  # A "hit" began with cached KV, and a "miss" with none.
 
 
+class ModelStatus(Struct):
+    id: str  # Short, for people and for `--model`.
+    name: str  # What its latest engine calls it.
+    layout: Layout
+    engines: int
+    stored: int | None  # Blocks in the pool. Unknown when that is an engine's.
+    on_disk: int
+    gain: Gain
+
+
 class PeerStatus(Struct):
     address: str
     state: str  # Its session's state, or "silent", "failing" or "closed".
     is_stock: bool = False
     latency_s: float | None = None
     bytes_per_s: float | None = None
-    detail: str = ""  # Why it is refused.
+    detail: str = ""  # How its nearest model differs from one of ours that it lacks.
 
 
 class Failure(Struct):
@@ -64,3 +77,4 @@ class Status(Struct):
     gain: Gain = field(default_factory=Gain)
     disk: DiskStatus | None = None
     evacuating: bool = False
+    models: list[ModelStatus] = []  # The latest engine's comes first.

@@ -4,6 +4,7 @@ It offers no extensions, and the roles make up for that with the rules here.
 
 - It cannot state its weights, so it is loaded from only with `stock_peers`. Its keys say nothing
   of them either, so its session translates ours.
+- It has one session with a node, which is therefore about only one of that node's models.
 - It confirms nothing before a round's end, so a pull is cut into rounds, each with a fresh id.
   It serves a pull only from blocks that a lookup has pinned.
 - A hand-off is a fetch with no lookup, under the offer's id, and each id is good for one fetch.
@@ -18,7 +19,7 @@ from p2p.core.effects import Context
 from p2p.core.messages import FetchBlocks
 from p2p.core.reasons import Cause, Reason
 from p2p.core.recent import Recent
-from p2p.core.session.session import Session
+from p2p.core.session.session import Session, State
 from p2p.core.tenants import plain_id
 
 # Cutting a pull this way costs at most 6% of its speed.
@@ -41,6 +42,20 @@ def distrust(session: Session) -> Cause | None:
         return None
     why = "is a stock peer, which cannot state its weights: set stock_peers=true to trust it"
     return Cause(Reason.INCOMPATIBLE, f"{session.address} {why}")
+
+
+def is_paired(session: Session) -> bool:
+    """Whether this is the one session that a stock peer has with us, or the rest after that."""
+    return session.state is State.RESTING or (session.is_stock and not session.failure)
+
+
+def precedence(session: Session) -> tuple[bool, bool]:
+    """Among several that a stock peer's message may be for, it goes to the lowest."""
+    return not is_paired(session), session.state is State.REFUSED
+
+
+def paired_elsewhere(peer: str) -> Cause:
+    return Cause(Reason.MISS, f"{peer} is a stock peer, and shares with another of our models")
 
 
 def blocks_per_round(block_bytes: int) -> int:

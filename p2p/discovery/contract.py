@@ -22,10 +22,6 @@ class Discovery(Fleet, Protocol):
         """
         reply(self.members())
 
-    def refusals(self) -> dict[str, str]:
-        """Always empty. Goes once `kvpeer.members` no longer forwards it."""
-        return {}
-
     def stored(self, keys: Sequence[bytes]) -> None:
         """This node now holds these. Cheap enough to call under the pool's lock."""
         return

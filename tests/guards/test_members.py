@@ -42,7 +42,7 @@ class Member(Machine):
             with self._lock:
                 if peers := self._peers:
                     peer = peers[turn % len(peers)]
-                    self.tier._pool.forget(prompt(peer))
+                    self.tier.client.forget(prompt(peer))
                     self._reasons[peer, load(self.tier, prompt(peer), peer).reason] += 1
 
     def start_redis(self, ip):

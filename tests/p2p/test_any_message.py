@@ -182,7 +182,7 @@ def node_with_a_stranger(world, is_stock=False):
         if not any(harm in problem for harm in INVITED):
             fail(problem)
 
-    node.process.fail = node.process.pool.fail = node.process.audit.fail = fail_unless_invited
+    node.process.fail = node.pool.fail = node.process.audit.fail = fail_unless_invited
     return node, Stranger(world, node, is_stock)
 
 
@@ -241,7 +241,7 @@ def test_a_flood_fills_a_table_only_to_its_bound(monkeypatch, flood):
         node, stranger = node_with_a_stranger(world)
         for n in range(100):
             stranger.say(make(f"id{n}"))
-        assert node.process.node.tables()[table] == 20
+        assert node.process.core.tables()[table] == 20
         world.settle()
 
 
@@ -251,11 +251,11 @@ def test_a_flood_of_announcements_posts_a_bounded_number_of_receives(monkeypatch
         node, peer = world.start("node"), world.start("peer")
         node.lookup(HELD, peer.address)
         world.drain()
-        [session] = peer.process.node.sessions.all()
+        [session] = peer.process.core.sessions.all()
         for number in range(100):
             peer.process.driver.call(partial(session.send, Announce("nobody", number, 0, 1)))
         world.timeline.run(1.0)
-        assert node.process.node.tables()["receives"] == 20
+        assert node.process.core.tables()["receives"] == 20
         world.settle()
 
 
@@ -266,7 +266,7 @@ def test_a_flood_of_strangers_leaves_max_peers_sessions():
         for n in range(50):
             hello = Hello(VERSION, n, n + 1, 0.75) if n % 2 else None
             frame = encode(Connect(f"s{n}:1", b"", 0, 32, 64, "", kvpeer=hello))
-            process.driver.call(partial(process.node.receive, f"s{n}:1", frame))
+            process.driver.call(partial(process.core.receive, f"s{n}:1", frame))
         world.timeline.run(0.0005)
-        assert max(table_sizes(process.node).values()) == 4
+        assert max(table_sizes(process.core).values()) == 4
         world.settle()

@@ -30,7 +30,7 @@ def test_a_block_is_given_as_long_to_land_as_it_would_take_to_recompute(world, w
     layout = Layout(1 << 20, fields={"block_tokens": "16"})
     s, c = (world.start(n, 8, layout, prefill_tokens_per_s=8) for n in "sc")
     result_of(world, c.load(prompt(s, b"first", 1), s.address))
-    [account] = s.process.node._server._clients.values()
+    [account] = s.process.core._server._clients.values()
     account.pace.patience_s = 60  # As when the transport says that bytes are moving.
     hold_writes(world, s, write_s)
     assert result_of(world, c.load(prompt(s, b"slow", 3), s.address)).reason == reason
@@ -56,7 +56,7 @@ def test_the_time_to_connect_does_not_cut_a_first_load_into_single_blocks(world)
 
 def test_a_server_short_of_descriptors_serves_the_first_of_a_crowd_and_tells_the_rest_why(world):
     s = world.start("s")
-    node = s.process.node
+    node = s.process.core
     node.context.has_descriptors = lambda: len(node.sessions.all()) < 2
     keys = prompt(s, b"a", 4)
     loads = [world.start(name).load(keys, s.address) for name in "abcdef"]

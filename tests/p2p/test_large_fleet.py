@@ -91,7 +91,7 @@ def serve_conversations(nodes):
 
         requests = nodes * TURNS
         assert found == [True] * requests
-        sessions = [len(engine.process.node.sessions.all()) for engine in fleet]
+        sessions = [len(engine.process.core.sessions.all()) for engine in fleet]
         figures = {
             "messages": sum(entry.verb.startswith("sends") for entry in timeline.entries)
             / requests,

@@ -24,14 +24,14 @@ def result_of(world, load):
 
 def keep_busy(engine, seconds):
     """Its pool's owner answers late, as under an engine's lock."""
-    process, find_now = engine.process, engine.process.owner.find
-    process.owner.find = lambda request: process.later(
+    process, find_now = engine.process, engine.client.model.find
+    engine.client.model.find = lambda request: process.later(
         seconds, partial(process.driver.call, partial(find_now, request))
     )
 
 
 def states(engine):
-    return {peer.address: peer.state for peer in engine.process.owner.status().peers}
+    return {peer.address: peer.state for peer in engine.process.node.describe().peers}
 
 
 @either_store
@@ -77,7 +77,7 @@ def test_a_slow_link_is_not_taken_for_a_busy_server(world):
 def test_a_sharded_pull_is_priced_by_its_blocks_and_not_by_its_keys(world):
     s, c = acquainted(world, slots=64, layout=WITH_TOKENS, prefill_tokens_per_s=1600)
     keys = Shard(kv_heads=8).keys([b"block one", b"block two"])
-    c.process.node.context.health.of(s.address).latency_s = 0.05
+    c.process.core.context.health.of(s.address).latency_s = 0.05
     result = result_of(world, c.load(keys, s.address))
     assert result.reason is Reason.TOO_SLOW
     assert "against 0.02 s to recompute" in result.detail
@@ -119,7 +119,7 @@ def test_offers_stay_bounded_while_the_oldest_has_a_write_in_flight(world, monke
     for number in range(500):
         s.tier.offer(str(number)).seal()
     world.timeline.run(0.1)
-    assert s.process.node.tables()["offers"] == 20
+    assert s.process.core.tables()["offers"] == 20
     s.process.inject()
 
 
@@ -200,12 +200,12 @@ def test_a_peer_is_not_blamed_for_a_pause_that_both_nodes_shared(world):
 
 def test_a_fenced_window_is_reused_only_once_its_writer_says_that_it_has_stopped(world):
     s, c = acquainted(world, drain_timeout_s=0.5)
-    window, reused = c.process.node.context.endpoint, []
+    window, reused = c.process.core.context.endpoint, []
     c.process.transport.reuse_window = reused.append
     s.process.freeze()
     c.load(KEYS, s.address)
     world.timeline.run(3.0)
-    assert c.process.node.context.endpoint != window
+    assert c.process.core.context.endpoint != window
     assert reused == []
     s.process.resume()
     world.timeline.run(0.1)

@@ -6,6 +6,7 @@ from functools import partial
 from kvpeer.lab.simulation.network import Wires, alias_of
 from kvpeer.lab.simulation.world import World
 from p2p.core.messages import FetchBlocks, encode
+from p2p.core.session.handshake import greeting
 from tests.support.staged import KEYS, OTHER_KEYS, acquainted, expect, story
 from tiering import Reason
 from transports.faults import Fault, Rule
@@ -17,7 +18,7 @@ def first_sent(world, kind):
 
 
 def sessions(engine):
-    return engine.process.node.sessions.all()
+    return engine.process.core.sessions.all()
 
 
 def test_both_sides_dial_at_once(world):
@@ -53,7 +54,7 @@ def test_both_sides_dial_at_once(world):
 def test_a_peer_is_dropped_and_asked_for_again_in_the_same_instant(world):
     s, c = acquainted(world)
     [session] = sessions(c)
-    c.process.driver.call(lambda: c.process.node.sessions.close(session))
+    c.process.driver.call(lambda: c.process.core.sessions.close(session))
     c.load(KEYS, s.address)
     expect(
         world,
@@ -192,20 +193,21 @@ def test_a_fetch_from_before_a_reconnect_writes_nothing(world):
 
     # Its count is ahead of the new session's, so only the tokens can give it away.
     old_fetch.stamp = (*old_fetch.stamp[:2], 1000)
-    s.process.driver.call(lambda: s.process.node.receive(c.address, encode(old_fetch)))
-    expect(world, "")
+    s.process.driver.call(lambda: s.process.core.receive(c.address, encode(old_fetch)))
+    expect(world, "s → c  disconnect")  # It names the old session, so the new one goes on.
 
 
 def test_a_dead_nodes_connect_arrives_after_its_successors(world):
     s, dead = world.start("s"), world.start("c")
     s.put(KEYS)
-    last_word = encode(dead.process.node.sessions.greeting(dead.process.incarnation + 1))
+    context, token = dead.process.core.context, dead.process.incarnation + 1
+    last_word = encode(greeting(context, dead.client.model.space, context.endpoint, token))
     world.kill("c")
     c = world.start("c")
     c.load(KEYS, s.address)
     first_sent(world, FetchBlocks)
     story(world)
-    s.process.driver.call(lambda: s.process.node.receive(c.address, last_word))
+    s.process.driver.call(lambda: s.process.core.receive(c.address, last_word))
     expect(
         world,
         """
@@ -224,7 +226,7 @@ def test_a_message_for_a_forgotten_session_opens_no_new_one(world):
     s, c = acquainted(world)
     [session] = sessions(s)
     s.process.inject(Rule(Fault.DROP, message_type="disconnect", times=1))
-    s.process.driver.call(lambda: s.process.node.sessions.close(session))
+    s.process.driver.call(lambda: s.process.core.sessions.close(session))
     c.lookup(KEYS, s.address)
     expect(
         world,
@@ -245,7 +247,7 @@ def test_a_push_that_crosses_a_disconnect_keeps_its_place_on_the_link():
         with s.tier.offer("h") as offer:
             s.add(offer, OTHER_KEYS)
             offer.push(c.address)
-        c.process.driver.call(lambda: c.process.node.sessions.close(session))
+        c.process.driver.call(lambda: c.process.core.sessions.close(session))
         world.timeline.run(0.1)
         load = c.load(KEYS, s.address)
         world.settle()

@@ -1,10 +1,30 @@
 """Prompts whose bytes follow from their keys, in real tiers."""
 
 from kvpeer.contents import block_for
+from p2p import Settings
 from tiering import Layout
+from tiering.host.server import HostServer
+from tiering.store.memory import Memory
+from tiering.store.pool import Pool
 
 BLOCK_BYTES = 4096
 LAYOUT = Layout(BLOCK_BYTES, "a model", fields={"model": "a", "block_tokens": "16"})
+
+
+def host(path, capacity, **settings):
+    (server := HostServer(path, capacity, Settings.parse(settings))).start()
+    return server
+
+
+def bare_pool(slots, block_bytes):
+    memory = Memory(slots * block_bytes, slots * block_bytes)
+    memory.add(pool := Pool(memory, block_bytes))
+    return pool
+
+
+def listed(tier):
+    """Each block's key and parent as its engine knows them, the most valuable first."""
+    return [(e.key[8:], e.parent and e.parent[8:]) for e in tier.client.node.ranked()]
 
 
 def put(tier, keys):

@@ -68,7 +68,7 @@ class Process:
         return self.tier.status()
 
     def members(self):
-        return self.tier._service.discovery.members()
+        return self.tier.client.node.peering.discovery.members()
 
     def lookup(self, keys, peer):
         return self.tier.lookup(keys, peer).result().reason

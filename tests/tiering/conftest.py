@@ -3,8 +3,8 @@ from itertools import count
 
 import pytest
 
+from tests.support.caches import host
 from tiering import Tier, attach
-from tiering.host.node import HostNode
 
 
 @pytest.fixture(params=["embedded", "attached"])
@@ -17,7 +17,7 @@ def open_tier(request, tmp_path_factory):
             if request.param == "embedded":
                 return stack.enter_context(Tier(layout, capacity, **settings))
             path = folder / str(next(numbers))
-            stack.enter_context(HostNode(path, capacity, **settings)).start()
+            stack.enter_context(host(path, capacity, **settings))
             return stack.enter_context(attach(layout, path))
 
         yield open_tier

@@ -14,15 +14,17 @@ import pytest
 
 from kvpeer.child import Child
 from p2p.interface import Evict
-from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
+from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, listed, load, put
 from tests.support.handoff import prompt
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason, Tier
 from tiering.metrics import METRICS
-from tiering.store import disk
-from tiering.store.disk_files import BLOCKS, HEADERS, RECORD_BYTES, RECORDS
+from tiering.store.disk import disk, files
+from tiering.store.disk.files import RECORD_BYTES
+from tiering.store.disk.folder import HEADERS
 
 SAMPLE = Path(__file__).parent / "data" / "disk-format-1"
+BLOCKS, RECORDS = (f"{name}-{BLOCK_BYTES}" for name in (files.BLOCKS, files.RECORDS))
 A, B, C = (prompt(name) for name in "abc")
 
 
@@ -127,13 +129,10 @@ def test_a_clear_that_cannot_erase_the_disk_says_so_and_erases_it_later(node, fo
 
 def test_the_first_format_still_opens(node, folder):
     shutil.copytree(SAMPLE, folder)
-    tier = node(3, Layout(64, "sample"), **on(folder))
-    assert [(e.key, e.parent) for e in tier._storage.ranked()] == [
-        (b"one", None),
-        (b"two", b"one"),
-        (b"three", b"two"),
-    ]
-    assert load(tier, [b"one", b"two", b"three"]).from_disk == 3
+    for _ in ("migrated", "as it was left"):
+        with node(3, Layout(64, "sample"), **on(folder)) as tier:
+            assert listed(tier) == [(b"one", None), (b"two", b"one"), (b"three", b"two")]
+            assert load(tier, [b"one", b"two", b"three"]).from_disk == 3
 
 
 def flip(path, at):
@@ -168,18 +167,15 @@ def test_damage_costs_only_the_blocks_that_it_touches(node, folder, damage, lost
     assert (healthy(tier), tier.status().disk.stored) == (1, 8 - len(lost))
 
 
-def test_another_models_folder_or_one_in_use_is_refused_and_left_untouched(node, folder):
+def test_a_folder_is_refused_if_it_is_in_use_and_untouched_by_a_start_that_fails(node, folder):
     tier = node(8, **on(folder))
     store(tier, A)
     with pytest.raises(ValueError, match="another node is using"):
         node(8, **on(folder))
     tier.close()
     before = contents(folder)
-    other = Layout(BLOCK_BYTES, "a model", fields={"model": "b"})
-    with pytest.raises(ValueError, match="another model's blocks: model is 'b' here and 'a' there"):
-        node(8, other, **on(folder, 1))
-    with pytest.raises(ValueError, match="fingerprint is '' here"):
-        node(8, Layout(BLOCK_BYTES), **on(folder, 1))
+    with pytest.raises((OSError, ValueError), match="in use"):
+        node(8, Layout(BLOCK_BYTES), listen=node(1).address, **on(folder, 1))
     assert contents(folder) == before
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
 
@@ -297,7 +293,7 @@ class Victim:
             for number in count(first, 4):
                 for each in range(number, number + 4):
                     put(self._tier, prompt(each))
-                assert self._tier._storage.flush(60, is_durable=False)
+                assert self._tier.client.node.flush(60, is_durable=False)
                 print(*range(number, number + 4), file=file)
 
 
@@ -321,9 +317,9 @@ def test_a_node_killed_at_random_keeps_all_that_was_written_and_no_wrong_block(f
 def test_after_a_rest_it_needs_no_new_block_and_writes_what_it_missed(node, folder, monkeypatch):
     tier = node(16, **on(folder))
     store(tier, A, B, C)
-    tier._storage.disk.fail("its reads have stalled")
+    tier.client.node.disk.fail("its reads have stalled")
     put(tier, missed := prompt("missed"))
-    monkeypatch.setattr(tier._storage.disk, "_rest_until", 0)
+    monkeypatch.setattr(tier.client.node.disk, "_rest_until", 0)
     put(tier, A)
     wait_until(lambda: healthy(tier))
     tier.close()
@@ -334,23 +330,23 @@ def test_after_a_rest_it_needs_no_new_block_and_writes_what_it_missed(node, fold
 def test_an_evict_does_not_wait_for_a_backlog_that_never_ends(node, folder, monkeypatch):
     tier, numbers, is_done = node(64, **on(folder)), count(), threading.Event()
     store(tier, A)
-    files = tier._storage.disk._files
-    write_blocks = files.write_blocks
+    own = tier.client.model.storage.disk.files
+    write_blocks = own.write_blocks
 
     def write_while_more_is_stored(*arguments):
         if not is_done.is_set():
             put(tier, prompt(f"more {next(numbers)}", 1))
         write_blocks(*arguments)
 
-    monkeypatch.setattr(files, "write_blocks", write_while_more_is_stored)
+    monkeypatch.setattr(own, "write_blocks", write_while_more_is_stored)
     put(tier, B)
-    reply = tier._blocks.evict(Evict("", keys=A))
+    reply = tier.client.node.evict(Evict("", keys=[LAYOUT.id + key for key in A]))
     is_done.set()
     assert reply.reason == ""
 
 
 def test_engines_hear_of_no_eviction_while_the_disk_has_the_block(node, folder):
     tier, heard = node(8, **on(folder)), []
-    tier._storage.on_evicted = heard.append
+    tier.client.node.models.on_evicted = heard.append
     store(tier, A, B)
     assert (tier.match(A), heard) == (0, [])

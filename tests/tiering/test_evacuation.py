@@ -11,7 +11,6 @@ from tests.support.handoff import BlockSide, prompt
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason
-from tiering.host.keeper import Keeper
 
 A, B, C, D = (prompt(name) for name in "abcd")
 
@@ -124,25 +123,6 @@ def test_blocks_on_the_disk_go_too_and_pass_through_a_small_pool_to_another_disk
     wait_until(lambda: member.status().disk.stored == 108)
     client = node(108)
     assert [load(client, each, member.address).usable for each in (keys, A)] == [100, 8]
-
-
-def test_a_blank_node_takes_on_the_layout_of_the_first_blocks_that_it_is_sent(node, port, tmp_path):
-    disk = {"disk": tmp_path, "disk_capacity": "1MiB"}
-    with Keeper(1 << 20, None, Layout(1 << 18), peers=[f"127.0.0.1:{port}"], **disk) as blank:
-        leaver = node(8, listen=f"127.0.0.1:{port}", peers=[blank.tier.address])
-        put(leaver, A)
-        assert leaver.evacuate().copied == 8
-        assert (blank.tier.layout, intact(blank.tier, A)) == (LAYOUT, 8)
-    with Keeper(1 << 20, None, **disk) as restarted:
-        assert load(restarted.tier, A).from_disk == 8
-
-
-def test_a_node_that_waits_for_an_engine_takes_no_model_from_an_evacuation(node, port):
-    with Keeper(1 << 20, None, peers=[f"127.0.0.1:{port}"]) as waiting:
-        leaver = node(8, listen=f"127.0.0.1:{port}", peers=[waiting.tier.address])
-        put(leaver, A)
-        assert "from its first engine" in leaver.evacuate().detail
-        assert waiting.settle(newer := Layout(64, "newer")).layout is newer
 
 
 def test_with_no_secret_only_a_peer_may_evacuate_to_a_node(node, tmp_path):

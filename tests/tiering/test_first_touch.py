@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from tests.support.caches import host
 from tests.support.waiting import wait_until
-from tiering import Layout
-from tiering.host import node
+from tiering.host import server
 from transports.nixl import window
 
 CAPACITY = 4 << 20
@@ -20,10 +20,10 @@ def test_a_node_leaves_it_to_the_workers_where_it_matters(
     folder = tmp_path_factory.mktemp("s")
     for number in range(numa_nodes):
         (folder / f"node{number}").mkdir()
-    monkeypatch.setattr(node, "NUMA_NODES", folder)
+    monkeypatch.setattr(server, "NUMA_NODES", folder)
     monkeypatch.setattr(window, "_POPULATE_AFTER_S", 0)
-    with node.HostNode(folder / "socket", CAPACITY, Layout(4096)) as host:
+    with host(folder / "socket", CAPACITY) as running:
         wait_until(
             lambda: all(thread.name != "kvpeer-prefault" for thread in threading.enumerate())
         )
-        assert os.fstat(host._keeper.tier.fd).st_blocks * 512 == touched
+        assert os.fstat(running.node.fd).st_blocks * 512 == touched

@@ -10,9 +10,9 @@ from kvpeer.lab.simulation.network import Wires
 from kvpeer.lab.simulation.work_meter import WorkMeter
 from kvpeer.lab.simulation.world import World
 from p2p.interface import TURN_KEYS
+from tests.support.caches import bare_pool
 from tiering import Layout, Reason, Remote, Tier
-from tiering.blocks import Blocks, Reservation
-from tiering.store.pool import Pool
+from tiering.node.blocks import Blocks, Reservation
 
 REAL_COST = Wires(frame_s=0.0001, block_s=1e-7, line_s=50e-9)
 MOST_STEP_LINES = 1_000_000  # 50 ms at that cost.
@@ -78,7 +78,7 @@ def test_ten_times_the_work_costs_about_ten_times_as_much_in_short_steps(work, f
 
 def test_getting_each_block_of_a_chain_alone_costs_the_same_for_each():
     def lines(count):
-        pool, keys, meter = Pool(count, 8), keys_of(b"p", count), WorkMeter()
+        pool, keys, meter = bare_pool(count, 8), keys_of(b"p", count), WorkMeter()
         with Reservation(pool, keys, 0):
             pass
         with meter.counting():

@@ -7,7 +7,7 @@ from tests.support.handoff import STALL, WAIT_S, BlockSide, prompt
 from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tiering import Reason, Remote
-from tiering.store import owner
+from tiering.node import handoffs
 from transports.faults import Fault, Rule
 
 BLOCK_BYTES = 4096
@@ -183,7 +183,7 @@ def test_a_release_that_cannot_be_delivered_is_only_logged(pair, policy, caplog)
     pair.producer("start", 2 * BLOCK_BYTES, 64, {})
     remote = pair.offer()
     pair.tier.release(remote)
-    wait_until(lambda: "notice not delivered: 'main': incompatible" in caplog.text)
+    wait_until(lambda: "notice not delivered: 'main': miss" in caplog.text)
     assert (pair.results(), pair.tier.status().failures) == ({}, [])
 
     # Nor does it spoil a full local hit, which sends the same notice.
@@ -320,7 +320,7 @@ def test_hand_offs_wait_for_capacity_in_the_order_that_they_came(pair):
 
 
 def test_the_queue_is_bounded(pair, monkeypatch):
-    monkeypatch.setattr(owner, "MAX_QUEUED_HANDOFFS", 1)
+    monkeypatch.setattr(handoffs, "MAX_QUEUED_HANDOFFS", 1)
     pair.start()
     with pair.fill_the_pool():
         queued = pair.tier.claim(pair.offer(), KEYS)

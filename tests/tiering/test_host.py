@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,13 +16,13 @@ import pytest
 from kvpeer.child import Child
 from kvpeer.contents import block_for
 from p2p import inquire
+from tests.support.caches import host
 from tests.support.command import kvpeer, serving
 from tests.support.handoff import WAIT_S, prompt
 from tests.support.waiting import wait_until
 from tiering import Layout, Model, Reason, Remote, Tier, attach
 from tiering.host import messages
 from tiering.host.channel import Channel, new_socket
-from tiering.host.node import HostNode
 
 MODEL = Model("m", block_bytes=64, block_tokens=16, fields={"dtype": "float16"})
 SLOTS = 8
@@ -90,19 +91,32 @@ def test_neighbours_share_one_copy_and_a_peer_pulls_it(start_node, engine):
         assert holds(peer, KEYS)
 
 
-def test_one_engines_clear_spares_its_neighbours(start_node, engine):
-    start_node()
-    first, second = engine(), engine()
-    put(second, KEYS)
-    first.clear()
-    assert holds(second, KEYS)
+def test_an_engine_recomputes_beside_a_node_of_another_release_until_that_fits(
+    stack, path, engine, monkeypatch, caplog
+):
+    stack.enter_context(host(path, SLOTS * 64))
+    with monkeypatch.context() as patch:
+        patch.setattr(messages, "read_version", lambda _: messages.Version(messages.VERSION + 1))
+        tier = engine()
+        result = tier.load(KEYS).result()
+        assert (result.reason, put(tier, KEYS)) == (Reason.INCOMPATIBLE, 0)
+        assert "may run another release" in result.detail and result.detail in caplog.text
+    wait_until(lambda: put(tier, KEYS) == 4)
 
 
-def test_another_model_is_refused_with_the_field_and_the_way_out(start_node, engine):
-    start_node()
-    engine()
-    with pytest.raises(ValueError, match=r"dtype is 'int8' here and 'float16' there.*--socket"):
-        engine(Model("m", 64, 16, {"dtype": "int8"}))
+def test_an_engine_starts_though_an_older_node_refuses_its_version(stack, path, engine):
+    listener = stack.enter_context(new_socket())
+    listener.bind(str(path))
+    listener.listen()
+
+    def refuse():
+        with listener.accept()[0] as connection:
+            Channel(connection).receive()
+            refusal = {"type": "Refusal", "problem": "it speaks version 3, and the node 2"}
+            Channel(connection).send(messages.encode(refusal))
+
+    threading.Thread(target=refuse).start()
+    assert "and the node 2" in engine().load(KEYS).result().detail
 
 
 def test_a_member_that_awaits_its_first_engine_is_a_miss_and_no_failure(start_node, engine, caplog):
@@ -143,11 +157,11 @@ def test_the_socket_is_private_unless_widened_and_is_never_taken_from_a_live_nod
 
 
 def test_an_old_node_does_not_take_its_successors_socket_with_it(engine, stack, path):
-    with HostNode(path, 1024):
+    with host(path, 1024):
         for file in path.parent.iterdir():
             file.unlink()
-        stack.enter_context(new := HostNode(path, 1024)).start()
-    assert engine().address == new.tier.address
+        stack.enter_context(new := host(path, 1024))
+    assert engine().address == new.node.address
 
 
 def test_a_file_in_the_sockets_place_is_left_alone(path):

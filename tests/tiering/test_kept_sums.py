@@ -3,12 +3,11 @@
 import pytest
 
 from p2p import checksums
-from tests.support.caches import BLOCK_BYTES, intact, load, put
+from tests.support.caches import BLOCK_BYTES, bare_pool, intact, load, put
 from tests.support.handoff import prompt
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason
 from tiering.store import pool
-from tiering.store.pool import Pool
 
 
 def rot(tier, key):
@@ -42,7 +41,7 @@ def test_a_block_that_rots_is_refused_dropped_by_its_holder_and_counted(node, wa
     if was == "received":
         load(holder, keys, client.address)
         client.clear()
-    wait_until(lambda: all(holder._pool.sums))
+    wait_until(lambda: all(holder.client.pool.sums))
     rot(holder, keys[5])
 
     result = load(client, keys, holder.address)
@@ -70,13 +69,13 @@ def test_a_sum_taken_without_a_pin_is_not_kept_if_the_slot_was_refilled():
         blocks.commit(lease, [key], [None], blocks.take(lease, 1))
         blocks.release(lease)
 
-    blocks = Pool(1, 8)
+    blocks = bare_pool(1, 8)
     store(b"key")
-    with blocks.glimpse([b"key"]) as seen:
+    with blocks.read_unpinned([b"key"]) as seen:
         store(b"other")
         store(b"key")
         blocks.sum(seen)
     assert not any(blocks.sums)
-    with blocks.glimpse([b"key"]) as seen:
+    with blocks.read_unpinned([b"key"]) as seen:
         blocks.sum(seen)
     assert all(blocks.sums)

@@ -16,7 +16,7 @@ NEVER = float("-inf")
 def make_policy(**settings):
     context = Context("me:1", 1, Settings(**settings), Endpoint(b"", 0, 1000, 1000))
     context.awake = context.clock
-    return Policy(context), context.clock, context
+    return Policy(context, 1000), context.clock, context
 
 
 def objection(policy):
@@ -76,7 +76,7 @@ def test_a_peer_that_keeps_failing_is_not_asked_each_time():
 def test_a_stop_loss_keeps_a_pull_near_the_better_choice(slowness, healthy_blocks):
     """The link turns `slowness` times as slow as recomputing, after some blocks at full speed."""
     _, clock, context = make_policy()
-    stop_loss, left, progress = StopLoss(context, BLOCK_S), 1000 - healthy_blocks, 0.0
+    stop_loss, left, progress = StopLoss(context, 1000, BLOCK_S), 1000 - healthy_blocks, 0.0
     stop_loss.arrived(healthy_blocks, NEVER)
     best_s = left * BLOCK_S * min(slowness, 1)
     while left and not stop_loss.is_losing(left) and clock.now < stop_loss.give_up_at(left, NEVER):
@@ -91,7 +91,7 @@ def test_a_stop_loss_keeps_a_pull_near_the_better_choice(slowness, healthy_block
 
 def test_a_slow_start_on_a_fast_link_is_not_abandoned():
     _, clock, context = make_policy()
-    stop_loss = StopLoss(context, BLOCK_S)
+    stop_loss = StopLoss(context, 1000, BLOCK_S)
     for wait_s in (0.6, 0.001, 0.001):
         clock.now += wait_s
         stop_loss.arrived(1, NEVER)
@@ -100,7 +100,7 @@ def test_a_slow_start_on_a_fast_link_is_not_abandoned():
 
 def test_a_busy_peer_is_waited_for_as_long_as_recomputing_would_take_and_is_not_held_against_it():
     _, clock, context = make_policy()
-    stop_loss = StopLoss(context, BLOCK_S)
+    stop_loss = StopLoss(context, 1000, BLOCK_S)
     assert stop_loss.give_up_at(1000, busy_at=2) > 2.75
     assert stop_loss.give_up_at(1000, busy_at=60) == 1000 * BLOCK_S
     stop_loss.arrived(1, NEVER)

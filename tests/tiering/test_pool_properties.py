@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tiering.blocks import Reservation
-from tiering.store.pool import Pool
+from tests.support.caches import bare_pool
+from tiering.node.blocks import Reservation
 from tiering.store.ranking import ranked
 
 SLOTS = 8
@@ -26,7 +26,7 @@ def padded(key):
 class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.pool = Pool(SLOTS, 8)
+        self.pool = bare_pool(SLOTS, 8)
         self.listed = set()  # What a directory would believe.
         self.pool.on_stored = self.listed.update
         self.pool.on_evicted = self.listed.difference_update
@@ -141,7 +141,7 @@ TestPool.settings = settings(SEEDED, max_examples=100, stateful_step_count=60)
 @settings(SEEDED, max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(["put", "hold", "let go"]), prompts), min_size=12))
 def test_tails_are_evicted_before_heads(actions):
-    pool, held = Pool(SLOTS, 8), []
+    pool, held = bare_pool(SLOTS, 8), []
     for action, keys in actions:
         if action == "put":
             with Reservation(pool, keys, 0):
@@ -156,7 +156,7 @@ def test_tails_are_evicted_before_heads(actions):
 
 
 def test_the_least_recently_used_prompt_goes_first():
-    pool = Pool(4, 8)
+    pool = bare_pool(4, 8)
     for keys in ([b"a", b"aa"], [b"b", b"bb"], [b"a", b"aa"], [b"c", b"cc"]):
         with Reservation(pool, keys, 0):
             pass
@@ -164,7 +164,7 @@ def test_the_least_recently_used_prompt_goes_first():
 
 
 def test_using_a_tail_alone_keeps_its_head():
-    pool = Pool(4, 8)
+    pool = bare_pool(4, 8)
     for keys in ([b"a", b"aa"], [b"b", b"bb"], [b"aa"], [b"c", b"cc"]):
         with Reservation(pool, keys, 0):
             pass

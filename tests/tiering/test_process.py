@@ -168,7 +168,7 @@ def test_a_bug_in_summing_ends_the_load_and_spares_the_next(monkeypatch, block_b
 
 def test_a_bug_in_status_reaches_its_caller(monkeypatch):
     with Tier(Layout(64), 64) as tier, pytest.raises(ZeroDivisionError):
-        monkeypatch.setattr(tier._service, "status", lambda *_: 1 / 0)
+        monkeypatch.setattr(tier.client.node.peering, "status", lambda *_: 1 / 0)
         tier.status()
 
 

@@ -147,7 +147,7 @@ def test_loads_share_blocks_and_each_ends_by_itself(serve, connect):
     client.await_idle()
 
 
-def test_a_peer_with_other_blocks_is_refused_with_both_values(serve, connect):
+def test_a_peer_with_other_blocks_is_a_miss_with_both_values(serve, connect):
     result = pull(connect(), prompt("a"), serve(prompt("a"), block_bytes=4096))
-    assert result.reason is Reason.INCOMPATIBLE
+    assert result.reason is Reason.MISS
     assert f"block_bytes is {BLOCK_BYTES} here and 4096 there" in result.detail

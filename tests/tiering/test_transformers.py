@@ -5,9 +5,9 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
+from tests.support.caches import host
 from tiering import Reason
 from tiering.hf import layers
-from tiering.host.node import HostNode
 from tiering.transformers import PromptCache, UnsupportedCache
 
 SHAPE = {
@@ -109,8 +109,7 @@ def test_an_attached_cache_reuses_what_an_earlier_one_stored(tmp_path_factory):
     model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: computed.append(inputs[0].shape[1])
     )
-    with HostNode(path / "node", 1 << 20) as node:
-        node.start()
+    with host(path / "node", 1 << 20):
         for uncached in (len(PROMPT), 3):
             with PromptCache(model, block_tokens=4, attach=path / "node") as cache:
                 computed.clear()

@@ -24,7 +24,7 @@ from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout
 from tiering.moving import mover
-from tiering.store.disk import Disk
+from tiering.store.disk.disk import Disk
 
 pytestmark = pytest.mark.slow  # Each test runs several commands.
 
@@ -64,7 +64,9 @@ def test_a_fleet_warms_a_new_member_with_its_best_blocks_and_then_with_the_rest(
 def test_a_list_that_its_node_has_dropped_is_read_again(node, monkeypatch):
     monkeypatch.setattr(mover, "PIECE_BLOCKS", 5)
     old = filled(node(16), A, B)
-    pages = mover.Mover(node(1)._service, LAYOUT, None).pages(old.address)
+    pages = mover.Mover((own := node(1).client).node.peering, [own.model.space], None).pages(
+        old.address
+    )
     first = next(pages)
     old._admin._listings.clear()
     assert [entry.key for page in [first, *pages] for entry in page.entries] == [*B, *A]
@@ -90,9 +92,9 @@ def test_a_dump_keeps_bytes_prompts_and_order_through_a_restore_or_a_serve(node,
     branch, out = [*A[:4], b"another tail"], tmp_path / "dump.safetensors"
     old, new = filled(node(32), A, B, branch), node(32)
     assert counts(old.address, out) == (0, 17, 17, 0)
-    assert list(Snapshot(out).each_key()) == [*branch, *B, *A[4:]]
+    assert Snapshot(out).keys == [*branch, *B, *A[4:]]
     assert counts(out, new.address) == (0, 17, 17, 0)
-    assert new._storage.ranked() == old._storage.ranked()
+    assert new.client.node.ranked() == old.client.node.ranked()
     assert [intact(new, keys) for keys in (A, B, branch)] == [8, 8, 5]
     with serving("--load", out, "--capacity", "1MiB") as server:
         assert load(node(8), B, server.address).usable == 8
@@ -106,7 +108,11 @@ def test_both_formats_of_snapshot_restore(node, tmp_path):
     sample = Path(__file__).parent / "data" / "format-2.safetensors"
     assert counts(sample, tier.address) == (0, 3, 3, 0)
     assert intact(tier, [b"one", b"two", b"three"]) == 3
-    assert [entry.parent for entry in Snapshot(sample).entries()] == [None, b"one", b"two"]
+    assert [entry.parent and entry.parent[8:] for entry in Snapshot(sample).entries()] == [
+        None,
+        b"one",
+        b"two",
+    ]
 
     tensors = load_file(sample)
     tensors["facts"][1, 0] = 99
@@ -182,7 +188,7 @@ def test_a_load_that_is_reading_the_disk_does_not_undo_an_evict(node, tmp_path, 
         assert run("evict", tier.address, "--all")[1]["evicted"] == 8
         goes_on.set()
         assert loading.wait_until_retired(60)
-    assert tier._storage.keys() == []
+    assert tier.client.node.ranked() == []
 
 
 def test_evicting_by_age_spares_the_head_of_a_prompt_that_is_in_use(node, tmp_path):

@@ -12,10 +12,10 @@ from kvpeer.doctor.layouts import compare_layouts
 from kvpeer.doctor.machine import check_locked_memory, check_machine
 from kvpeer.doctor.peer import PeerCheck
 from p2p import Layout, Settings, open_transport
+from p2p.interface import NO_MODEL
 from tests.support.command import kvpeer, serving
 from tests.support.rogue import Tripwire, answer_as_stock, scripted_peer
 from tiering import Model, Parts, Tier
-from tiering.host.keeper import NO_MODEL
 from transports import Completion, Outcome
 from transports.nixl import NixlTransport
 

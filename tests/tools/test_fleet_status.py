@@ -11,14 +11,15 @@ from typer.testing import CliRunner
 from kvpeer import fleet_view, status_view
 from kvpeer.cli import app
 from kvpeer.commands import status as command
-from p2p import Layout, PeerInfo
+from p2p import Layout, PeerInfo, Settings
 from p2p.core.status import DiskStatus
+from p2p.interface import NO_MODEL
 from tests.support.ports import reserved_ports
 from tests.support.redis import RedisServer
 from tests.support.rogue import answer_as_stock, scripted_peer
 from tests.support.waiting import wait_until
 from tiering import Model, Tier
-from tiering.host.keeper import NO_MODEL
+from tiering.node.node import Node
 
 MODEL = Model("tiny", 1024, 16, {"dtype": "float16"})
 OTHER = Model("tiny", 1024, 16, {"dtype": "float32"})
@@ -63,9 +64,15 @@ def test_a_list_gets_a_row_for_each_member_and_totals(fleet):
         f"{down} down - - - - - -",
         "total 3/4 up 25% - 75% 25% 2.7 h 1",
         "",
+        "model name engines block pool disk hit ratio",
+    ]
+    assert lines(done.stdout)[10:14] == [
+        f"{OTHER.layout.short_id} tiny 1 1 KiB - - -",
+        f"{MODEL.layout.short_id} tiny 2 1 KiB 6 KiB - 75%",
+        "",
         f"differs {odd}: dtype is 'float32' there and 'float16' on most",
     ]
-    assert lines(done.stdout)[9].startswith(f"down unreachable: cannot reach {down}")
+    assert lines(done.stdout)[14].startswith(f"down unreachable: cannot reach {down}")
 
 
 @pytest.mark.parametrize("scheme", ["", "dns://"])
@@ -117,7 +124,7 @@ def test_a_directory_is_watched_as_its_members_come_and_go(tmp_path, monkeypatch
 
 def test_a_stock_member_is_asked_only_once(fleet):
     with scripted_peer(answer_as_stock) as stock:
-        readings = command._read_fleet(f"{stock},{fleet[3]}", None, {}, None)
+        readings = command._read_fleet(f"{stock},{fleet[3]}", {}, None)
         first = next(readings)[stock]
         assert first.is_stock and next(readings)[stock] is first
 
@@ -136,7 +143,8 @@ def test_members_that_state_little_or_no_model_hide_no_difference():
 
 
 def test_a_node_that_has_no_model_and_no_blocks_is_empty_and_does_not_differ(fleet):
-    with Tier(Layout(64), 640) as blank:
+    with Node(640, Settings()) as blank:
+        blank.start()
         report = json.loads(status(f"{blank.address},{fleet[1]}", "--json").stdout)
 
     assert [member["state"] for member in report["members"]] == ["empty", "up"]

@@ -6,10 +6,10 @@ from kvpeer.exporter import MAX_CLIENTS
 from p2p import Reason, Status
 from p2p.core import admin, layout, messages
 from p2p.core.server import offers
-from tiering.host import guest
+from tiering.host import engine
 from tiering.loading import loader
 from tiering.metrics import METRICS, PEER_STATES
-from tiering.store import owner
+from tiering.node import handoffs
 from transports.control import MAX_FRAME_BYTES
 from transports.zmq.dealers import MAX_QUEUED_FRAMES
 from transports.zmq.gate import MAX_WAITING
@@ -61,8 +61,8 @@ def test_the_stated_limits_are_those_enforced():
         "Keys, and so pins, in one peer's rounds": messages.MAX_KEYS_PER_PEER,
         "Messages waiting for a peer that does not read": MAX_QUEUED_FRAMES,
         "Loads running in one tier": loader.MAX_LOADS,
-        "Hand-offs waiting for room in one tier": owner.MAX_QUEUED_HANDOFFS,
+        "Hand-offs waiting for room in one tier": handoffs.MAX_QUEUED_HANDOFFS,
         "Open offers": offers.MAX_OFFERS,
         "Requests to list, fill or evict, at once": admin.MAX_SERVING,
-        "Leases, loads and offers of one attached engine": guest.MAX_HANDLES,
+        "Leases, loads and offers of one attached engine": engine.MAX_HANDLES,
     }

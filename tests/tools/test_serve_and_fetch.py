@@ -179,7 +179,7 @@ def test_a_node_with_no_model_prints_the_flag_that_finds_it(tmp_path):
 def test_the_tier_of_a_fetch_is_never_listed_as_a_holder(tmp_path):
     with RedisServer(tmp_path) as redis:
         info = PeerInfo("127.0.0.1:1", MODEL.layout, is_stock=False)
-        with open_tier(info, info.address, 8, {"peers": redis.url}) as visitor:
+        with open_tier(info, info.layout, info.address, 8, {"peers": redis.url}) as visitor:
             visitor.put(KEYS, BLOCKS)
             with Tier(MODEL, "1MiB", peers=redis.url) as holder:
                 holder.put(KEYS[:1], BLOCKS[:1])
@@ -217,4 +217,4 @@ def test_serve_prefills_prompts_for_fetch_to_find(tmp_path):
     assert (fetched.returncode, unsalted.returncode) == (0, 3)
     assert "fetched 2 of 2 blocks" in fetched.stdout
     assert "holds 0 of 2 blocks" in unsalted.stdout
-    assert Snapshot(tmp_path / "out").layout.model_name == "builtin"
+    assert Snapshot(tmp_path / "out").layouts[0].model_name == "builtin"

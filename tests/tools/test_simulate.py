@@ -17,12 +17,12 @@ from p2p import driver
 from p2p.core.client.round import TRANSITIONS, Event, State
 from p2p.core.server.account import Account
 from p2p.core.server.round import ServerRound
+from tests.support.caches import bare_pool
 from tests.support.command import kvpeer
 from tiering import Reason
-from tiering.host.guest import Guest
+from tiering.host.engine import AttachedEngine
 from tiering.loading.job import Job
-from tiering.store.embedded import EmbeddedLoad
-from tiering.store.pool import Pool
+from tiering.node.local_handles import LocalLoad
 from transports import Outcome
 from transports.faults import Fault
 
@@ -65,7 +65,7 @@ def without_quarantine(patch):
 
 def without_the_fence(patch):
     def keep_the_window(self, request):
-        self.call(lambda: request.reply(self.node.context.endpoint))
+        self.call(lambda: request.reply(self.core.context.endpoint))
 
     patch.setattr(driver.Driver, "_fence_window", keep_the_window)
 
@@ -98,7 +98,7 @@ def without_waiting_for_writes(patch):
 
 def without_waiting_for_workers(patch):
     """What an engine held is freed when its own connection closes."""
-    patch.setattr(Guest, "stop_work", lambda self: self._release(self._held.get(1)))
+    patch.setattr(AttachedEngine, "stop_work", lambda self: self._release(self._held.get(1)))
 
 
 def without_deadlines(patch):
@@ -112,7 +112,7 @@ def without_letting_go(patch):
 
 def without_releasing(patch):
     """Releasing a load leaves its blocks pinned."""
-    patch.setattr(EmbeddedLoad, "release", lambda self: setattr(self, "_is_released", True))
+    patch.setattr(LocalLoad, "_release", lambda self: setattr(self, "_is_released", True))
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_call_that_raises_between_steps_is_a_violation_of_its_seed(monkeypatch
 
 
 def test_the_meter_does_not_charge_for_when_the_collector_ran():
-    pool, meter = Pool(1, 64), WorkMeter()
+    pool, meter = bare_pool(1, 64), WorkMeter()
     with meter.counting():
         pool._recover(was_interrupted=False)
     assert meter.lines == 0

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from kvpeer.console import BadInput
 from kvpeer.files import snapshot as snapshot_module
-from kvpeer.files.snapshot import Snapshot, SnapshotWriter, common_layout, fit
+from kvpeer.files.snapshot import Snapshot, SnapshotWriter, fit
 from p2p.core.layout import Layout
 from tests.support.command import make_snapshot
 
@@ -21,7 +21,7 @@ GOOD = {"keys": np.zeros((3, 4), np.uint8), "blocks": BLOCKS}
 def test_format_1_stays_readable():
     """Users keep such files. If this fails, fix the code and not the file."""
     snapshot = Snapshot(Path(__file__).parent / "data" / "format-1.safetensors")
-    assert (snapshot.layout, snapshot.keys) == (LAYOUT, KEYS)
+    assert (snapshot.layouts, snapshot.keys) == ([LAYOUT], KEYS)
     assert np.array_equal(list(snapshot.blocks()), BLOCKS)
 
 
@@ -29,7 +29,7 @@ def test_a_snapshot_made_with_numpy_is_read_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshot_module, "_PIECE_BYTES", 3 * 1024)
     keys, blocks = make_snapshot(tmp_path / "s")
     snapshot = Snapshot(tmp_path / "s")
-    assert (snapshot.layout, snapshot.keys) == (Layout(1024), keys)
+    assert (snapshot.layouts, snapshot.keys) == ([Layout(1024)], keys)
     assert np.array_equal(list(snapshot.blocks()), blocks)
 
 
@@ -37,17 +37,17 @@ def test_a_leading_run_replaces_a_file_only_when_saved(tmp_path):
     path = tmp_path / "s"
     path.write_text("old")
     path.chmod(0o600)
-    with SnapshotWriter(path, LAYOUT, KEYS) as writer:
+    with SnapshotWriter(path, [LAYOUT], KEYS) as writer:
         writer.append(BLOCKS[0])
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_text() == "old"
 
-    with SnapshotWriter(path, LAYOUT, KEYS) as writer:
+    with SnapshotWriter(path, [LAYOUT], KEYS) as writer:
         writer.append(BLOCKS[0])
         writer.append(BLOCKS[1])
         writer.save(path)
     assert np.array_equal(load_file(path)["blocks"], BLOCKS[:2])
-    assert (Snapshot(path).layout, Snapshot(path).keys) == (LAYOUT, KEYS[:2])
+    assert (Snapshot(path).layouts, Snapshot(path).keys) == ([LAYOUT], KEYS[:2])
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -59,7 +59,8 @@ def test_a_leading_run_replaces_a_file_only_when_saved(tmp_path):
         ({**GOOD, "keys": np.zeros(3, np.uint8)}, None, "'keys' must be uint8 with one row each"),
         ({**GOOD, "blocks": BLOCKS[:2]}, None, "3 keys but 2 blocks"),
         ({**GOOD, "keys": np.zeros((3, 5000), np.uint8)}, None, "keys have 5000 bytes"),
-        (GOOD, {"format_version": "3"}, "format version '3'"),
+        (GOOD, {"format_version": "4"}, "format version '4'"),
+        (GOOD, {"format_version": "3"}, "'models' metadata"),
         (GOOD, {"fields": "[1]"}, "'fields' metadata"),
     ],
 )
@@ -81,7 +82,7 @@ def test_a_key_that_snapshots_share_takes_one_slot(tmp_path):
     for name, seed in [("a", 0), ("same", 0), ("b", 1)]:
         make_snapshot(tmp_path / name, seed=seed)
     snapshots = [Snapshot(tmp_path / name) for name in ("a", "same", "b")]
-    assert (fit(snapshots, 16), fit(snapshots, 15)) == (True, False)
+    assert (fit(snapshots, 16 * 1024), fit(snapshots, 15 * 1024)) == (True, False)
 
 
 def test_25_million_blocks_are_known_not_to_fit_from_their_first_keys(tmp_path):
@@ -96,21 +97,7 @@ def test_25_million_blocks_are_known_not_to_fit_from_their_first_keys(tmp_path):
 
     tracemalloc.start()
     try:
-        assert not fit([Snapshot(tmp_path / "s")], 4096)
+        assert not fit([Snapshot(tmp_path / "s")], 8 * 4096)
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize(
-    ("metadata", "cause"),
-    [
-        ({"fingerprint": "b"}, "fingerprint is 'a' in the first and 'b' in the second"),
-        (None, "one states more of its model than the other"),
-    ],
-)
-def test_snapshots_of_two_models_cannot_share_a_node(tmp_path, metadata, cause):
-    save_file(GOOD, tmp_path / "a", {"fingerprint": "a"})
-    save_file(GOOD, tmp_path / "b", metadata)
-    with pytest.raises(BadInput, match=cause):
-        common_layout([Snapshot(tmp_path / "a"), Snapshot(tmp_path / "b")])

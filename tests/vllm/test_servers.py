@@ -161,7 +161,7 @@ def test_lookup_and_fetch_derive_the_servers_keys(servers, story, tmp_path):
     ran = kvpeer("fetch", second.address, *wanted, "--out", tmp_path / "kv", "--json")
     assert ran.returncode == 0, ran.stderr
     assert json.loads(ran.stdout)["fetched"] >= loadable // BLOCK_TOKENS
-    assert Snapshot(tmp_path / "kv").layout.model_name == MODEL
+    assert Snapshot(tmp_path / "kv").layouts[0].model_name == MODEL
     assert kvpeer("lookup", second.address, "--keys", tmp_path / "kv").returncode == 0
     assert kvpeer("lookup", first.address, "--keys", tmp_path / "kv").returncode == 3
 

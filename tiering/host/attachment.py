@@ -13,10 +13,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p.interface import Promise, logger, printable
+from p2p import Layout, Reason
+from p2p.interface import Cause, Promise, logger, printable
 from tiering.host import messages as m
 from tiering.host.channel import PACKET_BYTES, Channel, new_socket
 from tiering.host.connection import Connection
@@ -24,8 +26,8 @@ from transports import forks, pages
 from transports.descriptors import name_of
 
 RETRY_S = 0.1  # Looking for a node costs a few microseconds.
-REFUSED_RETRY_S = 5.0  # A node logs each refusal.
-WELCOME_S = 5.0  # A node opens its pool and its agents for its first engine.
+REFUSED_RETRY_S = 1.0  # Each try costs the node a thread.
+WELCOME_S = 5.0  # A node may have to make room for a new size of block.
 # Addresses set aside, so that a larger pool can follow a smaller. They cost no memory.
 RESERVED_BYTES = 1 << 40
 
@@ -68,10 +70,12 @@ class Attachment:
         map: Callable[[int, m.Welcome], None],
         unmap: Callable[[], None],
     ) -> None:
-        """Raises `ValueError` if the node refuses. With none yet, it attaches when one starts."""
+        """Raises `ValueError` for a wrong setting. Otherwise it attaches as soon as it can."""
         self._path, self.hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
         self.home = forks.Home()
         self.connection: Connection | None = None  # The latest, which may be in trouble.
+        self.mismatch: Cause | None = None  # While a node runs that it cannot speak to.
+        self._restating = threading.Lock()
         self._closing = threading.Event()
         self._first_try: Promise[str] = Promise()
         if hello.is_worker:  # Its engine may start after it, and is the one to be refused.
@@ -87,6 +91,13 @@ class Attachment:
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def restate(self, layout: Layout) -> None:
+        """Only its weights may change."""
+        with self._restating:
+            self.hello.layout = layout
+            if self.connection:
+                self.connection.post(m.NameWeights(0, layout.weights))
+
     def close(self) -> None:
         """Blocks and reservations that are still open stay good, and it detaches after the last."""
         self._closing.set()
@@ -101,12 +112,19 @@ class Attachment:
             problem, pause_s = "", RETRY_S
             try:
                 self._connect()
+            except (_NotUnderstood, msgspec.DecodeError) as error:
+                why = f"the node at {self._path} may run another release: {printable(str(error))}"
+                self.mismatch = Cause(Reason.INCOMPATIBLE, why)
+                news, pause_s = f"{why}; prompts are recomputed until it fits", REFUSED_RETRY_S
             except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError, EOFError):
+                self.mismatch = None
                 news = f"no node answers at {self._path}, so prompts are recomputed until one does"
             except Exception as error:  # Mapping can run an engine's own code.
                 news = problem = f"cannot attach at {self._path}: {printable(str(error), 2000)}"
                 pause_s = REFUSED_RETRY_S
             else:
+                if said:
+                    logger.info("attached to the node at %s", self._path)
                 self._tried("")
                 self._stay()
                 said = None
@@ -130,6 +148,7 @@ class Attachment:
             on_error.callback(forks.forget, calls)
             calls.socket.settimeout(RETRY_S)
             calls.socket.connect(self._path)
+            stated = self.hello.layout
             calls.send(m.encode(self.hello))
             packet, fds = self._await_greeting(calls.socket)
             for fd in fds:
@@ -137,7 +156,9 @@ class Attachment:
             calls.socket.settimeout(None)
             greeting = m.read_greeting(packet[1:])
             if isinstance(greeting, m.Refusal):
-                raise ValueError(greeting.problem)
+                raise (ValueError if greeting.is_wrong_setting else _NotUnderstood)(
+                    greeting.problem
+                )
             if len(fds) != 2:
                 raise OSError("this process is out of file descriptors")
             self._map(fds[0], greeting)
@@ -145,7 +166,11 @@ class Attachment:
             if self.hello.is_worker:
                 calls.send(m.encode(m.Mapped(0)))
             events = Channel(socket.socket(fileno=os.dup(fds[1])))
-            self.connection = Connection(calls, events, greeting)
+            connection = Connection(calls, events, greeting)
+            with self._restating:
+                if self.hello.layout is not stated:
+                    connection.post(m.NameWeights(0, self.hello.layout.weights))
+                self.connection, self.mismatch = connection, None
             on_error.pop_all()
 
     def _await_greeting(self, connection: socket.socket) -> tuple[bytes, list[int]]:
@@ -153,7 +178,7 @@ class Attachment:
             with suppress(TimeoutError):
                 packet, fds, _, _ = socket.recv_fds(connection, PACKET_BYTES, 2)
                 if not packet:
-                    break
+                    raise _NotUnderstood("it hung up")
                 for fd in fds:
                     os.set_inheritable(fd, False)
                 return packet, fds
@@ -170,3 +195,7 @@ class Attachment:
         self._unmap()
         connection.close()
         self._closing.wait(RETRY_S)
+
+
+class _NotUnderstood(Exception):
+    pass

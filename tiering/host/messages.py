@@ -11,23 +11,26 @@ import msgspec
 from msgspec import Meta, Struct
 
 from p2p import Layout, Settings
-from p2p.interface import LONGEST_S, MAX_KEY_BYTES, MAX_KEYS, TURN_KEYS
-from tiering.handoff import Remote
+from p2p.interface import TURN_KEYS
 from tiering.loading.gain import Reuse
+from tiering.node.load import Key, Keys, LoadOrder, Name
+from tiering.node.offer import Remote
 from tiering.results import LoadResult, LookupResult
 
-VERSION = 2
+VERSION = 3
 BEATS_PER_STALL = 4  # So three can be late before an engine gives its node up.
 MAX_EVICTIONS = 4096  # Notices kept for an engine that is idle or frozen.
 
-Key = Annotated[bytes, Meta(max_length=MAX_KEY_BYTES)]
 Turn = Annotated[list[Key], Meta(max_length=TURN_KEYS)]
-Keys = Annotated[list[Key], Meta(max_length=MAX_KEYS)]
-Name = Annotated[str, Meta(max_length=512)]
 
 
-class Hello(Struct):
+class Version(Struct):
+    """All that is read of another release's hello."""
+
     version: int
+
+
+class Hello(Version):
     layout: Layout
     # An engine's processes share a group. Its workers write to the slots that it is given.
     group: Name = ""
@@ -47,6 +50,7 @@ class Welcome(Struct, tag=True):
 
 class Refusal(Struct, tag=True):
     problem: str
+    is_wrong_setting: bool = False  # Only then does an engine refuse to start.
 
 
 class Request(Struct, tag=True, array_like=True):
@@ -94,14 +98,7 @@ class Unpin(Request):
 
 class StartLoad(Request):
     handle: int
-    keys: Keys
-    timeout_s: Annotated[float, Meta(ge=0, le=LONGEST_S)]
-    hints: Annotated[list[Name], Meta(max_length=1024)]
-    remote: Remote | None
-    in_turn: bool
-    skip_missing: bool
-    counted: bool = True
-    after: Key | None = None
+    order: LoadOrder
 
 
 class AskProgress(Request):
@@ -155,9 +152,7 @@ class Reused(Request):
 
 
 class NameWeights(Request):
-    """The whole layout, since its labels are true only together, and a neighbour has others."""
-
-    layout: Layout
+    weights: Annotated[str, Meta(max_length=4096)]
 
 
 class AskStatus(Request):
@@ -197,6 +192,7 @@ class LookedUp(Struct, tag=True):
 Event = Alive | Evicted | Loaded | Retired | LookedUp | Refusal
 
 encode = msgspec.msgpack.encode
+read_version = msgspec.msgpack.Decoder(Version).decode
 read_hello = msgspec.msgpack.Decoder(Hello).decode
 read_reply = msgspec.msgpack.Decoder(Reply).decode
 _greetings: msgspec.msgpack.Decoder[Welcome | Refusal] = msgspec.msgpack.Decoder(Welcome | Refusal)

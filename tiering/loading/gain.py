@@ -29,8 +29,9 @@ class Reuse(Struct, array_like=True):
 class Tally:
     """Only blocks in a prompt's usable prefix count as found, since the rest are recomputed."""
 
-    def __init__(self, rate: PrefillRate) -> None:
-        self._rate = rate
+    def __init__(self, rate: PrefillRate | None = None, total: "Tally | None" = None) -> None:
+        """A model's counts go to its node's `total` too, which outlives the model."""
+        self._rate, self._total = rate, total
         self._blocks: Counter[str] = Counter()
         self._tokens: dict[str, float] = defaultdict(float)
         self._seconds_saved = 0.0
@@ -44,14 +45,19 @@ class Tally:
         self.add(Reuse(load.requested, *found, tokens_per_key or 0, load.seconds, is_hit))
 
     def add(self, reuse: Reuse) -> None:
+        tokens = (reuse.pool + reuse.disk + reuse.peer) * reuse.tokens_per_key
+        recompute_s = (self._rate and self._rate.recompute_s(tokens)) or 0.0
+        for tally in filter(None, (self, self._total)):
+            tally._count(reuse, max(recompute_s - reuse.load_s, 0))  # A counter may not fall.
+
+    def _count(self, reuse: Reuse, saved_s: float) -> None:
+        self._seconds_saved += saved_s
         if reuse.is_hit is not None:
             self._prompts["hit" if reuse.is_hit else "miss"] += 1
         found = {"pool": reuse.pool, "disk": reuse.disk, "peer": reuse.peer}
         for name, count in {"asked": reuse.asked, **found}.items():
             self._blocks[name] += count
             self._tokens[name] += count * reuse.tokens_per_key
-        if recompute_s := self._rate.recompute_s(sum(found.values()) * reuse.tokens_per_key):
-            self._seconds_saved += max(recompute_s - reuse.load_s, 0)  # A counter may not fall.
 
     def gain(self) -> Gain:
         blocks, tokens = dict(self._blocks), dict(self._tokens)

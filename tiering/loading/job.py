@@ -50,7 +50,7 @@ class Job:
         self, sources: Sources, request: LoadRequest, store: Store, on_end: Callable[..., None]
     ) -> None:
         """`on_end` gets the job and its result, just before the caller does."""
-        self._sources, self._context = sources, sources.context
+        self.sources, self._context = sources, sources.context
         self.request, self._store, self._on_end = request, store, on_end
         self.state = State.QUEUED
         self.result: Promise[LoadResult] = Promise()
@@ -82,7 +82,7 @@ class Job:
     def interrupt(self) -> None:
         """Give up the slots that it has, but go on. A stock producer would not serve it again."""
         claim = self.request.claim
-        if self.state is State.FETCHING and not (claim and self._sources.is_stock(claim.peer)):
+        if self.state is State.FETCHING and not (claim and self.sources.is_stock(claim.peer)):
             for transfer in list(self._needs.waits):
                 self._leave(transfer, CANCELLED)
             self.replan()
@@ -142,15 +142,15 @@ class Job:
             self._begin_fetching()
 
     def _begin_fetching(self) -> None:
-        request, policy = self.request, self._sources.policy
+        request, policy = self.request, self.sources.policy
         block_s = None if request.claim else policy.recompute_s(request.tokens_per_key)
         self.state = State.FETCHING
         if self._search is None:
             self._needs.skip_leading()
-            self._search = Search(self._sources, self._needs.keys, block_s, self)
+            self._search = Search(self.sources, self._needs.keys, block_s, self)
             self._start_search(self._search)
         if block_s:
-            self._stop_loss = StopLoss(self._context, block_s)
+            self._stop_loss = StopLoss(self._context, self.sources.space.block_bytes, block_s)
             self._check_patience()
         self._plan(self._search)
 
@@ -162,7 +162,7 @@ class Job:
         fleet = request.purpose in (Purpose.ENGINE, Purpose.LOOKUP)
         tokens = request.tokens_per_key and request.tokens_per_key * self._needs.left
         has_choice = fleet and not request.hints and self._context.settings.peers
-        if has_choice and not self._sources.policy.repays_search(tokens):
+        if has_choice and not self.sources.policy.repays_search(tokens):
             fleet, search.failure = False, _TOO_SHORT
         is_copy = request.purpose is Purpose.COPY
         trust_hint = is_copy or self._store.has_spare(self._needs.left)
@@ -214,13 +214,14 @@ class Job:
         return False
 
     def _share_size(self, search: Search, peer: str) -> int:
-        if self.request.claim and self._sources.is_stock(peer):
+        if self.request.claim and self.sources.is_stock(peer):
             return len(self._needs.keys)  # It serves a hand-off in one fetch.
         if len(search.holders) == 1 and search.is_over:
             is_first = not (self.fetched or self._needs.waits or self.request.claim)
             is_long = self._needs.left > 2 * plan.HEAD_START_KEYS
             return plan.HEAD_START_KEYS if is_first and is_long else TURN_KEYS
-        return plan.share_blocks(self._context, peer, self._needs.left, len(search.holders))
+        holder, block_bytes = self._context.health.of(peer), self.sources.space.block_bytes
+        return plan.share_blocks(holder, block_bytes, self._needs.left, len(search.holders))
 
     def _fetch(self, peer: str, positions: list[int]) -> bool:
         keys, parents = pick(self._needs.keys, positions), self._needs.parents(positions)
@@ -229,9 +230,9 @@ class Job:
             return False
         del keys[len(filling.slots) :]
         terms = self.deadline_at, claim.offer if claim else None, self.request.is_background
-        transfer = Transfer(self._sources, filling, self._store.incoming, peer, keys, *terms)
+        transfer = Transfer(self.sources, filling, self._store.incoming, peer, keys, *terms)
         self._wait_for(transfer, positions[: len(keys)], is_own=True)
-        self._sources.fetch(transfer.fetch)
+        self.sources.fetch(transfer.fetch)
         return True
 
     def _join_others(self, search: Search) -> bool:

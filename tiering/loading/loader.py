@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from p2p import Reason
-from p2p.interface import CANCELLED, LOAD_SECONDS_BOUNDS, Cause, Claim, Failure
+from p2p.interface import CANCELLED, LOAD_SECONDS_BOUNDS, Cause, Core, Failure
 from tiering.loading.gain import Tally
 from tiering.loading.job import Job, State
 from tiering.loading.request import LoadRequest, Purpose, too_large
@@ -21,13 +21,12 @@ _ROUTINE = (Reason.COMPLETE, Reason.MISS, Reason.CANCELLED)
 class Loader:
     """Lives on the driver's thread, but for `new_job`."""
 
-    def __init__(self, sources: Sources, release: Callable[[Claim], None]) -> None:
-        self._sources, self._context = sources, sources.context
-        self.release = release  # However a claim ends, this tells its producer.
+    def __init__(self, core: Core) -> None:
+        self._core, self._context = core, core.context
         self.on_result: Callable[[LoadResult], None] = lambda result: None
         self._on_end = self._ended  # Made once. Each object that a load has lengthens a collection.
         self._jobs: dict[Job, None] = {}
-        self.tally = Tally(sources.policy)
+        self.tally = Tally()
         self.reasons: Counter[str] = Counter()
         self.buckets = [0] * (len(LOAD_SECONDS_BOUNDS) + 1)
         self.total_s = 0.0
@@ -36,8 +35,11 @@ class Loader:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def new_job(self, request: LoadRequest, store: Store) -> Job:
-        return Job(self._sources, request, store, self._on_end)
+    def sources_in_use(self) -> set[Sources]:
+        return {job.sources for job in self._jobs}
+
+    def new_job(self, sources: Sources, request: LoadRequest, store: Store) -> Job:
+        return Job(sources, request, store, self._on_end)
 
     def accept(self, job: Job, num_slots: int | None, queued: int = 0) -> bool:
         """Start its clock, or end it at once. `queued` of the jobs are not running yet."""
@@ -63,9 +65,9 @@ class Loader:
         if job.request.purpose is not Purpose.ENGINE:
             return
         if job.request.claim:
-            self.release(job.request.claim)
+            self._core.release(job.request.claim)
         if job.request.is_counted:
-            self.tally.add_load(result, job.request.tokens_per_key)
+            job.sources.tally.add_load(result, job.request.tokens_per_key)
         self.reasons[result.reason.value] += 1
         self.buckets[bisect_left(LOAD_SECONDS_BOUNDS, result.seconds)] += 1
         self.total_s += result.seconds

@@ -9,7 +9,7 @@ from functools import reduce
 from itertools import compress, islice
 from operator import or_
 
-from p2p.interface import TURN_KEYS, Context
+from p2p.interface import TURN_KEYS, Peer
 
 # With several holders, each takes a share that should last it this long, and another when that
 # one is done. A faster holder comes back sooner for larger shares.
@@ -50,9 +50,8 @@ def located(unasked: bytearray, holders: Holders) -> bytes:
     return _flags(_bits(unasked, everything) & _held(holders.values(), everything), everything)
 
 
-def share_blocks(context: Context, peer: str, blocks_left: int, holders: int) -> int:
-    block_bytes = context.endpoint.block_len
-    by_speed = (context.health.of(peer).bytes_per_s or 0) * SHARE_S / block_bytes
+def share_blocks(peer: Peer, block_bytes: int, blocks_left: int, holders: int) -> int:
+    by_speed = (peer.bytes_per_s or 0) * SHARE_S / block_bytes
     # An estimate may be stale, so no holder gets much of what is left at once.
     most = blocks_left / (2 * SHARES_IN_FLIGHT * max(holders, 2))
     return int(min(max(min(by_speed, most), FIRST_SHARE_BYTES / block_bytes, 1), TURN_KEYS))

@@ -46,6 +46,10 @@ class PrefillRate:
         old_tokens, old_s = self._prefilled
         self._prefilled = (old_tokens * PREFILL_DECAY + tokens, old_s * PREFILL_DECAY + marginal_s)
 
+    def learn_from(self, other: "PrefillRate") -> None:
+        if not any(self._prefilled):
+            self._steps_s, self._prefilled = other._steps_s.copy(), other._prefilled
+
     @property
     def step_s(self) -> float:
         return statistics.median(self._steps_s.copy() or [0.0])
@@ -66,9 +70,9 @@ class PrefillRate:
 
 
 class Policy(PrefillRate):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, block_bytes: int) -> None:
         super().__init__(context.settings.prefill_tokens_per_s)
-        self._context = context
+        self._context, self._block_bytes = context, block_bytes
 
     def objection(self, name: str, blocks: int, block_s: float | None) -> Cause | None:
         """Why not to ask this peer for so many blocks, each of which saves `block_s`."""
@@ -77,7 +81,7 @@ class Policy(PrefillRate):
             return None
         fetch_s = peer.latency_s or 0.0
         if peer.bytes_per_s:
-            fetch_s += blocks * self._context.endpoint.block_len / peer.bytes_per_s
+            fetch_s += blocks * self._block_bytes / peer.bytes_per_s
         if peer.is_failing:
             failed = f"the last {peer.failures} fetches from {name} failed"
             objection = Cause(Reason.PEER_DOWN, failed)
@@ -94,10 +98,10 @@ class StopLoss:
     as recomputing would take. `busy_at` is when the peer last said so.
     """
 
-    def __init__(self, context: Context, block_s: float) -> None:
+    def __init__(self, context: Context, block_bytes: int, block_s: float) -> None:
         self._clock, self._stall_s = context.awake, context.settings.stall_timeout_s
         self._block_s = block_s
-        self._write_blocks = max(1, min(WRITE_BYTES // context.endpoint.block_len, WRITE_BLOCKS))
+        self._write_blocks = max(1, min(WRITE_BYTES // block_bytes, WRITE_BLOCKS))
         self._behind_s = 0.0  # How far the gain is below its best.
         self._moved_at = self._clock.now
         self._is_flowing = self._is_losing = False

@@ -75,7 +75,8 @@ class Search:
         if len(self._keys) <= TURN_KEYS or self._sources.is_stock(producer) is not None:
             self._assume(producer)
         else:  # Whether it may be cut into turns depends on the kind of peer, so shake hands first.
-            self._ask(Probe(producer, (), self._load.deadline_at, self._answered, True), math.inf)
+            space, deadline_at = self._sources.space, self._load.deadline_at
+            self._ask(Probe(space, producer, (), deadline_at, self._answered, True), math.inf)
 
     def drop(self, fetch: Fetch, cause: Cause, blocks_left: int, skip_missing: bool) -> None:
         """A peer let this fetch down. Others may still serve the load."""
@@ -131,7 +132,8 @@ class Search:
         return blocks_left < before
 
     def _probe(self, peer: str, patience_s: float) -> None:
-        self._ask(Probe(peer, self._keys, self._load.deadline_at, self._answered), patience_s)
+        space, deadline_at = self._sources.space, self._load.deadline_at
+        self._ask(Probe(space, peer, self._keys, deadline_at, self._answered), patience_s)
 
     def _ask(self, probe: Probe, patience_s: float) -> None:
         self._probes[probe] = None
@@ -194,7 +196,7 @@ class Search:
             self._widen()
 
     def _note(self, cause: Cause) -> None:
-        if self.failure.reason is Reason.MISS:
+        if self.failure is MISS or self.failure.reason is Reason.MISS is not cause.reason:
             self.failure = cause
 
     def _stop_waiting_in_time(self) -> None:

@@ -45,7 +45,9 @@ class Transfer:
         is_background: bool = False,
     ) -> None:
         self._sources, self._filling, self._incoming = sources, filling, incoming
-        self.fetch = Fetch(peer, keys, filling.slots, deadline_at, self, offer, is_background)
+        self.fetch = Fetch(
+            sources.space, peer, keys, filling.slots, deadline_at, self, offer, is_background
+        )
         self.cause: Cause | None = None  # Set when it has ended.
         self.is_push = self.is_released = False
         self.arrivals = 0

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from p2p import Reason
+from p2p import Reason, Status
 from p2p.interface import (
     AdminReply,
     AdminRequest,
@@ -19,7 +19,8 @@ from p2p.interface import (
     Timer,
     Workers,
 )
-from tiering.service import Service
+from tiering.node.peering import Peering
+from tiering.store.ranking import of_models
 from transports.address import Address, parse_ip
 
 THREADS = 4  # So that a long list or a slow source holds up no other request.
@@ -30,6 +31,9 @@ BUSY_S = 1.0  # A node that moved blocks for an engine this lately probably will
 
 class AdminTarget(Protocol):
     """A node's blocks. These are called on the server's threads."""
+
+    def describe(self) -> Status:
+        """Only this is called on the driver's."""
 
     def ranked(self) -> list[Entry]: ...
 
@@ -43,40 +47,42 @@ def refusal(reason: Reason, why: str) -> AdminReply:
 
 
 class AdminServer:
-    def __init__(self, service: Service, holder: AdminTarget) -> None:
-        self._service, self._holder = service, holder
+    def __init__(self, peering: Peering, holder: AdminTarget) -> None:
+        self._peering, self._holder = peering, holder
         self._workers = Workers("admin", THREADS)
         self._listings: OrderedDict[str, list[Entry]] = OrderedDict()
         self._lock = threading.Lock()  # For the listings.
-        self._expiry = Timer(service.context.clock)
-        service.node.admin.serve = self._accept
+        self._expiry = Timer(peering.context.clock)
 
     def close(self) -> None:
         self._workers.close(wait_s=0)
 
-    def _accept(
+    def describe(self) -> Status:
+        return self._holder.describe()
+
+    def administer(
         self, request: AdminRequest, caller: Caller, reply: Callable[[AdminReply], None]
     ) -> None:
         def serve() -> None:
             answer = refusal(Reason.TRANSFER_FAILED, "internal error")
             try:
                 answer = self._serve(request, caller)
-                answer.busy = is_busy(self._service)
+                answer.busy = is_busy(self._peering)
             finally:
-                self._service.driver.call(partial(reply, answer))
+                self._peering.driver.call(partial(reply, answer))
 
         if isinstance(request, ListBlocks):
             self._expiry.set_in(LISTING_S, self._forget_listings)
         self._workers.put(serve)
 
     def _serve(self, request: AdminRequest, caller: Caller) -> AdminReply:
-        service = self._service
+        peering = self._peering
         if objection := self._objection(request, caller):
             return refusal(Reason.DENIED, objection)
         match request:
             case ListBlocks():
                 return self._list(request)
-            case Fill() if service.is_evacuating:
+            case Fill() if peering.is_evacuating:
                 return refusal(Reason.ABORTED, "it is stopping")
             case Fill():
                 return self._holder.fill(request)
@@ -84,7 +90,7 @@ class AdminServer:
         return self._holder.evict(request)
 
     def _objection(self, request: AdminRequest, caller: Caller) -> str:
-        admission, origin = self._service.driver.link.admission, parse_ip(caller.origin)
+        admission, origin = self._peering.driver.link.admission, parse_ip(caller.origin)
         if isinstance(request, Fill) and request.evacuation and request.source == caller.name:
             return admission.objection_to_evacuating(origin, Address.parse(caller.name))
         return admission.objection_to_administering(origin)
@@ -94,7 +100,8 @@ class AdminServer:
             listed = self._listings.pop(request.listing, None)
         if listed is None and request.start:
             return AdminReply("", Reason.OVERLOADED, "it has dropped this list", again=True)
-        listed = self._holder.ranked() if listed is None else listed
+        if listed is None:
+            listed = of_models(request.models, self._holder.ranked())
         if (stop := request.start + request.count) < len(listed):
             with self._lock:
                 self._listings[request.listing] = listed
@@ -107,5 +114,5 @@ class AdminServer:
             self._listings.clear()
 
 
-def is_busy(service: Service) -> bool:
-    return time.monotonic() < service.context.foreground_at + BUSY_S
+def is_busy(peering: Peering) -> bool:
+    return time.monotonic() < peering.context.foreground_at + BUSY_S

@@ -9,10 +9,10 @@ from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 
 from p2p import Layout, Settings
 from p2p.interface import is_directory, parse_size
-from tiering.host.attached import attach, refuse_node_settings
-from tiering.parts import Parts
+from tiering.host.client import refuse_node_settings
+from tiering.node.parts import Parts
 from tiering.sglang.ranks import Rank
-from tiering.tier import DEFAULT_CAPACITY, Tier
+from tiering.tier import DEFAULT_CAPACITY, Tier, attach
 from transports.address import Address
 
 DEFAULTS = {

@@ -11,8 +11,8 @@ from functools import partial
 
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 
-from tiering.load import Load
 from tiering.loading.gain import Reuse
+from tiering.node.load import Load
 from tiering.results import LoadResult
 
 MAX_AWAITED = 65_536  # Pages that wait for a get. An older one counts as found in the pool.

@@ -21,7 +21,7 @@ from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.runtime_context import get_memory
 
 from p2p.interface import RateLimitedLog, format_size, logger, printable
-from tiering.load import Load
+from tiering.node.load import Load
 from tiering.params import parse_params
 from tiering.sglang import identity
 from tiering.sglang.config import Entry
@@ -86,7 +86,10 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
                     logger.info("PeerStorage %s", printable(str(moved)))
 
     def clear(self) -> None:
-        self.tier.clear()
+        try:
+            self.tier.clear()
+        except OSError as error:  # SGLang would stop.
+            logger.error("PeerStorage has not been cleared: %s", error)
 
     # Pages
 

@@ -1,1 +1,1 @@
-"""Where blocks are kept: our own pool, and slots that an engine grants from its own."""
+"""Where a node keeps blocks: its memory, its disk, and the tables of what is in them."""

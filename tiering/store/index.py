@@ -5,6 +5,7 @@ with children is never touched when they are used. It becomes a leaf when the la
 and is then the oldest unless it has been used for its own sake. Tails therefore go before heads.
 """
 
+import math
 import time
 from array import array
 from collections import Counter
@@ -12,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 from sortedcontainers import SortedList
 
 from p2p.interface import Entry
@@ -24,6 +26,7 @@ KEYS_PER_DICT = 8192
 EVICTIONS_PER_COPY = 2048
 
 Parents = Sequence[bytes | None]
+Mask = NDArray[np.bool_]  # A flag for each slot.
 
 
 class Index:
@@ -31,7 +34,9 @@ class Index:
 
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots
-        self._dicts: list[dict[bytes, int]] = [{} for _ in range(-(-num_slots // KEYS_PER_DICT))]
+        self._dicts: list[dict[bytes, int]] = [
+            {} for _ in range(-(-num_slots // KEYS_PER_DICT) or 1)
+        ]
         self._parent_of = np.empty(num_slots, object)  # The garbage collector does not walk these.
         self._last_used = array("q", [0]) * num_slots
         self._evictions = 0
@@ -104,8 +109,28 @@ class Index:
     def is_pinned(self, slot: int) -> bool:
         return self._pins[slot] > 0
 
-    def is_in_use(self, slot: int) -> bool:
-        return bool(self._pins[slot] or self._is_idle[slot])
+    def idle_slots(self) -> Mask:
+        return np.frombuffer(self._is_idle, np.bool_).copy()
+
+    def pinned_slots(self) -> Mask:
+        return np.frombuffer(self._pins, np.int32) > 0
+
+    @property
+    def least_value(self) -> float:
+        """That of the block which would go next."""
+        return self._leaves[0] // self._num_slots if self._leaves else math.inf
+
+    def move(self, source: int, target: int) -> None:
+        """An idle block's bytes have been copied to a free slot."""
+        key = self._key_at[source]
+        for column in (self._key_at, self._parent_of, self._last_used, self._children):
+            column[target] = column[source]
+        self._dicts[hash(key) % len(self._dicts)][key] = target
+        self._key_at[source] = self._parent_of[source] = None
+        self._is_idle[source], self._is_idle[target] = False, True
+        if not self._children[target]:
+            self._leaves.remove(self._rank(source))
+            self._leaves.add(self._rank(target))
 
     def pin(self, slots: Iterable[int]) -> None:
         pins, is_idle, children, woken = self._pins, self._is_idle, self._children, 0

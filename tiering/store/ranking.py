@@ -1,11 +1,13 @@
 """The order in which blocks are worth keeping: the reverse of that in which they are evicted."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from p2p.interface import Entry, Evict
+from tiering.store.slots import model_of
 
 
 def ranked(entries: Iterable[Entry]) -> list[Entry]:
@@ -42,7 +44,26 @@ def with_all_that_extends(keys: Iterable[bytes], listed: Iterable[Entry]) -> lis
     return found
 
 
+def of_models(ids: Sequence[bytes], entries: Iterable[Entry]) -> list[Entry]:
+    """With no ids, it is every model."""
+    wanted = set(ids)
+    return [entry for entry in entries if not wanted or model_of(entry.key) in wanted]
+
+
+def by_model(entries: Iterable[Entry]) -> dict[bytes, list[Entry]]:
+    groups: dict[bytes, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(model_of(entry.key), []).append(entry)
+    return groups
+
+
+def rekeyed(entry: Entry, change: Callable[[bytes], bytes]) -> Entry:
+    parent = None if entry.parent is None else change(entry.parent)
+    return replace(entry, key=change(entry.key), parent=parent)
+
+
 def chosen_by(request: Evict, listed: list[Entry]) -> list[Entry]:
+    listed = of_models(request.models, listed)
     if request.everything:
         return listed
     age_s = request.unused_for_s

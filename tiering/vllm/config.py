@@ -21,7 +21,7 @@ from p2p.interface import (
     finding_replicas,
     logger,
 )
-from tiering.parts import Parts
+from tiering.node.parts import Parts
 from tiering.vllm import identity
 from transports.address import Address
 

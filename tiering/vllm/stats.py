@@ -16,10 +16,12 @@ from vllm.v1.kv_offload.base import (
 from p2p import Status
 from p2p.interface import LOAD_SECONDS_BOUNDS, Timer
 from tiering.metrics import METRICS, Histogram
+from tiering.node.peering import Peering
 from tiering.results import LoadResult
-from tiering.service import Service
 
 MAX_SERIES = 512  # vLLM never drops a series, and peers come and go.
+# An engine has one model, whose id changes with its weights.
+_SHOWN = [metric for metric in METRICS if "model" not in metric.labels]
 FRESH_S = 0.02  # About one engine step. A status is taken no more often.
 
 
@@ -29,21 +31,21 @@ def definitions() -> dict[str, OffloadingMetricMetadata]:
         metric.name: kinds[metric.kind](metric.help, metric.labels)
         if metric.kind in kinds
         else OffloadingHistogramMetadata(metric.help, metric.labels, LOAD_SECONDS_BOUNDS)
-        for metric in METRICS
+        for metric in _SHOWN
     }
 
 
 class Stats:
     """The engine must not wait for a status, so the driver leaves one for its next step."""
 
-    def __init__(self, service: Service, status: Callable[[], Status]) -> None:
-        self._call, self._status = service.driver.call, status
-        self._timer = Timer(service.context.clock)
+    def __init__(self, peering: Peering, status: Callable[[], Status]) -> None:
+        self._call, self._status = peering.driver.call, status
+        self._timer = Timer(peering.context.clock)
         self._load_seconds: deque[float] = deque(maxlen=4096)
         self._latest: deque[Status] = deque(maxlen=1)
         self._asked_at = -math.inf
         self._told: dict[tuple[str, tuple[str, ...]], float] = {}
-        service.loader.on_result = self._load_ended
+        peering.loader.on_result = self._load_ended
 
     def _load_ended(self, result: LoadResult) -> None:
         self._load_seconds.append(result.seconds)
@@ -60,7 +62,7 @@ class Stats:
         if not self._latest:
             return None
         status, stats = self._latest.pop(), OffloadingConnectorStats()
-        for metric in METRICS:
+        for metric in _SHOWN:
             for labels, value in metric.read(status).items():
                 told = self._told.get((metric.name, labels))
                 if isinstance(value, Histogram):

@@ -8,11 +8,12 @@ from itertools import count, takewhile
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from kvpeer.choice import Choice
 from kvpeer.console import BadInput, Failure, cause, progress_bar
 from kvpeer.files.snapshot import SnapshotWriter
 from kvpeer.flags import GivenSettings
 from kvpeer.peers import Deadline, meet, open_tier
-from kvpeer.wanted import Wanted, keys_for
+from kvpeer.wanted import Wanted, choose_model
 from p2p import PeerError, Settings
 from tiering import Load, Reason, Tier
 
@@ -52,22 +53,21 @@ def download(
     wanted: Wanted,
     out: Path,
     settings: GivenSettings,
-    timeout_s: float | None = None,
-    namespace: str | None = None,
+    timeout_s: float | None,
+    choice: Choice,
 ) -> Report:
     report = Report(requested=len(wanted) if isinstance(wanted, list) else 0)
     deadline = Deadline(timeout_s)
     limits = Settings.parse(settings)
     try:
-        first, sources = meet(peers, settings, deadline, namespace)
-        with deadline.paused():
-            keys = keys_for(wanted, first)
+        first, sources = meet(peers, settings, deadline, choice)
+        layout, keys = choose_model(first, sources[0], choice, wanted, settings, deadline)
         report.requested = len(keys)
-        num_slots = max(1, PIECE_BYTES // first.layout.block_bytes)
+        num_slots = max(1, PIECE_BYTES // layout.block_bytes)
         num_slots = min(num_slots, PIECE_BLOCKS, limits.max_load_blocks, len(keys))
         with (
-            open_tier(first, sources[0], num_slots, settings) as tier,
-            SnapshotWriter(out.resolve(), first.layout, keys) as writer,
+            open_tier(first, layout, sources[0], num_slots, settings) as tier,
+            SnapshotWriter(out.resolve(), [layout], keys) as writer,
         ):
             # With --timeout, a slow link may spend all of it on one piece.
             piece_timeout_s = settings.get("load_timeout_s", timeout_s or limits.load_timeout_s)
@@ -75,7 +75,7 @@ def download(
             report.reason, report.detail = reason, detail
             report.seconds = deadline.elapsed_s()
             report.fetched = writer.num_blocks
-            report.bytes = writer.num_blocks * first.layout.block_bytes
+            report.bytes = writer.num_blocks * layout.block_bytes
             if writer.num_blocks:
                 path = out if reason in (Reason.COMPLETE, Reason.MISS) else free_name(out)
                 writer.save(path.resolve())

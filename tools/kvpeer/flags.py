@@ -36,12 +36,16 @@ Namespace = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="With redis://, the model's name in the directory. serve --peers and lookup --json "
-        "print it.",
+        help="Only the model that has this namespace in lookup --json, with any weights.",
     ),
 ]
-PromptModel = Annotated[
-    str | None, typer.Option("--model", metavar="NAME", help="The model that reads --prompt-file.")
+ModelName = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="NAME",
+        help="Only this model, by its name or its id in `status`. Its name reads --prompt-file.",
+    ),
 ]
 PromptFile = Annotated[
     Path | None,

@@ -8,9 +8,9 @@ import msgspec
 
 from kvpeer import status_view
 from kvpeer.console import say, say_beside, show_table
+from kvpeer.status_view import share
 from p2p import Layout, PeerError, PeerInfo, Reason, Status
 from p2p.core.status import Gain
-from p2p.interface import NO_MODEL
 
 Number = TypeVar("Number", int, float)
 Answers = Mapping[str, PeerInfo | PeerError]  # By the address that was asked.
@@ -27,6 +27,8 @@ class Totals:
     stored: int
     disk_slots: int
     disk_stored: int
+    bytes: int
+    stored_bytes: int
     failed_loads: int
     gain: Gain
 
@@ -51,6 +53,7 @@ def show(answers: Answers) -> None:
     ]
     total = ("total", f"{len(_up(answers))}/{len(answers)} up", *_cells(_statuses(answers)))
     show_table(_HEADINGS, [*rows, total])
+    status_view.show_models(model for status in _statuses(answers) for model in status.models)
     if notes := list(_notes(answers, odd)):
         say("")
     for label, text in notes:
@@ -80,32 +83,28 @@ def _statuses(answers: Answers) -> list[Status]:
 
 
 def _odd_ones(answers: Answers) -> dict[str, Differences]:
-    """Those that cannot share blocks with the layout that most members can share with."""
-    layouts = {name: up.layout for name, up in _up(answers).items() if not _is_blank(up)}
-    kinds = {repr(layout): layout for layout in layouts.values()}
-    if not kinds:
-        return {}
+    """Those that lack the model that most members have, with how their nearest differs."""
+    held = {name: up.layouts for name, up in _up(answers).items() if up.layouts}
+    kinds = {layouts[0].id: layouts[0] for layouts in held.values()}
+
+    def nearest(kind: Layout) -> dict[str, Differences]:
+        return {
+            name: min((_differences(layout, kind) for layout in layouts), key=len)
+            for name, layouts in held.items()
+        }
 
     def rank(kind: Layout) -> tuple[bool, int]:
         # A stock member states little and so matches all, which says nothing of the others.
-        return bool(kind.fields), sum(not _differences(kind, other) for other in layouts.values())
+        return bool(kind.fields), sum(not found for found in nearest(kind).values())
 
-    usual = max(kinds.values(), key=rank)
-    differences = {name: _differences(layout, usual) for name, layout in layouts.items()}
-    return {name: found for name, found in differences.items() if found}
+    usual = max(kinds.values(), key=rank, default=None)
+    return {name: found for name, found in nearest(usual).items() if found} if usual else {}
 
 
 def _differences(ours: Layout, theirs: Layout) -> Differences:
     if ours.fields and theirs.fields:
         return ours.differences(theirs)
     return ours.for_stock().differences(theirs.for_stock())
-
-
-def _is_blank(info: PeerInfo) -> bool:
-    """It will take on the layout of its first engine, or of the first blocks that it is sent."""
-    is_unnamed = info.layout == Layout(info.layout.block_bytes)
-    is_empty = info.status is not None and info.status.pool.stored == 0
-    return info.layout == NO_MODEL or (is_unnamed and is_empty)
 
 
 def _state(answer: PeerInfo | PeerError, is_odd: bool) -> str:
@@ -117,7 +116,7 @@ def _state(answer: PeerInfo | PeerError, is_odd: bool) -> str:
         return "stock"
     if answer.status.evacuating:
         return "evacuating"
-    return "empty" if _is_blank(answer) else "up"
+    return "up" if answer.layouts else "empty"
 
 
 def _add_up(statuses: list[Status]) -> Totals:
@@ -130,6 +129,10 @@ def _add_up(statuses: list[Status]) -> Totals:
         stored=sum(pool.stored or 0 for pool in pools),
         disk_slots=sum(disk.slots for disk in disks),
         disk_stored=sum(disk.stored for disk in disks),
+        bytes=sum(pool.bytes for pool in pools),
+        stored_bytes=sum(
+            (model.stored or 0) * model.layout.block_bytes for s in statuses for model in s.models
+        ),
         failed_loads=sum(count for reason, count in loads.items() if reason not in _NOT_FAILURES),
         gain=Gain(
             blocks_asked=sum(gain.blocks_asked for gain in gains),
@@ -156,14 +159,10 @@ def _cells(statuses: list[Status]) -> list[str]:
     totals = _add_up(statuses)
     asked, found = totals.gain.blocks_asked, totals.gain.blocks_found
     return [
-        _share(totals.stored, totals.slots),
-        _share(totals.disk_stored, totals.disk_slots),
-        _share(sum(found.values()), asked),
-        _share(found.get("peer", 0), asked),
+        share(totals.stored_bytes, totals.bytes),
+        share(totals.disk_stored, totals.disk_slots),
+        share(sum(found.values()), asked),
+        share(found.get("peer", 0), asked),
         status_view.duration(totals.gain.seconds_saved) if totals.gain.seconds_saved else "-",
         str(totals.failed_loads),
     ]
-
-
-def _share(part: int, whole: int) -> str:
-    return f"{part / whole:.0%}" if whole else "-"

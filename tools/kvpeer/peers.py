@@ -11,13 +11,15 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from kvpeer.choice import Choice
 from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings
-from kvpeer.members import UnlistedDiscovery, find_members
+from kvpeer.members import UnlistedDiscovery, list_members
 from p2p import PeerError, PeerInfo, Settings, inquire
 from p2p.core.settings import split_commas
 from p2p.parts import admission_for, open_link
-from tiering import Parts, Reason, Tier
+from tiering import Layout, Parts, Reason, Tier
+from tiering.node.node import Node
 from transports.address import Address
 from transports.zmq import local_address_towards
 from transports.zmq.knock import Door, Forbidden, knock
@@ -26,6 +28,7 @@ T = TypeVar("T")
 
 GIVE_PORT = "give the port of its `listen` setting, not an HTTP or metrics port"
 
+_OF_A_COMMAND = Parts(link=partial(open_link, is_command=True), discovery=UnlistedDiscovery)
 _MAX_INQUIRIES = 32
 _KNOCK_S = 0.25  # A live service greets within a round trip, and a frozen one never does.
 _INQUIRY_GRACE_S = 0.25  # So that the deadline, which names every peer, is reported first.
@@ -67,26 +70,32 @@ def parse_peers(text: str) -> list[str]:
 
 
 def meet(
-    peers: Sequence[str], settings: GivenSettings, deadline: Deadline, namespace: str | None = None
+    peers: Sequence[str], settings: GivenSettings, deadline: Deadline, choice: Choice | None = None
 ) -> tuple[PeerInfo, list[str]]:
-    """The first peer to state its layout, and the addresses to load from, with its own first.
+    """The first peer to answer, and the addresses to load from, with its own first.
 
-    With no `peers`, members of the `peers` setting are asked. Raises `PeerError`.
+    One that has a chosen model is preferred. With no `peers`, members of the `peers` setting are
+    asked. Raises `PeerError`.
     """
-    asked, errors = list(peers), []
+    asked, errors, met = list(peers), [], []
     try:
         if not peers:
-            members = _in_background(partial(find_members, settings["peers"], namespace))
+            members = _in_background(partial(list_members, settings["peers"], alive_only=True))
             asked = members.result(deadline.left_s())
         for peer, answer in ask_each(asked, settings, deadline):
-            if isinstance(answer, PeerInfo):
-                # A stock peer only knows the name that it calls itself.
-                name = answer.address if answer.is_stock else peer
-                return answer, [name, *(other for other in peers if other != peer)]
-            errors.append(answer)
+            if isinstance(answer, PeerError):
+                errors.append(answer)
+                continue
+            # A stock peer only knows the name that it calls itself.
+            name = answer.address if answer.is_stock else peer
+            met.append((answer, [name, *(other for other in peers if other != peer)]))
+            if choice is None or any(layout in choice for layout in answer.layouts):
+                return met[-1]
     except TimeoutError:
         who = ", ".join(asked) or "the fleet"
         raise PeerError(Reason.TIMEOUT, f"no answer in time from {who}") from None
+    if met and not errors:
+        return met[0]
     raise PeerError(errors[0].reason, "; ".join(map(str, errors)))
 
 
@@ -120,18 +129,22 @@ def ask_each(
                 yield asked[answer], error
 
 
-def open_tier(peer: PeerInfo, address: str, num_slots: int, settings: GivenSettings) -> Tier:
-    """A tier with the peer's layout, listening where the peer at `address` can dial back."""
+def open_tier(
+    peer: PeerInfo, layout: Layout, address: str, num_slots: int, settings: GivenSettings
+) -> Tier:
+    """It listens where the peer at `address` can dial back."""
     # Blocks from a stock peer keep its layout, so they are not taken for those of known weights.
-    settings = {"stock_peers": peer.is_stock, **settings}
+    settings = _facing(address, {"stock_peers": peer.is_stock, **settings})
     with starting_node():
-        capacity = num_slots * peer.layout.block_bytes
-        return Tier(
-            peer.layout,
-            capacity,
-            parts=Parts(link=partial(open_link, is_command=True), discovery=UnlistedDiscovery),
-            **_facing(address, settings),
-        )
+        return Tier(layout, num_slots * layout.block_bytes, parts=_OF_A_COMMAND, **settings)
+
+
+def open_node(address: str, capacity: int, settings: GivenSettings) -> Node:
+    """The same, for any number of models."""
+    with starting_node():
+        node = Node(capacity, Settings.parse(_facing(address, settings)), _OF_A_COMMAND)
+    node.start()
+    return node
 
 
 def _facing(peer: str, settings: GivenSettings) -> GivenSettings:

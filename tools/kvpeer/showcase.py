@@ -14,8 +14,9 @@ from kvpeer.console import BadInput, note, starting_node
 from kvpeer.files.promptfile import Request, read_prompt
 from kvpeer.flags import GivenSettings
 from kvpeer.models import BUILTIN, check_prompt, load_model, tokenize
+from p2p import Settings
 from tiering import Remote
-from tiering.host.node import HostNode
+from tiering.host.server import HostServer
 
 if TYPE_CHECKING:
     from tiering.transformers import PromptCache, Restored
@@ -67,7 +68,9 @@ def compare_restart(
     with TemporaryDirectory() as folder:
         attached = {"attach": Path(folder, "node")}
         with starting_node():
-            node = HostNode(attached["attach"], _capacity(model, prompt), **settings)
+            node = HostServer(
+                attached["attach"], _capacity(model, prompt), Settings.parse(settings)
+            )
         with node:
             node.start()
             runs = [_recompute(model, prompt)]

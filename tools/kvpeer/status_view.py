@@ -1,6 +1,6 @@
 """A node's status, for people and for scripts. All of its text is the peer's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -8,7 +8,7 @@ from kvpeer.console import say, say_beside, show_table
 from p2p import PeerError, PeerInfo, Status
 from p2p.core.layout import TABLE_SUFFIX, digest
 from p2p.core.sizes import format_size
-from p2p.core.status import DiskStatus, Gain
+from p2p.core.status import DiskStatus, Gain, ModelStatus
 from tiering.metrics import SOURCES
 
 
@@ -28,15 +28,44 @@ def show(info: PeerInfo | PeerError) -> None:
     _line("node", f"{info.address} ({'stock vLLM' if info.is_stock else 'kvpeer'})")
     identity = {**layout.compared_fields, "model": layout.model_name}
     identity |= {"fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
-    _line("identity", ", ".join(f"{n}={brief(n, value)}" for n, value in identity.items() if value))
+    if info.layouts:
+        _line(
+            "identity",
+            ", ".join(f"{n}={brief(n, value)}" for n, value in identity.items() if value),
+        )
     if layout.weights:
         _line("weights", layout.weights)
     if info.status is None:
         _line("pool", f"blocks of {format_size(layout.block_bytes)}; a stock peer tells no more")
         return
     _show_figures(info.status)
+    show_models(info.status.models)
     _show_peers(info.status)
     _show_failures(info.status)
+
+
+def show_models(models: Iterable[ModelStatus]) -> None:
+    """A row for each, which adds up its parts on several members."""
+    by_id: dict[str, list[ModelStatus]] = {}
+    for model in models:
+        by_id.setdefault(model.id, []).append(model)
+    rows = []
+    for id, parts in by_id.items():
+        size = parts[0].layout.block_bytes
+        blocks = sum(part.stored or 0 for part in parts), sum(part.on_disk for part in parts)
+        found = sum(sum(part.gain.blocks_found.values()) for part in parts)
+        hit_ratio = share(found, sum(part.gain.blocks_asked for part in parts))
+        sizes = (format_size(size * count) if count else "-" for count in (1, *blocks))
+        rows.append(
+            (id, parts[0].name or "-", str(sum(p.engines for p in parts)), *sizes, hit_ratio)
+        )
+    if rows:
+        say("")
+        show_table(["model", "name", "engines", "block", "pool", "disk", "hit ratio"], rows)
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
 
 
 def brief(name: str, value: str) -> str:
@@ -52,7 +81,9 @@ def _show_figures(status: Status) -> None:
     pool = status.pool
     stored = "" if pool.stored is None else f"{pool.stored} stored, "
     use = f"{stored}{pool.pinned} pinned, {pool.quarantined} in quarantine"
-    _line("pool", f"{pool.slots} slots of {format_size(pool.block_bytes)}: {use}")
+    has_one_size = len({model.layout.block_bytes for model in status.models}) == 1
+    size = f"{pool.slots} slots of {format_size(pool.block_bytes)}"
+    _line("pool", f"{size if has_one_size else format_size(pool.bytes)}: {use}")
     if status.disk:
         _show_disk(status.disk)
     if status.evacuating:
@@ -110,7 +141,7 @@ def _show_peers(status: Status) -> None:
         show_table(["peer", "state", "latency", "speed"], rows)
     for peer in status.peers:
         if peer.detail:
-            _line("refused", peer.detail)
+            _line("differs", peer.detail)
 
 
 def _show_failures(status: Status) -> None:

@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvpeer.choice import Choice
 from kvpeer.console import BadInput, Failure
 from kvpeer.files.keyfile import read_keys
 from kvpeer.files.promptfile import read_prompt
+from kvpeer.flags import GivenSettings
 from kvpeer.models import tokenize
+from kvpeer.peers import Deadline, open_node
 from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
-from p2p import PeerInfo
-from tiering import Model
+from p2p import Layout, PeerInfo
+from tiering import Model, Tier
+from tiering.node.local import LocalClient
 
 
 @dataclass(frozen=True)
 class Prompt:
     path: Path
-    model_name: str
     token_ids: list[int]
     salt: str
     vllm: VllmFlags
@@ -34,38 +37,47 @@ def read_wanted(
     """Check everything that can be checked without a peer."""
     if key_file and vllm:
         raise BadInput("the --vllm flags derive keys from a prompt, so they do not go with --keys")
-    if key_file and not (model_name or prompt_file or salt):
+    if key_file and not (prompt_file or salt):
         return read_keys(key_file)
     if key_file or not (model_name and prompt_file):
         raise BadInput("give either --keys, or --model with --prompt-file (and perhaps --salt)")
     request = read_prompt(prompt_file, salt)
-    return Prompt(prompt_file, model_name, tokenize(model_name, request), request.cache_salt, vllm)
+    return Prompt(prompt_file, tokenize(model_name, request), request.cache_salt, vllm)
 
 
-def keys_for(wanted: Wanted, peer: PeerInfo) -> list[bytes]:
+def choose_model(
+    peer: PeerInfo,
+    address: str,
+    choice: Choice,
+    wanted: Wanted,
+    settings: GivenSettings,
+    deadline: Deadline,
+) -> tuple[Layout, list[bytes]]:
+    """One model, and its keys. Of several that fit, it is the latest to have the first block."""
+    layouts = choice.held_by([peer], peer.address) or [peer.layout]
+    with deadline.paused():
+        candidates = [(layout, keys_for(wanted, peer.address, layout)) for layout in layouts]
+    if len(candidates) > 1:
+        with open_node(address, max(layout.block_bytes for layout in layouts), settings) as node:
+            for layout, keys in candidates:
+                with Tier.over(LocalClient(node, layout)) as tier:
+                    if all(tier.lookup(keys[:1], address).result().hits):
+                        return layout, keys
+    return candidates[0]
+
+
+def keys_for(wanted: Wanted, holder: str, layout: Layout) -> list[bytes]:
+    """A layout states its model's identity, so a prompt's keys need no weights."""
     if not isinstance(wanted, Prompt):
         return wanted
-    keys = derive_keys(wanted, peer)
+    if is_vllm(layout):
+        keys = vllm_keys(wanted.token_ids, wanted.salt, holder, layout, wanted.vllm)
+    else:
+        try:
+            model = Model.from_layout(layout)
+        except ValueError:
+            raise Failure(f"{holder} does not say which model it serves; use --keys") from None
+        keys = model.keys(wanted.token_ids, wanted.salt)
     if not keys:
         raise BadInput(f"{wanted.path}: its {len(wanted.token_ids)} tokens do not fill one block")
     return keys
-
-
-def derive_keys(prompt: Prompt, peer: PeerInfo) -> list[bytes]:
-    """The keys that `peer` gives to a prompt. It states its identity, so no weights are needed."""
-    served = peer.layout.model_name
-    if served and _last_part(served) != _last_part(prompt.model_name):
-        raise Failure(f"{peer.address} serves {served!r}, not {prompt.model_name!r}")
-    if is_vllm(peer.layout):
-        return vllm_keys(prompt.token_ids, prompt.salt, peer.address, peer.layout, prompt.vllm)
-    try:
-        model = Model.from_layout(peer.layout)
-    except ValueError:
-        raise Failure(f"{peer.address} does not say which model it serves; use --keys") from None
-    return model.keys(prompt.token_ids, prompt.salt)
-
-
-def _last_part(model_name: str) -> str:
-    """One model may be org/name on the hub and /models/name on a disk."""
-    path = Path(model_name)
-    return (path.resolve() if path.is_dir() else path).name.casefold()

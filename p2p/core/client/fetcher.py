@@ -109,7 +109,7 @@ class Fetcher:
         progress = self._fetches.get(fetch)
         if progress and progress.rounds:
             return self._liveness.busy_at(progress.rounds[-1].session, progress.rounds[-1].id)
-        session = self._sessions.get(fetch.peer)
+        session = fetch.space.sessions.get(fetch.peer)
         return self._liveness.busy_at(session) if session else -math.inf
 
     def _track(self, fetch: Fetch) -> _Progress:
@@ -134,7 +134,7 @@ class Fetcher:
         elif session.window != context.endpoint:
             self._sessions.close(session)
         elif fetch.offer is None:
-            size = stock.blocks_per_round(context.endpoint.block_len)
+            size = stock.blocks_per_round(fetch.space.block_bytes)
             round = self._open_round(fetch, session, context.new_id(), size, State.LOOKING)
             session.send(Lookup(round.id, round.keys_and_slots(0, size)[0], round_seq=0))
         elif self._spent.spend(session, fetch.offer):
@@ -226,7 +226,9 @@ class Fetcher:
         if round.verify:
             round.checks += 1
             reply = partial(self._checked, round, indexes, checksums)
-            self._context.emit(Checksum(*round.keys_and_slots(start, count), reply))
+            self._context.emit(
+                Checksum(round.fetch.space, *round.keys_and_slots(start, count), reply)
+            )
         else:
             self._arrived(round.fetch, indexes)
         if 0 not in round.confirmed:
@@ -257,11 +259,12 @@ class Fetcher:
         self._review(round.fetch)
 
     def _arrived(self, fetch: Fetch, indexes: Sequence[int]) -> None:
-        self._context.counts["blocks_received"] += len(indexes)
+        num_bytes = len(indexes) * fetch.space.block_bytes
+        self._context.counts.update(blocks_received=len(indexes), bytes_received=num_bytes)
         if not fetch.is_background:
             self._context.foreground_at = self._context.now
         if meter := self._fetches[fetch].meter:
-            meter.arrived(len(indexes) * self._context.endpoint.block_len)
+            meter.arrived(num_bytes)
         self._context.call(fetch.listener.arrived, indexes)
 
     # Ending
@@ -304,7 +307,7 @@ class Fetcher:
             if has_room and self.window_is_open and progress.waiter is None:
                 admit, refuse = partial(self._send_rounds, fetch), partial(self.stop, fetch)
                 size, is_handoff = len(progress.unsent), fetch.offer is not None
-                progress.waiter = Waiter(fetch.peer, admit, refuse, size, is_handoff)
+                progress.waiter = Waiter(fetch.space, fetch.peer, admit, refuse, size, is_handoff)
                 self._waitlist.join(progress.waiter)
             return
         if progress.waiter:

@@ -53,4 +53,4 @@ class Notices:
         def warn(cause: Cause) -> None:
             self._context.warn("hand-off notice not delivered", f"{claim.offer!r}: {cause}")
 
-        self._waitlist.join(Waiter(claim.peer, send, warn, is_patient=True))
+        self._waitlist.join(Waiter(claim.space, claim.peer, send, warn, is_patient=True))

@@ -71,7 +71,8 @@ class Prober:
 
     def _wait_to_ask(self, probe: Probe) -> None:
         admit, refuse = partial(self._ask, probe), partial(self.end, probe)
-        waiter = Waiter(probe.peer, admit, refuse, _next_piece_size(probe), probe.is_patient)
+        size = _next_piece_size(probe)
+        waiter = Waiter(probe.space, probe.peer, admit, refuse, size, probe.is_patient)
         self._asking[probe].waiter = waiter
         self._waitlist.join(waiter)
 

@@ -22,7 +22,7 @@ class Quarantine:
         self._context, self._fence = context, fence
         self._timer = Timer(context.clock)
         self.rounds: OrderedDict[ClientRound, float] = OrderedDict()  # With when each came.
-        self.slots = 0
+        self.slots = self._bytes = 0
         # Rounds that a fence ended, each with its window and all the rounds that may write there.
         self._fenced: Recent[_Name, tuple[Endpoint, set[_Name]]] = Recent(
             context.clock, context.settings.idle_timeout_s
@@ -30,18 +30,22 @@ class Quarantine:
 
     def add(self, round: ClientRound) -> None:
         self.rounds[round] = self._context.now
-        self.slots += round.confirmed.count(0)
-        self.review()
+        self._count(round, +1)
 
     def remove(self, round: ClientRound) -> None:
         del self.rounds[round]
-        self.slots -= round.confirmed.count(0)
+        self._count(round, -1)
+
+    def _count(self, round: ClientRound, sign: int) -> None:
+        slots = sign * round.confirmed.count(0)
+        self.slots += slots
+        self._bytes += slots * round.fetch.space.block_bytes
         self.review()
 
     def review(self) -> None:
         context, settings = self._context, self._context.settings
         patience_s = settings.drain_timeout_s
-        if self.slots > LARGE_SHARE * context.endpoint.num_blocks:
+        if self._bytes > LARGE_SHARE * context.endpoint.num_blocks * context.endpoint.block_len:
             patience_s = min(patience_s, settings.stall_timeout_s)
         due_at = next(iter(self.rounds.values()), math.inf) + patience_s
         self._timer.set(min(due_at, context.fence_by) if self.rounds else math.inf, self._fence)

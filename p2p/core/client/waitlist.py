@@ -9,6 +9,7 @@ from p2p.core import stock
 from p2p.core.clock import Timer
 from p2p.core.effects import Context
 from p2p.core.health import Trouble
+from p2p.core.keyspace import KeySpace
 from p2p.core.messages import Lookup
 from p2p.core.reasons import Cause, Reason
 from p2p.core.session.session import Session, State
@@ -25,6 +26,7 @@ SILENT_PEER_SHARE = 0.1
 class Waiter:
     """Exactly one of the callbacks is called, perhaps before `join` returns, unless it leaves."""
 
+    space: KeySpace
     peer: str
     admit: Callable[[Session], None]
     refuse: Callable[[Cause], None]
@@ -73,7 +75,7 @@ class Waitlist:
                 self._review_soon(queue)
 
     def _place(self, waiter: Waiter) -> None:
-        session = self._sessions.reach(waiter.peer)
+        session = self._sessions.reach(waiter.space, waiter.peer)
         if isinstance(session, Cause):
             waiter.refuse(session)
             return

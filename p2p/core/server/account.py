@@ -31,6 +31,7 @@ class _Entry:
 class Account:
     def __init__(self, context: Context, session: Session) -> None:
         self._context, self.session = context, session
+        self.block_bytes = session.space.block_bytes
         stall_s = session.hello.stall_timeout_s if session.hello else stock.PATIENCE_S
         self._stall_s = max(stall_s, SHORTEST_STALL_S)
         self.pace = Pace(self._stall_s)
@@ -63,7 +64,7 @@ class Account:
         entry.keys, entry.unsent_blocks = keys, round.unsent_blocks
         if round.ready_blocks > 0:
             self._ready[entry.turn] = round
-            if round.size * self._context.endpoint.block_len * MAX_WRITES_IN_FLIGHT <= budget_bytes:
+            if round.size * self.block_bytes * MAX_WRITES_IN_FLIGHT <= budget_bytes:
                 self._tiny[round] = None
         else:
             self._ready.pop(entry.turn, None)
@@ -86,7 +87,7 @@ class Account:
             return None
         # Slices still being summed count too, or hashing could fall ever further behind.
         self._slices = [s for s in self._slices if s.is_sending]
-        block_bytes = self._context.endpoint.block_len
+        block_bytes = self.block_bytes
         ahead_bytes = sum(slice.count for slice in self._slices) * block_bytes
         is_full = ahead_bytes >= budget_bytes
         if len(self._slices) >= MAX_WRITES_IN_FLIGHT or (is_full and not self._tiny):

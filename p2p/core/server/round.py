@@ -80,7 +80,7 @@ class ServerRound:
         self.order: Order | None = None
         self.slices: list[Slice] = []
         self.size = 0  # Keys named so far.
-        self._supply = Supply(context, pin=True, on_found=self._advance)
+        self._supply = Supply(context, session.space, pin=True, on_found=self._advance)
         self._lookups: list[list[bytes]] = []
         # Positions in the order: sent <= found, and nothing from `stop` on will be confirmed.
         self._asked = self._found = self._sent = self._stop = 0
@@ -101,7 +101,9 @@ class ServerRound:
     def look_up(self, keys: list[bytes], pin: bool) -> None:
         if not pin:
             self.state = State.ANSWERING
-            self._supply = Supply(self._context, pin=False, on_found=self._advance)
+            self._supply = Supply(
+                self._context, self.session.space, pin=False, on_found=self._advance
+            )
         if not self._timer.is_set:
             self._time_out_in(self._context.settings.hold_timeout_s)
         self.size += len(keys)
@@ -152,7 +154,8 @@ class ServerRound:
             context.foreground_at = context.now
         context.emit(Write(write_id, order.target, sources, order.destinations[start : self._sent]))
         if order.verify:
-            context.emit(Checksum(keys, sources, partial(self._summed, slice), is_stored=True))
+            reply = partial(self._summed, slice)
+            context.emit(Checksum(self.session.space, keys, sources, reply, is_stored=True))
         else:
             slice.checksums = b""
         self._look_ahead(order)
@@ -187,7 +190,8 @@ class ServerRound:
             return
         self.slices.remove(slice)
         if slice.outcome is Outcome.DONE and self.state is State.SENDING:
-            self._context.counts["blocks_sent"] += slice.count
+            num_bytes = slice.count * self.session.space.block_bytes
+            self._context.counts.update(blocks_sent=slice.count, bytes_sent=num_bytes)
             if not self.session.is_stock:
                 self.session.send(SliceDone(self.id, slice.start, slice.count, slice.checksums))
         self._advance()

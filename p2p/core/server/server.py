@@ -141,7 +141,7 @@ class Server:
     def _backlog_of(self, client: Account) -> int:
         """One peer's one huge fetch must not shut the others out."""
         half = (self._context.settings.max_queued_bytes + 1) // 2
-        return min(client.unsent_blocks * self._context.endpoint.block_len, half)
+        return min(client.unsent_blocks * client.block_bytes, half)
 
     def _refuse(
         self, session: Session, request: Lookup | FetchBlocks | BadRequest, reason: Reason, why: str
@@ -212,7 +212,7 @@ class Server:
         ):
             self._posted(slice)
         self.rounds += len(client.rounds) - rounds
-        self.queued_bytes += (client.unsent_blocks - blocks) * self._context.endpoint.block_len
+        self.queued_bytes += (client.unsent_blocks - blocks) * client.block_bytes
         self._backlog_bytes += self._backlog_of(client) - backlog
         if not client.rounds:
             self._busy.pop(client, None)

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import filterfalse
 
 from p2p.core.effects import NO_ROOM, Context, Find, Unpin
+from p2p.core.keyspace import KeySpace
 
 # The pool's owner is asked in batches, so that it never holds an engine's lock for long, and a
 # few batches ahead of the writes, so that they do not wait for its next step.
@@ -15,8 +16,10 @@ LOOKAHEAD_KEYS = 32 * BATCH_KEYS
 class Supply:
     """A pull finds its blocks at once and a hand-off gradually. Both fill one of these."""
 
-    def __init__(self, context: Context, pin: bool, on_found: Callable[[], None]) -> None:
-        self._context = context
+    def __init__(
+        self, context: Context, space: KeySpace, pin: bool, on_found: Callable[[], None]
+    ) -> None:
+        self._context, self._space = context, space
         self._pin = pin
         self._on_found = on_found
         self._unpins: list[Unpin] = []
@@ -36,7 +39,8 @@ class Supply:
             batch = missing[start : start + BATCH_KEYS]
             self.unanswered += 1
             self._context.counts["finds_waiting"] += 1
-            self._context.emit(Find(batch, self._pin, partial(self._found, batch), self.is_use))
+            reply = partial(self._found, batch)
+            self._context.emit(Find(self._space, batch, self._pin, reply, self.is_use))
 
     def leading(self, keys: Sequence[bytes], start: int) -> int:
         """The end of the run of found keys that begins at `start`."""

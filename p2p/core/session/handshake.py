@@ -8,8 +8,11 @@ we answer it with doubts, and a peer that means it says so again.
 
 from enum import Enum, auto
 
-from p2p.core.messages import Connect
+from p2p.core.effects import Context
+from p2p.core.keyspace import KeySpace
+from p2p.core.messages import VERSION, Connect, Hello
 from p2p.core.session.session import Session, State
+from transports import Endpoint
 
 
 class Meaning(Enum):
@@ -21,6 +24,29 @@ class Meaning(Enum):
     DOUBTFUL = auto()  # Another session, which has not shown that it knows ours.
     STALE = auto()  # A session that the peer is known to have left behind.
     REPLACES = auto()
+
+
+def greeting(
+    context: Context,
+    space: KeySpace,
+    window: Endpoint,
+    token: int = 0,
+    answers: int = 0,
+    doubts: bool = False,
+) -> Connect:
+    layout, stall_s = space.layout, context.settings.stall_timeout_s
+    hello = Hello(VERSION, context.incarnation, token, stall_s, dict(layout.fields))
+    hello.answers, hello.doubts, hello.fingerprint = answers, doubts, layout.fingerprint
+    return Connect(
+        peer_id=context.address,
+        agent_metadata=window.metadata,
+        base_addr=window.base_addr,
+        num_blocks=space.num_slots,
+        block_len=space.block_bytes,
+        hash_seed=layout.hash_seed,
+        config_fingerprint=layout.for_stock().fingerprint,
+        kvpeer=hello,
+    )
 
 
 def meaning_of(connect: Connect, session: Session | None) -> Meaning:

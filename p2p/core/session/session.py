@@ -1,4 +1,4 @@
-"""One conversation with one peer. `table.py` opens and closes them."""
+"""One conversation with one peer about one model. `table.py` opens and closes them."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,10 +6,13 @@ from enum import Enum, auto
 
 from p2p.core.clock import Timer
 from p2p.core.effects import Context, Send
+from p2p.core.keyspace import KeySpace
 from p2p.core.layout import masked
-from p2p.core.messages import Connect, FetchBlocks, Hello, Lookup, LookupResp, Message
+from p2p.core.messages import Connect, FetchBlocks, Hello, Lookup, LookupResp, Message, Push
 from p2p.core.reasons import Cause
 from transports import Endpoint
+
+_WITH_KEYS = (Lookup, LookupResp, FetchBlocks, Push)
 
 
 class State(Enum):
@@ -23,6 +26,7 @@ class State(Enum):
 @dataclass(eq=False)
 class Session:
     context: Context
+    space: KeySpace
     address: str  # Where we dial.
     token: int
     names: set[str]  # That, and any other name known to mean the same peer.
@@ -65,13 +69,14 @@ class Session:
         if self.hello:
             self._sent += 1
             message.stamp = (self.token, self.hello.token, self._sent)
-        self.translate(message)
+        if isinstance(message, _WITH_KEYS):
+            message.keys = masked(self.space.outward(message.keys), self.weights)
         self.context.emit(Send(self.address, message))
 
     def translate(self, message: Message) -> None:
-        """Between our keys and a stock peer's, which say nothing of weights."""
-        if self.weights and isinstance(message, Lookup | LookupResp | FetchBlocks):
-            message.keys = masked(message.keys, self.weights)
+        """Make its keys ours. The peer's lack the model's id, and a stock peer's the weights."""
+        if isinstance(message, _WITH_KEYS):
+            message.keys = self.space.inward(masked(message.keys, self.weights))
 
     def accepts(self, message: Message) -> bool:
         """False for a message that is repeated, overtaken, or from another session.

@@ -61,16 +61,16 @@ def handle_release():
 
 def sound_disk():
     """A block that is read from the disk changes after it has been checked."""
-    from tiering.store.disk import Disk
+    from tiering.store.disk.store import DiskBlocks
 
-    read = Disk.read
+    read = DiskBlocks.read
 
     def read_and_spoil(self, keys, into):
         is_good = read(self, keys, into)
         self._pool.memory[into[-1], -1] ^= 1
         return is_good
 
-    Disk.read = read_and_spoil
+    DiskBlocks.read = read_and_spoil
 
 
 def whole_evacuation():

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from p2p.interface import logger
-from tiering.host.attached import AttachedTier
 from tiering.host.attachment import WELCOME_S
+from tiering.host.client import SocketClient
 from tiering.host.connection import Connection
+from tiering.tier import Tier
 
 T = TypeVar("T")
 
@@ -17,18 +18,18 @@ STEP_PATIENCE_S = 0.002  # For all of one step's errands. An idle node answers i
 
 
 class Link:
-    def __init__(self, tier: AttachedTier, workers: int) -> None:
-        self.tier, self._workers = tier, workers
+    def __init__(self, client: SocketClient, workers: int) -> None:
+        self.client, self.tier, self._workers = client, Tier.over(client), workers
         self._thread = futures.ThreadPoolExecutor(1, "kvpeer-errands")
         self._patience_s = STEP_PATIENCE_S
         give_up_at = time.monotonic() + WELCOME_S
-        while tier.attachment.connection and not self.ready and time.monotonic() < give_up_at:
+        while client.attachment.connection and not self.ready and time.monotonic() < give_up_at:
             time.sleep(STEP_PATIENCE_S)  # So that the first request finds the cache.
 
     @property
     def ready(self) -> Connection | None:
         """The connection, while the node answers and every worker has mapped its pool."""
-        connection = self.tier.attachment.connection
+        connection = self.client.attachment.connection
         if connection and not connection.trouble and connection.workers >= self._workers:
             return connection
         return None

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvpeer.console import BadInput, Failure, Status, say
-from kvpeer.flags import GivenSettings, Json, Namespace, Timeout, size_of, with_settings
+from kvpeer.flags import GivenSettings, Json, ModelName, Namespace, Timeout, size_of, with_settings
 from p2p.core.reasons import Reason
 from p2p.core.sizes import format_size
 
@@ -24,6 +24,7 @@ def copy(
     most: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Copy only the most valuable SIZE of FROM.")
     ] = None,
+    model: ModelName = None,
     namespace: Namespace = None,
     timeout: Timeout = None,
     as_json: Json = False,
@@ -35,6 +36,7 @@ def copy(
     Exits with 0 if TO has every block, 3 if some did not fit or were evicted meanwhile, 1 for a
     failure, and 2 for bad input.
     """
+    from kvpeer.choice import Choice
     from kvpeer.download import check_output
     from kvpeer.moving.copying import Copy
 
@@ -46,7 +48,7 @@ def copy(
             raise BadInput("FROM and TO are both files; a node is named as HOST:PORT")
         check_output(goal, [], "TO")
     most_bytes = None if most is None else size_of("--most", most)
-    report = Copy(settings, timeout, most_bytes).run(origin, goal, namespace)
+    report = Copy(settings, timeout, most_bytes).run(origin, goal, Choice(model, namespace))
     if isinstance(goal, Path) and not report.out and report.reason is Reason.COMPLETE:
         report.reason, report.detail = Reason.MISS, "FROM holds no blocks, so nothing was saved"
 

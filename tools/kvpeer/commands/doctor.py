@@ -44,9 +44,10 @@ def doctor(
     data path      The peer writes one block of zeros here, and touches no
                    cached KV. A stock peer cannot, so it gets a warning.
 
-    Two peers are then compared field by field, and fail on exactly the differences that make them
-    refuse each other. It is a warning if only one states its weights and config, as beside a stock
-    peer. No setting can make vLLM share with another kind of engine.
+    The first peer's latest model is then compared with the second's nearest, field by field. They
+    fail on exactly the differences that keep them from sharing. It is a warning if only one states
+    its weights and config, as beside a stock peer. No setting can make vLLM share with another
+    kind of engine.
 
     Exits with 0 if all works, warnings or not, 1 if a check fails, and 2 for bad input.
     """
@@ -63,10 +64,10 @@ def doctor(
         failures = _report("This machine", check_machine(Settings.parse(settings)))
     for name, check in zip(names, checks, strict=True):
         failures += _report(name, check.run())
-    layouts = [check.layout for check in checks if check.layout]
-    if len(layouts) == 2:
-        failures += _report(f"{names[0]} against {names[1]}", compare_layouts(*layouts))
-
+    if len(checks) == 2 and all(check.layouts for check in checks):
+        latest = checks[0].layouts[0]
+        findings = compare_layouts(latest, latest.nearest(checks[1].layouts))
+        failures += _report(f"{names[0]} against {names[1]}", findings)
     if failures:
         say(f"{failures} {'check' if failures == 1 else 'checks'} failed.")
         raise typer.Exit(Status.FAILED)

@@ -11,9 +11,9 @@ from kvpeer.flags import (
     GivenSettings,
     Json,
     KeyFile,
+    ModelName,
     Namespace,
     PromptFile,
-    PromptModel,
     Salt,
     Timeout,
     with_settings,
@@ -39,7 +39,7 @@ def evict(
         typer.Option(metavar="AGE", help="Evict what has not been used for 90s, 2h or 7d."),
     ] = None,
     keys: KeyFile = None,
-    model: PromptModel = None,
+    model: ModelName = None,
     prompt_file: PromptFile = None,
     salt: Salt = "",
     namespace: Namespace = None,
@@ -54,14 +54,17 @@ def evict(
 ) -> None:
     """Evict everything, what is old, or a prompt or keys with all that extends them.
 
+    It covers every model, or with --model, every version of that one's weights.
+
     Exits with 0 if every node did so, 1 if any did not, and 2 for bad input.
     """
+    from kvpeer.choice import Choice
     from kvpeer.moving.evicting import evict_from
     from kvpeer.wanted import Wanted, read_wanted
     from p2p.core.messages import Evict
 
     vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
-    names_blocks = bool(keys or model or prompt_file or salt or vllm)
+    names_blocks = bool(keys or prompt_file or salt or vllm)
     if everything + (older_than is not None) + names_blocks != 1:
         raise BadInput("give one of --all, --older-than, --keys, or --model with --prompt-file")
     if "peers" in settings:
@@ -71,7 +74,8 @@ def evict(
         what = Evict("", unused_for_s=_seconds(older_than))
     elif names_blocks:
         what = read_wanted(keys, model, prompt_file, salt, vllm)
-    report = evict_from(fleet.strip(), namespace, what, settings, timeout)
+    choice = Choice(model, namespace, reads_prompt=prompt_file is not None)
+    report = evict_from(fleet.strip(), choice, what, settings, timeout)
 
     count = len(report.nodes)
     summary = f"evicted {report.evicted} blocks from {count} node{'s' * (count != 1)}"

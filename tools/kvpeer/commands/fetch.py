@@ -11,9 +11,9 @@ from kvpeer.flags import (
     GivenSettings,
     Json,
     KeyFile,
+    ModelName,
     Namespace,
     PromptFile,
-    PromptModel,
     Salt,
     Timeout,
     with_settings,
@@ -30,7 +30,7 @@ def fetch(
         typer.Argument(metavar="PEER", help="HOST:PORT,... or dns://NAME:PORT or redis://..."),
     ] = None,
     keys: KeyFile = None,
-    model: PromptModel = None,
+    model: ModelName = None,
     prompt_file: PromptFile = None,
     salt: Salt = "",
     namespace: Namespace = None,
@@ -48,6 +48,7 @@ def fetch(
     Exits with 0 for every block, 3 for a partial hit or a miss, 1 for a failure, and 2 for bad
     input.
     """
+    from kvpeer.choice import Choice
     from kvpeer.download import check_output, download
     from kvpeer.files.snapshot import Snapshot, is_snapshot
     from kvpeer.members import needs_discovery
@@ -63,8 +64,9 @@ def fetch(
     vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
     wanted = read_wanted(keys, model, prompt_file, salt, vllm)
     if namespace is None and not peers and keys and is_snapshot(keys):
-        namespace = Snapshot(keys).layout.namespace
-    report = download(peers, wanted, out, settings, timeout, namespace)
+        namespace = Snapshot(keys).layouts[0].namespace
+    choice = Choice(model, namespace, reads_prompt=keys is None)
+    report = download(peers, wanted, out, settings, timeout, choice)
 
     summary = f"fetched {report.fetched} of {report.requested} blocks"
     if report.out:

@@ -10,19 +10,18 @@ from kvpeer.flags import (
     GivenSettings,
     Json,
     KeyFile,
+    ModelName,
     PromptFile,
-    PromptModel,
     Salt,
     Timeout,
     with_settings,
 )
 from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
 from p2p.core.reasons import Reason
-from p2p.core.settings import Settings
 
 if TYPE_CHECKING:
     from kvpeer.peers import Deadline
-    from p2p import PeerInfo
+    from tiering import Tier
 
 PIECE_KEYS = 16_384
 
@@ -31,7 +30,7 @@ PIECE_KEYS = 16_384
 def lookup(
     peer: Annotated[str, typer.Argument(metavar="PEER", help="The peer, as HOST:PORT.")],
     keys: KeyFile = None,
-    model: PromptModel = None,
+    model: ModelName = None,
     prompt_file: PromptFile = None,
     salt: Salt = "",
     timeout: Timeout = None,
@@ -47,9 +46,10 @@ def lookup(
 
     Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
     """
+    from kvpeer.choice import Choice
     from kvpeer.members import is_one_node
-    from kvpeer.peers import Deadline, meet, parse_peers, status_of
-    from kvpeer.wanted import keys_for, read_wanted
+    from kvpeer.peers import Deadline, meet, open_tier, parse_peers, status_of
+    from kvpeer.wanted import choose_model, read_wanted
     from p2p import PeerError
 
     if not is_one_node(peer) or "peers" in settings:
@@ -64,10 +64,11 @@ def lookup(
     deadline = Deadline(timeout)
     try:
         info, [address] = meet(peers, settings, deadline)
-        namespace = info.layout.namespace
-        with deadline.paused():
-            asked = keys_for(wanted, info)
-        hits = _ask(info, address, asked, settings, deadline)
+        choice = Choice(model, reads_prompt=keys is None)
+        layout, asked = choose_model(info, address, choice, wanted, settings, deadline)
+        namespace = layout.namespace
+        with open_tier(info, layout, address, 1, settings) as tier:
+            hits = _ask(tier, address, asked, deadline)
         reason, detail = (Reason.COMPLETE if all(hits) else Reason.MISS), ""
     except PeerError as error:
         reason, detail = error.reason, str(error)
@@ -84,25 +85,20 @@ def lookup(
     raise typer.Exit(status)
 
 
-def _ask(
-    peer: "PeerInfo", address: str, keys: list[bytes], settings: GivenSettings, deadline: "Deadline"
-) -> list[bool]:
-    from kvpeer.peers import open_tier
+def _ask(tier: "Tier", address: str, keys: list[bytes], deadline: "Deadline") -> list[bool]:
     from p2p import PeerError
 
-    limits = Settings.parse(settings)
     distinct = list(dict.fromkeys(keys))
-    step = min(PIECE_KEYS, limits.max_load_blocks)
+    step = min(PIECE_KEYS, tier.settings.max_load_blocks)
     holds: dict[bytes, bool] = {}
-    with open_tier(peer, address, 1, settings) as tier:
-        for start in range(0, len(distinct), step):
-            piece = distinct[start : start + step]
-            try:
-                answer = tier.lookup(piece, address)
-                result = answer.result(deadline.left_s(limits.load_timeout_s))
-            except TimeoutError:
-                raise PeerError(Reason.TIMEOUT, f"no answer in time from {address}") from None
-            if result.reason != Reason.COMPLETE:
-                raise PeerError(result.reason, result.detail or address)
-            holds.update(zip(piece, result.hits, strict=True))
+    for start in range(0, len(distinct), step):
+        piece = distinct[start : start + step]
+        try:
+            answer = tier.lookup(piece, address)
+            result = answer.result(deadline.left_s(tier.settings.load_timeout_s))
+        except TimeoutError:
+            raise PeerError(Reason.TIMEOUT, f"no answer in time from {address}") from None
+        if result.reason != Reason.COMPLETE:
+            raise PeerError(result.reason, result.detail or address)
+        holds.update(zip(piece, result.hits, strict=True))
     return [holds[key] for key in keys]

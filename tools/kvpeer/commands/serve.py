@@ -5,11 +5,10 @@ import mmap
 import re
 import signal
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,12 +20,12 @@ from p2p.core.sizes import format_size
 from transports.pages import total_bytes
 
 if TYPE_CHECKING:
-    from tiering import Layout, Tier
+    from kvpeer.files.snapshot import Snapshot
+    from p2p import Status
+    from tiering import Tier
+    from tiering.node.node import Node
 
-DEFAULT_BLOCK_BYTES = "256KiB"
-
-# Gives a running tier, and how many blocks it holds.
-Filled = Generator[tuple["Tier", int], None, None]
+MODELS_SHOWN = 8  # A disk may hold thousands. `kvpeer status` has them all.
 
 
 class Dtype(StrEnum):
@@ -45,9 +44,7 @@ def serve(
     capacity: Annotated[str, typer.Option(metavar="SIZE", help="The size of the pool.")] = "1GiB",
     block_bytes: Annotated[
         str | None,
-        typer.Option(
-            metavar="SIZE", help=f"An empty pool's block size.  [default: {DEFAULT_BLOCK_BYTES}]"
-        ),
+        typer.Option(metavar="SIZE", help="Begin with an empty model whose blocks have this size."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A hub name, a folder, or 'builtin'.")
@@ -80,7 +77,7 @@ def serve(
     if socket is None and socket_mode is not None:
         raise BadInput("--socket-mode needs --socket")
     if socket is not None and model is not None:
-        raise BadInput("with --socket the node takes its model from the first engine: drop --model")
+        raise BadInput("with --socket the node takes its models from its engines: drop --model")
     if not re.fullmatch("0?[0-7]{3}", mode := socket_mode or "600"):
         raise BadInput(f"--socket-mode must be three octal digits, such as 660, not {mode!r}")
     capacity_bytes = size_of("--capacity", capacity)
@@ -99,46 +96,29 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         from kvpeer.exporter import Exporter
-        from tiering import Layout
-        from tiering.host.keeper import Keeper
-        from tiering.host.node import HostNode
 
         exporter = None if metrics is None else Exporter(metrics)
         with ExitStack() as stack:
-            node: HostNode | Keeper | None = None
-
-            def open_tier(layout: "Layout | None") -> "Tier":
-                nonlocal node
-                with starting_node():
-                    if socket is None:
-                        blank = Layout(size_of("--block-bytes", DEFAULT_BLOCK_BYTES))
-                        node = Keeper(capacity_bytes, layout, blank, **settings)
-                    else:
-                        node = HostNode(socket, capacity_bytes, layout, int(mode, 8), **settings)
-                stack.callback(node.close)
-                return node.tier
-
+            node: Node | Tier
             if model is not None:
-                filled = _from_prompts(
-                    model, dtype, prompt_file or [], salt, capacity_bytes, settings
+                prompts = prompt_file or []
+                node = stack.enter_context(
+                    _from_prompts(model, dtype, prompts, salt, capacity_bytes, settings)
                 )
-                tier, num_blocks = stack.enter_context(filled)
-            elif load:
-                tier, num_blocks = _from_snapshots(load, capacity_bytes, open_tier)
             else:
-                layout = Layout(size_of("--block-bytes", block_bytes)) if block_bytes else None
-                tier, num_blocks = open_tier(layout), 0
-            if socket is None or load or block_bytes or tier.settings.disk:
-                _describe(tier, num_blocks)
-            if isinstance(node, HostNode):
-                node.start()
+                size = size_of("--block-bytes", block_bytes) if block_bytes else None
+                snapshots = _check_snapshots(load or [], capacity_bytes)
+                with starting_node():
+                    node = _open(stack, capacity_bytes, settings, socket, mode, snapshots, size)
+            _describe(node.status(), node.settings.disk)
+            if socket:
                 note(f"engines can attach at {socket}")
             if exporter:
-                exporter.export((node or tier).status)
+                exporter.export(node.status)
                 note(f"metrics are at {exporter.url}")
             gc.freeze()  # Or each full collection would stop the node to walk all of torch.
-            _serve_until_terminated(tier.address)
-            _evacuate(node.tier if node else tier)
+            _serve_until_terminated(node.address)
+            _evacuate(node)
 
 
 def _serve_until_terminated(address: str) -> None:
@@ -155,35 +135,56 @@ def _serve_until_terminated(address: str) -> None:
             time.sleep(0.5)
 
 
-def _evacuate(tier: "Tier") -> None:
-    if tier.settings.peers and (limit_s := tier.settings.evacuate_timeout_s):
+def _evacuate(node: "Node | Tier") -> None:
+    if node.settings.peers and (limit_s := node.settings.evacuate_timeout_s):
         note(f"evacuating for up to {limit_s:g} s; a second signal stops at once")
-        note(tier.evacuate())
+        note(node.evacuate())
 
 
-def _from_snapshots(
-    paths: list[Path], capacity: int, open_tier: Callable[["Layout"], "Tier"]
-) -> tuple["Tier", int]:
-    from kvpeer.files.snapshot import Snapshot, common_layout, fit
-    from tiering.moving.mover import piece_blocks
+def _check_snapshots(paths: list[Path], capacity: int) -> list["Snapshot"]:
+    from kvpeer.files.snapshot import Snapshot, fit
 
     snapshots = list(map(Snapshot, paths))
-    layout = common_layout(snapshots)
-    if not fit(snapshots, capacity // layout.block_bytes):
+    if not fit(snapshots, capacity):
         whose = f"{', '.join(map(str, paths))}: {'its' if len(paths) == 1 else 'their'}"
-        _check_fit(whose, sum(each.num_blocks for each in snapshots), layout.block_bytes, capacity)
-    tier = open_tier(layout)
-    for snapshot in snapshots:
-        entries, blocks = snapshot.entries(), snapshot.blocks()
-        while piece := list(islice(entries, piece_blocks(layout))):
-            tier._blocks.put(piece, islice(blocks, len(piece)))
-    return tier, tier.status().pool.stored or 0
+        num_blocks = sum(each.num_blocks for each in snapshots)
+        _check_fit(whose, num_blocks, sum(each.all_bytes for each in snapshots), capacity)
+    return snapshots
+
+
+def _open(
+    stack: ExitStack,
+    capacity: int,
+    given: GivenSettings,
+    socket: Path | None,
+    mode: str,
+    snapshots: list["Snapshot"],
+    block_bytes: int | None,
+) -> "Node":
+    from p2p import Layout, Settings
+    from tiering.host.server import HostServer
+    from tiering.moving.mover import in_pieces
+    from tiering.node.node import Node
+
+    settings = Settings.parse(given)
+    server = HostServer(socket, capacity, settings, int(mode, 8)) if socket else None
+    node = server.node if server else Node(capacity, settings)
+    stack.enter_context(server or node)
+    empty = [Layout(block_bytes)] if block_bytes else []
+    for layout in [*empty, *(layout for each in snapshots for layout in each.layouts)]:
+        stack.enter_context(node.holding(layout))
+    (server or node).start()
+    for each in snapshots:
+        blocks = zip(each.entries(), each.blocks(), strict=True)
+        for piece in in_pieces(blocks, lambda pair: len(pair[1])):
+            node.put(piece)
+    return node
 
 
 @contextmanager
 def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
-) -> Filled:
+) -> Generator["Tier", None, None]:
     from kvpeer.files.promptfile import read_prompt
     from kvpeer.models import check_prompt, load_model, tokenize
 
@@ -199,27 +200,28 @@ def _from_prompts(
         cache = PromptCache(model, capacity, **settings)
     with cache:
         keys = {key for prompt in prompts for key in cache.identity.keys(*prompt)}
-        _check_fit("the prompts'", len(keys), cache.identity.block_bytes, capacity)
+        _check_fit("the prompts'", len(keys), len(keys) * cache.identity.block_bytes, capacity)
         with progress_bar("prefilling", len(prompts)) as show:
             for count, (token_ids, own_salt) in enumerate(prompts, start=1):
                 cache.save(token_ids, cache.prefill(token_ids), salt=own_salt)
                 show(count)
-        yield cache.tier, len(keys)
+        yield cache.tier
 
 
-def _check_fit(whose: str, num_blocks: int, block_bytes: int, capacity: int) -> None:
-    if (needed := num_blocks * block_bytes) > capacity:
+def _check_fit(whose: str, num_blocks: int, needed: int, capacity: int) -> None:
+    if needed > capacity:
         raise BadInput(
             f"{whose} {num_blocks} blocks need {format_size(needed)} ({needed} bytes), "
             f"but --capacity is {format_size(capacity)}"
         )
 
 
-def _describe(tier: "Tier", num_blocks: int) -> None:
-    size = format_size(tier.layout.block_bytes)
-    note(f"holding {num_blocks} blocks of {size}, in a pool of {tier.num_slots} slots")
-    if disk := tier.status().disk:
-        note(f"{disk.stored} blocks are in {tier.settings.disk}, which has room for {disk.slots}")
-    if tier.settings.peers:
-        kind = "this model" if tier.layout.fingerprint else f"blocks of {size} with no model"
-        note(f"to find {kind} in a directory, give --namespace={tier.layout.namespace}")
+def _describe(status: "Status", folder: str | None) -> None:
+    for model in status.models[:MODELS_SHOWN]:
+        size, slots = model.layout.block_bytes, status.pool.bytes // model.layout.block_bytes
+        note(
+            f"holding {model.stored} blocks of {format_size(size)}, in a pool of {slots} slots, "
+            f"for the model {model.id} {model.name}".rstrip()
+        )
+    if status.disk:
+        note(f"{status.disk.stored} blocks are in {folder}")

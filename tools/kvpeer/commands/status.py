@@ -10,8 +10,9 @@ from typing import Annotated, TypeGuard
 
 import typer
 
+from kvpeer.choice import Choice
 from kvpeer.console import BadInput, Failure, Status, say
-from kvpeer.flags import GivenSettings, Json, Namespace, Timeout, with_settings
+from kvpeer.flags import GivenSettings, Json, ModelName, Namespace, Timeout, with_settings
 from p2p import PeerError, PeerInfo
 
 # What one node said, or why nobody could be asked, or what each member of a fleet said.
@@ -35,6 +36,7 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")
     ] = False,
+    model: ModelName = None,
     namespace: Namespace = None,
     timeout: Timeout = None,
     *,
@@ -52,7 +54,8 @@ def status(
         readings = _read_node(peer, settings, timeout)
     else:
         settings = {"peer_timeout_s": timeout or MEMBER_TIMEOUT_S, **settings}
-        readings = _read_fleet(peer, namespace, settings, timeout)
+        readings = _read_fleet(peer, settings, timeout)
+    readings = (_only(Choice(model, namespace), reading) for reading in readings)
 
     if watch:
         # A shell starts background jobs with SIGINT ignored.
@@ -84,9 +87,7 @@ def _read_node(peer: str, settings: GivenSettings, timeout_s: float | None) -> I
             yield error
 
 
-def _read_fleet(
-    fleet: str, namespace: str | None, settings: GivenSettings, timeout_s: float | None
-) -> Iterator[Reading]:
+def _read_fleet(fleet: str, settings: GivenSettings, timeout_s: float | None) -> Iterator[Reading]:
     """The fleet is listed again for each reading, since members come and go."""
     from kvpeer.members import list_members
     from kvpeer.peers import Deadline, ask_all
@@ -94,7 +95,7 @@ def _read_fleet(
     stock: dict[str, PeerInfo] = {}
     while True:
         try:
-            members = list_members(fleet, namespace)
+            members = list_members(fleet)
         except PeerError as error:
             yield error
             continue
@@ -103,6 +104,13 @@ def _read_fleet(
         answers = {member: stock.get(member) or fresh[member] for member in members}
         stock = {member: answer for member, answer in answers.items() if _is_stock(answer)}
         yield answers
+
+
+def _only(choice: Choice, reading: Reading) -> Reading:
+    for answer in reading.values() if isinstance(reading, dict) else [reading]:
+        if isinstance(answer, PeerInfo) and answer.status:
+            answer.status.models = [m for m in answer.status.models if m.layout in choice]
+    return reading
 
 
 def _is_stock(reading: Reading) -> TypeGuard[PeerInfo]:

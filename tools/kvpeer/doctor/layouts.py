@@ -18,10 +18,10 @@ _FIXES = {
 
 
 def compare_layouts(first: Layout, second: Layout) -> Iterator[Finding]:
-    """A failure for exactly those differences that make the two refuse each other."""
+    """A failure for exactly those differences that keep the two from sharing."""
     if (first == NO_MODEL) != (second == NO_MODEL):
         text = f"the {'first' if first == NO_MODEL else 'second'} has no model yet"
-        yield failed("model", text, "attach an engine to it, and it takes on that engine's model")
+        yield failed("model", text, "attach an engine to it")
         return
     if is_vllm(first) != is_vllm(second):
         yield _other_kinds("first" if is_vllm(first) else "second")

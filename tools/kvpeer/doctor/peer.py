@@ -31,7 +31,7 @@ class PeerCheck:
         # This asks whether one peer works at all, however slowly. Its test block has no checksum.
         self._given = {"stall_timeout_s": settings.load_timeout_s / 2, **given}
         self._given |= {"peers": (), "prefill_tokens_per_s": None, "verify": False}
-        self.layout: Layout | None = None  # Set once the peer has stated it.
+        self.layouts: list[Layout] = []  # Once the peer has stated them, the latest first.
 
     def run(self) -> Iterator[Finding]:
         yield (reach := self._reach())
@@ -43,12 +43,12 @@ class PeerCheck:
             is_refused = error.reason is Reason.DENIED and not self._has_secret
             yield self._not_admitted() if is_refused else _explain_inquiry(error)
             return
-        self.layout = info.layout
+        self.layouts = info.layouts or [info.layout]
         yield ok("dial-back", f"it dialled back, as {info.address}")
         if info.address != self._peer:
             yield from self._check_own_name(info.address)
         try:
-            tier = open_tier(info, address, 1, self._given)
+            tier = open_tier(info, info.layout, address, 1, self._given)
         except (Failure, PeerError, RuntimeError) as error:
             text = f"no node with its layout can start here: {cause(error)}"
             yield failed("handshake", text, "fix this machine's failures first")

@@ -1,6 +1,7 @@
 """Snapshots: safetensors files with `keys` and `blocks`, read and written a piece at a time.
 
 Format 2 is a node's dump. It adds each block's parent, its last use and the length of its key.
+Format 3 is a dump of several models. Its blocks lie end to end, and a fourth fact names the model.
 """
 
 import json
@@ -21,11 +22,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from kvpeer.console import BadInput, cause
-from p2p.core.layout import Layout
+from p2p.core.layout import ID_BYTES, Layout
 from p2p.core.messages import MAX_KEY_BYTES, Entry
+from tiering.store.slots import model_of
 
-FORMAT_VERSION, DUMP_VERSION = "1", "2"
+FORMAT_VERSION, DUMP_VERSION, MODELS_VERSION = VERSIONS = "1", "2", "3"
 _ITEM_BYTES = {"U8": 1, "I64": 8}
+_FACTS = {DUMP_VERSION: 3, MODELS_VERSION: 4}
 _NO_PARENT = -1
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Enough that a read costs little beside what is done with it, and little memory.
@@ -51,22 +54,19 @@ class Snapshot:
             self._raw = raw = path.open("rb")
             weakref.finalize(self, raw.close)
             self._file = cast(Any, safe_open(f"/proc/self/fd/{raw.fileno()}", framework="numpy"))
-            num_keys, key_bytes = self._shape("keys")
-            num_blocks, block_bytes = self._shape("blocks")
-            if num_keys != num_blocks:
-                raise ValueError(f"holds {num_keys} keys but {num_blocks} blocks")
+            self.num_blocks, key_bytes = self._shape("keys")
             if key_bytes > MAX_KEY_BYTES:
                 raise ValueError(f"its keys have {key_bytes} bytes; the limit is {MAX_KEY_BYTES}")
             metadata = self._file.metadata() or {}
-            self.layout = _read_layout(metadata, block_bytes)
-            self.num_blocks, self.is_dump = (
-                num_blocks,
-                metadata.get("format_version") == DUMP_VERSION,
-            )
+            self._version = metadata.get("format_version", FORMAT_VERSION)
+            rows, width = self._shape("blocks")
+            self.layouts = _read_layouts(self._version, metadata, width)
+            if self._version != MODELS_VERSION and rows != self.num_blocks:
+                raise ValueError(f"holds {self.num_blocks} keys but {rows} blocks")
             self._header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
             self._data_at = raw.tell()
-            if self.is_dump:
-                self._check_dump(key_bytes)
+            if self._version != FORMAT_VERSION:
+                self._check_dump(key_bytes, rows * width)
         except SafetensorError as error:
             raise BadInput(f"{path}: not a complete safetensors file ({cause(error)})") from None
         except (OSError, ValueError) as error:
@@ -74,48 +74,60 @@ class Snapshot:
 
     @cached_property
     def keys(self) -> list[bytes]:
-        return list(self.each_key())
-
-    def each_key(self) -> Iterator[bytes]:
-        return (entry.key for entry in self.entries()) if self.is_dump else self._rows("keys")
+        if len(self.layouts) > 1:
+            raise BadInput(f"{self.path}: it has the keys of several models; copy one with --model")
+        if self._version == FORMAT_VERSION:
+            return list(self._rows("keys"))
+        return [entry.key[ID_BYTES:] for entry in self.entries()]
 
     def entries(self) -> Iterator[Entry]:
         """In format 1 each block follows the last, and all were used when the file was written."""
-        if not self.is_dump:
+        ids = [layout.id for layout in self.layouts]
+        if self._version == FORMAT_VERSION:
             parent, used_at = None, max(os.fstat(self._raw.fileno()).st_mtime_ns // 1000, 0)
-            for key in self._rows("keys"):
+            for key in map(ids[0].__add__, self._rows("keys")):
                 yield Entry(key, parent, used_at)
                 parent = key
             return
         facts = chain.from_iterable(piece.tolist() for piece in self._facts())
         rows = zip(self._rows("keys"), self._rows("parents"), facts, strict=True)
-        for key, parent, (key_bytes, parent_bytes, used_at) in rows:
-            has_parent = parent_bytes != _NO_PARENT
-            yield Entry(key[:key_bytes], parent[:parent_bytes] if has_parent else None, used_at)
+        for key, before, (key_bytes, parent_bytes, used_at, model) in rows:
+            parent = None if parent_bytes == _NO_PARENT else ids[model] + before[:parent_bytes]
+            yield Entry(ids[model] + key[:key_bytes], parent, used_at)
 
     def blocks(self) -> Iterator[NDArray[np.uint8]]:
-        for piece in self._pieces("blocks"):
-            yield from piece
+        if self._version != MODELS_VERSION:
+            yield from chain.from_iterable(self._pieces("blocks"))
+            return
+        at = self._header["blocks"]["data_offsets"][0]
+        for model in chain.from_iterable(piece[:, 3].tolist() for piece in self._facts()):
+            yield self._read(at, size := self.layouts[model].block_bytes)
+            at += size
 
     def _rows(self, name: str) -> Iterator[bytes]:
         for piece in self._pieces(name):
             yield from piece.view(f"V{piece.shape[1]}").ravel().tolist()
 
     def _facts(self) -> Iterator[NDArray[np.int64]]:
-        return (piece.view("<i8") for piece in self._pieces("facts"))
+        for piece in self._pieces("facts"):
+            facts = piece.view("<i8")
+            yield np.pad(facts, [(0, 0), (0, 4 - facts.shape[1])])  # Format 2 has one model.
 
     def _pieces(self, name: str) -> Iterator[NDArray[np.uint8]]:
-        """Read, and not mapped, since a mapped file would count as this process's memory."""
         tensor = self._header[name]
         count, width = tensor["shape"][0], tensor["shape"][1] * _ITEM_BYTES[tensor["dtype"]]
         step = max(1, min(_PIECE_ROWS, _PIECE_BYTES // width))
-        at = self._data_at + tensor["data_offsets"][0]
+        for start in range(0, count, step):
+            at, size = tensor["data_offsets"][0] + start * width, min(step, count - start) * width
+            yield self._read(at, size).reshape(-1, width)
+
+    def _read(self, at: int, size: int) -> NDArray[np.uint8]:
+        """It is not mapped, since a mapped file would count as this process's memory."""
+        data = np.empty(size, np.uint8)
         try:
-            for start in range(0, count, step):
-                piece = np.empty((min(step, count - start), width), np.uint8)
-                if os.preadv(self._raw.fileno(), [piece.data], at + start * width) < piece.size:
-                    raise BadInput(f"{self.path}: it has shrunk since it was opened")
-                yield piece
+            if os.preadv(self._raw.fileno(), [data.data], self._data_at + at) < size:
+                raise BadInput(f"{self.path}: it has shrunk since it was opened")
+            return data
         except OSError as error:
             raise BadInput(f"{self.path}: {cause(error)}") from None
 
@@ -125,7 +137,7 @@ class Snapshot:
             needs = (
                 "a snapshot needs 'keys' and 'blocks'"
                 if is_basic
-                else "format version '2' needs it"
+                else f"format version {self._version!r} needs it"
             )
             raise ValueError(f"has no tensor named {name!r}; {needs}")
         tensor = self._file.get_slice(name)
@@ -135,56 +147,68 @@ class Snapshot:
             raise ValueError(f"{name!r} must be {wanted} with one row each, not {dtype} {shape}")
         return shape[0], shape[1]
 
-    def _check_dump(self, key_bytes: int) -> None:
-        shapes = self._shape("parents"), self._shape("facts", "I64")
-        if shapes != ((self.num_blocks, key_bytes), (self.num_blocks, 3)):
+    def _check_dump(self, key_bytes: int, all_bytes: int) -> None:
+        shapes, facts = (self._shape("parents"), self._shape("facts", "I64")), _FACTS[self._version]
+        if shapes != ((self.num_blocks, key_bytes), (self.num_blocks, facts)):
             raise ValueError("its 'parents' or 'facts' do not match its 'keys'")
+        sizes = np.array([layout.block_bytes for layout in self.layouts])
         for piece in self._facts():
-            if (piece < [0, _NO_PARENT, 0]).any() or (piece[:, :2] > key_bytes).any():
+            if (piece < [0, _NO_PARENT, 0, 0]).any() or (piece[:, :2] > key_bytes).any():
                 raise ValueError("its 'facts' give a length or a time that cannot be right")
+            if (piece[:, 3] >= len(sizes)).any():
+                raise ValueError("its 'facts' name a model that it does not have")
+            all_bytes -= sum(sizes[piece[:, 3]].tolist())
+        if all_bytes:
+            raise ValueError("its 'blocks' are not as long as its 'facts' say")
+
+    @property
+    def all_bytes(self) -> int:
+        rows, width = self._shape("blocks")
+        return rows * width
 
 
-def common_layout(snapshots: Sequence[Snapshot]) -> Layout:
-    """One that is true of all their blocks, since a node states only one."""
-    first, *others = snapshots
-    for other in others:
-        if other.layout.unlabelled() != first.layout.unlabelled():
-            why = "one states more of its model than the other"
-            if differences := first.layout.differences(other.layout):
-                name, (ours, theirs) = next(iter(differences.items()))
-                why = f"{name} is {ours!r} in the first and {theirs!r} in the second"
-            raise BadInput(f"{first.path} and {other.path} cannot share a node: {why}")
-    return first.layout
-
-
-def fit(snapshots: Sequence[Snapshot], num_slots: int) -> bool:
+def fit(snapshots: Sequence[Snapshot], capacity: int) -> bool:
     """A key that repeats takes one slot. Stops reading as soon as there are too many."""
-    if sum(snapshot.num_blocks for snapshot in snapshots) <= num_slots:
+    if sum(snapshot.all_bytes for snapshot in snapshots) <= capacity:
         return True
-    hashes = (hash(key) for snapshot in snapshots for key in snapshot.each_key())
+    for layout in {layout.id: layout for each in snapshots for layout in each.layouts}.values():
+        keys = (
+            entry.key
+            for each in snapshots
+            if layout.id in [m.id for m in each.layouts]
+            for entry in each.entries()
+        )
+        own = (hash(key) for key in keys if key.startswith(layout.id))
+        capacity -= layout.block_bytes * _count_distinct(own, capacity // layout.block_bytes)
+        if capacity < 0:
+            return False
+    return True
+
+
+def _count_distinct(hashes: Iterator[int], most: int) -> int:
     seen = np.empty(0, np.int64)  # A tenth of what a set of the keys would take.
-    while len(piece := np.fromiter(islice(hashes, num_slots + _PIECE_ROWS), np.int64)):
+    while len(piece := np.fromiter(islice(hashes, most + _PIECE_ROWS), np.int64)):
         seen = np.concatenate([seen, piece])
         seen.sort()
         seen = seen[np.append(True, seen[1:] != seen[:-1])]
-        if len(seen) > num_slots:
-            return False
-    return True
+        if len(seen) > most:
+            break
+    return len(seen)
 
 
 class SnapshotWriter:
     """Appends blocks to a temporary file beside `path`. Only `save` touches anything else."""
 
-    def __init__(self, path: Path, layout: Layout, keys: list[bytes] | None = None) -> None:
+    def __init__(self, path: Path, layouts: list[Layout], keys: list[bytes] | None = None) -> None:
         """Without `keys` it writes a dump, and each block comes with its entry."""
-        self._layout, self._keys = layout, keys
+        self._layouts, self._keys = layouts, keys
         self._entries: list[Entry] = []
-        self.num_blocks = 0
+        self.num_blocks = self._block_bytes = 0
         self._temporary = path.with_name(f".kvpeer-{secrets.token_hex(8)}.tmp")
         self._file = os.fdopen(os.open(self._temporary, _NEW_FILE, 0o600), "wb")
         # How many blocks will come is not known yet, so leave room for the longest header.
         # Padding the header with spaces is part of the format; this much aligns the blocks.
-        longest = 8 + len(self._header(1 << 40, MAX_KEY_BYTES))
+        longest = 8 + len(self._header(1 << 40, MAX_KEY_BYTES, 1 << 60))
         self._blocks_at = longest + -longest % 4096
         self._file.seek(self._blocks_at)
 
@@ -200,7 +224,7 @@ class SnapshotWriter:
         """Add the block of the next key, or of `entry`."""
         self._file.write(block.data)
         self._entries += [entry] if entry else []
-        self.num_blocks += 1
+        self.num_blocks, self._block_bytes = self.num_blocks + 1, self._block_bytes + len(block)
 
     def save(self, path: Path) -> None:
         """Put the blocks so far at `path`, all at once."""
@@ -209,7 +233,8 @@ class SnapshotWriter:
         else:
             key_bytes = len(self._keys[0])
             self._file.writelines(self._keys[: self.num_blocks])
-        header = self._header(self.num_blocks, key_bytes).ljust(self._blocks_at - 8)
+        header = self._header(self.num_blocks, key_bytes, self._block_bytes)
+        header = header.ljust(self._blocks_at - 8)
         self._file.seek(0)
         self._file.write(len(header).to_bytes(8, "little") + header)
         self._file.flush()
@@ -218,41 +243,65 @@ class SnapshotWriter:
 
     def _write_entries(self) -> int:
         """Returns the width of a row of keys."""
-        entries = self._entries
-        width = max(max(len(entry.key), len(entry.parent or b""), 1) for entry in entries)
-        self._file.writelines(entry.key.ljust(width, b"\0") for entry in entries)
-        self._file.writelines((entry.parent or b"").ljust(width, b"\0") for entry in entries)
-        for entry in entries:
-            parent_bytes = _NO_PARENT if entry.parent is None else len(entry.parent)
-            self._file.write(struct.pack("<3q", len(entry.key), parent_bytes, entry.used_at))
+        entries, held = self._entries, {model_of(entry.key) for entry in self._entries}
+        self._layouts = [layout for layout in self._layouts if layout.id in held]
+        numbers = {layout.id: number for number, layout in enumerate(self._layouts)}
+        width = max(max(len(e.key), len(e.parent or b"")) - ID_BYTES for e in entries) or 1
+        self._file.writelines(e.key[ID_BYTES:].ljust(width, b"\0") for e in entries)
+        self._file.writelines((e.parent or b"")[ID_BYTES:].ljust(width, b"\0") for e in entries)
+        count = _FACTS[self._version]
+        for e in entries:
+            parent_bytes = _NO_PARENT if e.parent is None else len(e.parent) - ID_BYTES
+            facts = len(e.key) - ID_BYTES, parent_bytes, e.used_at, numbers[model_of(e.key)]
+            self._file.write(struct.pack(f"<{count}q", *facts[:count]))
         return width
 
-    def _header(self, count: int, key_bytes: int) -> bytes:
-        layout, is_dump = self._layout, self._keys is None
-        header: dict[str, object] = {
-            "__metadata__": {
-                "format_version": DUMP_VERSION if is_dump else FORMAT_VERSION,
-                "fingerprint": layout.fingerprint,
-                "hash_seed": layout.hash_seed,
-                "fields": json.dumps(dict(layout.fields)),
-            }
-        }
-        start, tensors = 0, [("blocks", "U8", layout.block_bytes), ("keys", "U8", key_bytes)]
-        tensors += [("parents", "U8", key_bytes), ("facts", "I64", 3)] * is_dump
-        for name, kind, width in tensors:
-            end = start + count * width * _ITEM_BYTES[kind]
-            header[name] = {"dtype": kind, "shape": [count, width], "data_offsets": [start, end]}
+    @property
+    def _version(self) -> str:
+        if self._keys is not None:
+            return FORMAT_VERSION
+        return DUMP_VERSION if len(self._layouts) == 1 else MODELS_VERSION
+
+    def _header(self, count: int, key_bytes: int, all_bytes: int) -> bytes:
+        layout, version = self._layouts[0], self._version
+        if version == MODELS_VERSION:
+            blocks, metadata = (
+                (all_bytes, 1),
+                {"models": json.dumps(msgspec.to_builtins(self._layouts))},
+            )
+        else:
+            blocks = count, layout.block_bytes
+            metadata = {"fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
+            metadata["fields"] = json.dumps(dict(layout.fields))
+        tensors = [("blocks", "U8", *blocks), ("keys", "U8", count, key_bytes)]
+        if version != FORMAT_VERSION:
+            tensors += [
+                ("parents", "U8", count, key_bytes),
+                ("facts", "I64", count, _FACTS[version]),
+            ]
+        header: dict[str, object] = {"__metadata__": {"format_version": version, **metadata}}
+        start = 0
+        for name, kind, rows, width in tensors:
+            end = start + rows * width * _ITEM_BYTES[kind]
+            header[name] = {"dtype": kind, "shape": [rows, width], "data_offsets": [start, end]}
             start = end
         return json.dumps(header).encode()
 
 
-def _read_layout(metadata: dict[str, str], block_bytes: int) -> Layout:
-    version = metadata.get("format_version", FORMAT_VERSION)
-    if version not in (FORMAT_VERSION, DUMP_VERSION):
-        raise ValueError(f"has format version {version!r}, but this kvpeer reads 1 and 2")
+def _read_layouts(version: str, metadata: dict[str, str], block_bytes: int) -> list[Layout]:
+    if version not in VERSIONS:
+        raise ValueError(f"has format version {version!r}, but this kvpeer reads 1, 2 and 3")
+    if version == MODELS_VERSION:
+        try:
+            layouts = msgspec.json.decode(metadata.get("models", ""), type=list[Layout])
+        except msgspec.DecodeError as error:
+            raise ValueError(f"its 'models' metadata is not a list of layouts: {error}") from None
+        if not layouts or not all(0 < layout.block_bytes < 1 << 40 for layout in layouts):
+            raise ValueError("its 'models' metadata has no model, or an impossible block size")
+        return layouts
     try:
         fields = msgspec.json.decode(metadata.get("fields", "{}"), type=dict[str, str])
     except msgspec.DecodeError as error:
         raise ValueError(f"its 'fields' metadata is not a JSON object of text: {error}") from None
     fingerprint, hash_seed = metadata.get("fingerprint", ""), metadata.get("hash_seed", "")
-    return Layout(block_bytes, fingerprint, hash_seed, fields)
+    return [Layout(block_bytes, fingerprint, hash_seed, fields)]

@@ -1,24 +1,31 @@
 """A copy between nodes and files. A file's blocks pass through the command's own small pool."""
 
 import heapq
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, groupby, islice, repeat, takewhile
 from pathlib import Path
+from typing import TypeVar
 
+from kvpeer.choice import Choice
 from kvpeer.console import BadInput, Failure, cause, progress_bar
 from kvpeer.download import free_name
 from kvpeer.files.snapshot import Snapshot, SnapshotWriter
 from kvpeer.flags import GivenSettings
 from kvpeer.moving.nodes import Nodes, meet_all, summary
-from kvpeer.peers import Deadline, open_tier
-from p2p import Layout, PeerError, PeerInfo, Reason, Settings
-from p2p.core.messages import Entry, Fill
+from kvpeer.peers import Deadline, open_node
+from p2p import PeerError, PeerInfo, Reason, Settings
+from p2p.core.messages import Entry, Evict, Fill
 from p2p.core.reasons import Cause
-from tiering import Moved, Tier
-from tiering.moving.mover import Mover, Page, piece_blocks, without_first_and_its_tails
+from tiering import Moved
+from tiering.moving.mover import Mover, Page, in_pieces, piece_blocks, without_first_and_its_tails
+from tiering.node.node import Node
+from tiering.store.slots import model_of
+
+T = TypeVar("T")
 
 POOL_PIECES = 2  # A receiver may still have the last one pinned when the next is read.
 
@@ -46,11 +53,11 @@ class Copy:
         self._errors: list[PeerError] = []  # Of nodes that the copy went on without.
         self._total = 0
 
-    def run(self, source: Path | str, target: Path | str, namespace: str | None) -> Report:
+    def run(self, source: Path | str, target: Path | str, choice: Choice) -> Report:
         moved, report = self._moved, self._report
         try:
             with ExitStack() as stack:
-                self._run(source, target, namespace, stack)
+                self._run(source, target, choice, stack)
         except PeerError as error:
             self._errors.append(error)
         if self._errors:
@@ -61,80 +68,92 @@ class Copy:
         return report
 
     def _run(
-        self, source: Path | str, target: Path | str, namespace: str | None, stack: ExitStack
+        self, source: Path | str, target: Path | str, choice: Choice, stack: ExitStack
     ) -> None:
         snapshot = Snapshot(source) if isinstance(source, Path) else None
-        senders, takers = self._meet(source, target, namespace, snapshot)
-        if not (snapshot or senders):
+        senders, takers = self._meet(source, target)
+        layouts = choice.held_by(senders, "FROM") if senders else []
+        layouts = choice.among(snapshot.layouts, "FROM") if snapshot else layouts
+        if not layouts:
             return
-        layout = snapshot.layout if snapshot else _common_layout(senders)
-        facing, slots = (takers or senders)[0].address, POOL_PIECES * piece_blocks(layout)
-        tier = stack.enter_context(
-            open_tier(PeerInfo(facing, layout, False), facing, slots, self._settings)
-        )
-        mover = Mover(tier._service, layout, self._timeout_s and self._deadline.left_s())
-        most = None if self._most_bytes is None else self._most_bytes // layout.block_bytes
-        if most == 0:
-            raise BadInput(f"--most is less than one block, which has {layout.block_bytes} bytes")
-        pages = self._read(snapshot, tier, most) if snapshot else self._list(senders, mover, most)
+        sizes = [layout.block_bytes for layout in layouts]
+        if self._most_bytes is not None and self._most_bytes < min(sizes):
+            raise BadInput(f"--most is less than one block, which has {min(sizes)} bytes")
+        capacity = POOL_PIECES * max(size * piece_blocks(size) for size in sizes)
+        facing = (takers or senders)[0].address
+        node = stack.enter_context(open_node(facing, capacity, self._settings))
+        spaces = [stack.enter_context(node.holding(layout)).space for layout in layouts]
+        mover = Mover(node.peering, spaces, self._timeout_s and self._deadline.left_s())
+        pages = self._read(snapshot, node, mover) if snapshot else self._list(senders, mover)
         try:
             if isinstance(target, Path):
-                self._to_file(pages, tier, mover, target)
+                self._to_file(pages, node, mover, target)
             else:
                 self._to_nodes(pages, mover, [taker.address for taker in takers])
         finally:
-            self._report.bytes = self._moved.copied * layout.block_bytes
+            self._report.bytes = mover.copied_bytes
 
     def _meet(
-        self, source: Path | str, target: Path | str, namespace: str | None, file: Snapshot | None
+        self, source: Path | str, target: Path | str
     ) -> tuple[list[PeerInfo], list[PeerInfo]]:
         """A node that is named on both sides counts on the side that names fewer."""
-        sides, namespace = (
-            [Nodes(), Nodes()],
-            namespace or (file.layout.namespace if file else None),
-        )
-        # A directory needs a namespace, which the other side can give.
-        for at, name in sorted(enumerate([source, target]), key=lambda side: "://" in str(side[1])):
+        sides = [Nodes(), Nodes()]
+        for at, name in enumerate([source, target]):
             if isinstance(name, str):
-                sides[at] = nodes = meet_all(name, namespace, self._settings, self._deadline)
+                sides[at] = nodes = meet_all(name, self._settings, self._deadline)
                 nodes.require_one()
                 self._errors += nodes.errors
-                namespace = namespace or next(
-                    (n.layout.namespace for n in _holders(nodes.able)), None
-                )
         senders, takers = sides[0].able, sides[1].able
         fewer, more = sorted([takers, senders], key=len)
         if fewer:
             more[:] = [node for node in more if all(node.address != n.address for n in fewer)]
             if not more:
                 raise BadInput("FROM and TO are the same nodes")
-        return _holders(senders), takers
+        return senders, takers
 
-    # Where blocks come from
+    # Where blocks come from. Each page has one source, and one model.
 
-    def _read(self, snapshot: Snapshot, tier: Tier, most: int | None) -> Iterator[Page]:
-        self._total = min(snapshot.num_blocks, most or snapshot.num_blocks)
-        entries, blocks = islice(snapshot.entries(), most), snapshot.blocks()
-        while piece := list(islice(entries, piece_blocks(snapshot.layout))):
-            tier._pool.forget(tier._pool.keys())
-            tier._blocks.put(piece, islice(blocks, len(piece)))
-            yield Page(tier.address, piece, self._total)
+    def _read(self, snapshot: Snapshot, node: Node, mover: Mover) -> Iterator[Page]:
+        def wanted(things: Iterable[T]) -> Iterator[list[tuple[Entry, T]]]:
+            pairs = zip(snapshot.entries(), things, strict=False)
+            return self._pieces((p for p in pairs if model_of(p[0].key) in mover.spaces), mover)
 
-    def _list(self, senders: list[PeerInfo], mover: Mover, most: int | None) -> Iterator[Page]:
+        is_whole = self._most_bytes is None and len(mover.spaces) == len(snapshot.layouts)
+        self._total = snapshot.num_blocks if is_whole else sum(map(len, wanted(repeat(None))))
+        for piece in wanted(snapshot.blocks()):
+            for _, own in groupby(sorted(piece, key=_model_of_pair), _model_of_pair):
+                node.evict(Evict("", everything=True))
+                node.put(pairs := list(own))
+                yield Page(node.address, [entry for entry, _ in pairs], self._total)
+
+    def _list(self, senders: list[PeerInfo], mover: Mover) -> Iterator[Page]:
         """All their lists as one, in which a block that several hold comes once."""
         lists = [self._entries(mover.pages(sender.address)) for sender in senders]
         merged = heapq.merge(*lists, key=lambda pair: -pair[0].used_at)
-        distinct = _distinct(merged) if len(lists) > 1 else merged
-        limited, count = islice(distinct, most), 0
-        while piece := list(islice(limited, mover.piece_blocks)):
-            self._total, count = min(self._total, most or self._total), count + len(piece)
-            pages: dict[str, Page] = {}
+        count, smallest = 0, min(space.block_bytes for space in mover.spaces.values())
+        for piece in self._pieces(_distinct(merged) if len(lists) > 1 else merged, mover):
+            count += len(piece)
+            if self._most_bytes is not None:
+                self._total = min(self._total, self._most_bytes // smallest)
+            pages: dict[tuple[str, bytes], Page] = {}
             for entry, page in piece:
-                own = pages.setdefault(page.source, Page(page.source, [], 0, page.is_busy))
-                own.entries.append(entry)
+                empty = Page(page.source, [], 0, page.is_busy)
+                pages.setdefault((page.source, model_of(entry.key)), empty).entries.append(entry)
             yield from pages.values()
         if not self._errors:
             self._total = count  # Now that those held twice are known.
+
+    def _pieces(
+        self, pairs: Iterable[tuple[Entry, T]], mover: Mover
+    ) -> Iterator[list[tuple[Entry, T]]]:
+        """As far as `--most` allows."""
+        left = self._most_bytes or math.inf
+
+        def fits(pair: tuple[Entry, T]) -> bool:
+            nonlocal left
+            return (left := left - mover.size_of(pair[0])) >= 0
+
+        return in_pieces(takewhile(fits, pairs), lambda pair: mover.size_of(pair[0]))
 
     def _entries(self, pages: Iterator[Page]) -> Iterator[tuple[Entry, Page]]:
         try:
@@ -169,18 +188,19 @@ class Copy:
             self._each(pages, take)
             mover.conclude(self._moved, receivers)
 
-    def _to_file(self, pages: Iterator[Page], tier: Tier, mover: Mover, out: Path) -> None:
+    def _to_file(self, pages: Iterator[Page], node: Node, mover: Mover, out: Path) -> None:
         moved, failed = self._moved, set[str]()
 
         def take(page: Page) -> bool:
             began_at = time.monotonic()
-            if page.source not in failed and not self._fetch(page, tier, writer):
+            if page.source not in failed and not self._fetch(page, node, mover, writer):
                 failed.add(page.source)
             mover.rest(began_at, page.is_busy)
             return not mover.is_late
 
         try:
-            with SnapshotWriter(out.resolve(), tier.layout) as writer:
+            layouts = [space.layout for space in mover.spaces.values()]
+            with SnapshotWriter(out.resolve(), layouts) as writer:
                 self._each(pages, take)
                 if moved.left and mover.is_late:
                     moved.fell_short(Cause(Reason.TIMEOUT, "it ran out of time"))
@@ -191,16 +211,17 @@ class Copy:
         except OSError as error:
             raise Failure(f"{out}: {cause(error)}") from None
 
-    def _fetch(self, page: Page, tier: Tier, writer: SnapshotWriter) -> bool:
+    def _fetch(self, page: Page, node: Node, mover: Mover, writer: SnapshotWriter) -> bool:
         """False if its source has failed."""
-        entries = page.entries
+        entries, layout = page.entries, mover.spaces[model_of(page.entries[0].key)].layout
         while entries:
-            timeout_s = self._deadline.left_s(tier.settings.load_timeout_s)
-            tier._pool.forget(tier._pool.keys())
-            reply = tier._blocks.fill(Fill("", page.source, tier.layout, entries, timeout_s))
-            with tier.get(entry.key for entry in entries[: reply.held]) as blocks:
+            timeout_s = self._deadline.left_s(node.settings.load_timeout_s)
+            node.evict(Evict("", everything=True))
+            reply = node.fill(Fill("", page.source, layout, entries, timeout_s))
+            with node.read(layout, [entry.key for entry in entries[: reply.held]]) as blocks:
                 for entry, block in zip(entries, blocks, strict=False):
                     writer.append(block, entry)
+                mover.copied_bytes += len(blocks) * layout.block_bytes
             self._moved.copied, entries = writer.num_blocks, entries[reply.held :]
             if reply.reason == Reason.MISS:
                 entries = without_first_and_its_tails(entries)
@@ -211,26 +232,8 @@ class Copy:
         return True
 
 
-def _holders(nodes: Sequence[PeerInfo]) -> list[PeerInfo]:
-    """Those that may hold blocks. An empty one may have no layout of its own yet."""
-    return [
-        node
-        for node in nodes
-        if node.status
-        and (node.status.pool.stored != 0 or (node.status.disk and node.status.disk.stored))
-    ]
-
-
-def _common_layout(nodes: Sequence[PeerInfo]) -> Layout:
-    """It states every field that any of them does, since a receiver compares only those."""
-    common = max((node.layout for node in nodes), key=lambda layout: layout.fingerprint)
-    for node in nodes:
-        if differences := common.differences(node.layout):
-            name, (usual, its) = next(iter(differences.items()))
-            why = f"{name} is {its!r} at {node.address} and {usual!r} at another"
-            raise PeerError(Reason.INCOMPATIBLE, f"FROM holds two models: {why}")
-        common = replace(common, fields={**common.fields, **node.layout.fields})
-    return common
+def _model_of_pair(pair: tuple[Entry, object]) -> bytes:
+    return model_of(pair[0].key)
 
 
 def _distinct(pairs: Iterator[tuple[Entry, Page]]) -> Iterator[tuple[Entry, Page]]:

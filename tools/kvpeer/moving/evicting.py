@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvpeer.choice import Choice
 from kvpeer.flags import GivenSettings
 from kvpeer.moving.nodes import meet_all, summary
-from kvpeer.peers import Deadline, open_tier
+from kvpeer.peers import Deadline, open_node
 from kvpeer.wanted import Wanted, keys_for
-from p2p import Layout, PeerError, PeerInfo, Reason
+from p2p import PeerError, Reason
 from p2p.core.messages import MAX_ENTRIES, Evict
 from p2p.core.reasons import Cause
 from tiering.moving.mover import LIST_S, Mover
-
-_ANY_LAYOUT = Layout(64)  # The command moves no blocks.
 
 
 @dataclass
@@ -27,24 +26,24 @@ class Report:
 
 def evict_from(
     fleet: str,
-    namespace: str | None,
+    choice: Choice,
     what: Evict | Wanted,
     settings: GivenSettings,
     timeout_s: float | None,
 ) -> Report:
     report, deadline, errors = Report(), Deadline(timeout_s), list[PeerError]()
     try:
-        nodes = meet_all(fleet, namespace, settings, deadline)
+        nodes = meet_all(fleet, settings, deadline)
         nodes.require_one()
         errors += nodes.errors
+        names, layouts = [node.address for node in nodes.able], choice.held_by(nodes.able, fleet)
         if not isinstance(what, Evict):
             with deadline.paused():
-                what = Evict(
-                    "", keys_for(what, max(nodes.able, key=lambda n: len(n.layout.fields)))
-                )
-        names = [node.address for node in nodes.able]
-        with open_tier(PeerInfo(names[0], _ANY_LAYOUT, False), names[0], 1, settings) as tier:
-            mover = Mover(tier._service, _ANY_LAYOUT, timeout_s and deadline.left_s())
+                what = Evict("", [m.id + key for m in layouts for key in keys_for(what, fleet, m)])
+        elif choice:
+            what.models = [layout.id for layout in layouts]
+        with open_node(names[0], 1, settings) as node:
+            mover = Mover(node.peering, [], timeout_s and deadline.left_s())
             errors += _evict(mover, names, what, report)
     except PeerError as error:
         errors.append(error)

@@ -19,12 +19,10 @@ class Nodes:
             raise summary(self.errors)
 
 
-def meet_all(
-    fleet: str, namespace: str | None, settings: GivenSettings, deadline: Deadline
-) -> Nodes:
+def meet_all(fleet: str, settings: GivenSettings, deadline: Deadline) -> Nodes:
     """Raises `PeerError` if the fleet has no members."""
     nodes = Nodes()
-    for name, answer in ask_all(list_members(fleet, namespace), settings, deadline).items():
+    for name, answer in ask_all(list_members(fleet), settings, deadline).items():
         if isinstance(answer, PeerError):
             nodes.errors.append(answer)
         elif answer.status is None:

@@ -8,9 +8,10 @@ from typing import Any
 
 from kvpeer import contents
 from kvpeer.lab.bench.scheduler import BLOCK_TOKENS, Scheduler, no_engine, offloading_spec
+from p2p import Settings
 from tiering import Layout
-from tiering.host.attached import AttachedTier
-from tiering.host.node import HostNode
+from tiering.host.client import SocketClient
+from tiering.host.server import HostServer
 
 STEP_TOKENS = 8192  # vLLM's usual `max_num_batched_tokens`.
 
@@ -28,12 +29,12 @@ class Node:
     """What `kvpeer serve --socket` runs."""
 
     def __init__(self, path: Path, capacity: int, settings: Mapping[str, Any]) -> None:
-        self._node = HostNode(path, capacity, **settings)
+        self._node = HostServer(path, capacity, Settings.parse(settings))
         self._node.start()
         gc.freeze()
 
     def address(self) -> str:
-        return self._node.tier.address
+        return self._node.node.address
 
 
 class AttachedHost(Scheduler):
@@ -46,10 +47,11 @@ class AttachedHost(Scheduler):
         from tiering.vllm.naming import Naming
 
         layout = Layout(block_bytes, fields={"tokens_per_key": str(BLOCK_TOKENS)})
-        self._tier = AttachedTier(layout, path)
+        link = Link(SocketClient(layout, path), workers=0)
+        self._tier = link.tier
         self._watch_tier()
         spec = offloading_spec("bench", block_bytes, cpu_bytes_to_use=block_bytes)
-        engine, link = no_engine(), Link(self._tier, workers=0)
+        engine = no_engine()
         self.manager = Manager(spec, link, Naming(engine, None), STEP_TOKENS, engine)
         self.memory = self._tier.memory
         self._start_engine()
@@ -71,7 +73,7 @@ class AttachedHost(Scheduler):
 
     def _watch_tier(self) -> None:
         """A job lasts until its blocks are pinned, since only then can `lookup` say HIT."""
-        load, pin = self._tier.load, self._tier.pool.pin
+        load, pin = self._tier.load, self._tier.client.pin
 
         def load_and_note(*arguments: Any, **options: Any) -> Any:
             for pull in self._pulls:
@@ -85,4 +87,4 @@ class AttachedHost(Scheduler):
                 pull.reported_at = time.perf_counter()
             return slots
 
-        vars(self._tier)["load"], vars(self._tier.pool)["pin"] = load_and_note, pin_and_note
+        vars(self._tier)["load"], vars(self._tier.client)["pin"] = load_and_note, pin_and_note

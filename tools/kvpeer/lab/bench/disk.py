@@ -10,6 +10,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 from kvpeer import contents
 from kvpeer.child import Child
@@ -17,7 +18,8 @@ from kvpeer.console import Failure
 from kvpeer.lab.bench.results import Options, Row, describe, take_turns, timings
 from kvpeer.lab.bench.tiers import Puller
 from tiering import Layout, Tier
-from tiering.store.disk_files import BLOCKS, RECORDS
+from tiering.node.local import LocalClient
+from tiering.store.disk.files import BLOCKS, RECORDS
 
 SHAPES = {32 << 10: [64, 8192], 2 << 20: [512]}
 READ_BYTES = 8 << 20  # As in one of kvpeer's reads.
@@ -38,19 +40,20 @@ def run(options: Options) -> Iterator[Row]:
 def _loads(options: Options, folder: Path, count: int, block_bytes: int) -> Iterator[Row]:
     keys, size = contents.keys_of(count), count * block_bytes
     with closing(Puller(count, block_bytes, {"disk": folder, "disk_capacity": size})) as puller:
-        tier = puller.tier
+        tier, client = puller.tier, cast(LocalClient, puller.tier.client)
+        path = folder / f"{BLOCKS}-{block_bytes}"
         tier.put(keys, (contents.block_for(key, block_bytes) for key in keys))
-        tier._storage.flush(FLUSH_S)
+        client.node.flush(FLUSH_S)
 
         def prepare(is_cached: bool) -> None:
-            tier._pool.clear()
+            client.pool.clear()
             if not is_cached:
-                _drop_from_page_cache(folder / BLOCKS)
+                _drop_from_page_cache(path)
 
         def plain(is_cached: bool) -> float:
             prepare(is_cached)
-            memory, started_at = tier._pool.bytes, time.perf_counter()
-            with (folder / BLOCKS).open("rb", buffering=0) as file:
+            memory, started_at = client.pool.bytes, time.perf_counter()
+            with path.open("rb", buffering=0) as file:
                 for start in range(0, size, READ_BYTES):
                     file.readinto(memory[start : start + READ_BYTES])
             seconds = time.perf_counter() - started_at
@@ -94,10 +97,10 @@ def _restart(options: Options, folder: Path, count: int) -> Iterator[Row]:
             with tier.reserve(keys[start : start + PROMPT_BLOCKS]):
                 pass
             if start % (tier.num_slots // 2) == 0:
-                tier._storage.flush(FLUSH_S, is_durable=False)
+                cast(LocalClient, tier.client).node.flush(FLUSH_S, is_durable=False)
 
     def restart() -> float:
-        _drop_from_page_cache(folder / RECORDS)
+        _drop_from_page_cache(folder / f"{RECORDS}-{SMALL_BLOCK_BYTES}")
         with Child(Restarted) as child:
             return float(child.call("open", folder, count))
 

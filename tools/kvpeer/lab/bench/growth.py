@@ -17,8 +17,6 @@ from kvpeer.console import Failure
 from kvpeer.lab.bench.results import Options, Row, figure, timings
 from p2p.threaded import ThreadedDriver
 from tiering import Layout, Load, Parts, Reason, Remote, Tier
-from tiering.blocks import Reservation
-from tiering.store.pool import Pool
 
 BLOCK_BYTES = 64  # So that the cost measured is not the copy's.
 SHARED_BLOCKS, OWN_BLOCKS = 64, 8  # A system prompt, and a question.
@@ -131,12 +129,13 @@ def exercise(work: str, server: Child, client: Child) -> dict[str, tuple[float, 
 
 def index_bytes_per_key(count: int) -> float:
     """With the keys themselves, after the pool has turned over twice."""
+    Tier(Layout(1), 1).close()  # Or its imports would be counted.
     tracemalloc.start()
-    pool = Pool(count, 1)
-    for start in range(0, 3 * count, 100):
-        with Reservation(pool, [n.to_bytes(36, "big") for n in range(start, start + 100)], 0):
-            pass
-    used, _ = tracemalloc.get_traced_memory()
+    with Tier(Layout(1), count) as tier:
+        for start in range(0, 3 * count, 100):
+            with tier.reserve([n.to_bytes(36, "big") for n in range(start, start + 100)]):
+                pass
+        used, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return used / count
 

@@ -12,9 +12,10 @@ from kvpeer.child import Child
 from kvpeer.console import Failure
 from kvpeer.lab.bench.results import Options, Row, describe, take_turns, timings
 from kvpeer.lab.bench.tiers import Puller
+from p2p import Settings
 from tiering import Layout, attach
 from tiering.host.channel import new_socket
-from tiering.host.node import HostNode
+from tiering.host.server import HostServer
 
 BLOCK_BYTES = 2 << 20
 HITS = 2000  # In each turn.
@@ -24,11 +25,11 @@ class Node:
     """Runs in a child."""
 
     def __init__(self, path: Path, capacity: int) -> None:
-        self._node = HostNode(path, capacity, Layout(BLOCK_BYTES))
+        self._node = HostServer(path, capacity, Settings())
         self._node.start()
 
     def address(self) -> str:
-        return self._node.tier.address
+        return self._node.node.address
 
 
 class Echo:

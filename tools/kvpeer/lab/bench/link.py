@@ -28,7 +28,9 @@ def run(options: Options) -> Iterator[Row]:
     counts = sorted({min(count, most) for count in COUNTS})
     for name, verify in (("kvpeer, unverified", False), ("kvpeer", True)):
         # One at a time, since `listen` may name a port.
-        with open_tier(peer, address, max(counts), {**settings, "verify": verify}) as tier:
+        with open_tier(
+            peer, peer.layout, address, max(counts), {**settings, "verify": verify}
+        ) as tier:
             for count in counts:
                 seconds = take_turns({name: partial(_pull, tier, address, count)}, options.repeats)
                 case = describe(count, block_bytes)

@@ -24,7 +24,7 @@ class Receiver(Puller):
         return self.tier.address
 
     def stored(self) -> int:
-        return self.tier._pool.count().stored
+        return self.tier.status().pool.stored or 0
 
 
 def run(options: Options) -> Iterator[Row]:

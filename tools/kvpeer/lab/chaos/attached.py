@@ -8,32 +8,35 @@ from kvpeer.contents import block_for
 from kvpeer.lab.chaos.blocks import BLOCK_BYTES, LAYOUT, store, wrong_bytes
 from kvpeer.lab.chaos.traffic import Totals, Traffic
 from kvpeer.lab.chaos.watched import Watched
-from tiering import Reason
+from p2p import Settings
+from tiering import Layout, Reason, Tier
 from tiering.host import messages
-from tiering.host.attached import AttachedTier
 from tiering.host.attachment import Attachment, View
-from tiering.host.node import HostNode
+from tiering.host.client import SocketClient
+from tiering.host.server import HostServer
 from tiering.moving.mover import Moved
+from tiering.node.local import LocalClient
 
 
 class Node(Watched):
     def __init__(self, path: Path, slots: int, settings: dict[str, Any]) -> None:
         super().__init__()
-        self._node = HostNode(path, slots * BLOCK_BYTES, LAYOUT, **settings)
-        self._node.start()
+        self._server = HostServer(path, slots * BLOCK_BYTES, Settings.parse(settings))
+        self._node = self._server.node
+        self._server.start()
 
     def address(self) -> str:
-        return self._node.tier.address
+        return self._node.address
 
     def engines(self) -> int | None:
         return self._node.status().engines
 
     def stop_with(self, keys: list[bytes]) -> tuple[int, Moved]:
         """Store a prompt and stop, as on SIGTERM. Returns how much fitted, and what moved."""
-        tier = self._node.tier
+        tier = Tier.over(LocalClient(self._node, LAYOUT))
         store(tier, keys)
-        with self._node, tier.get(keys) as held:  # Pinned, or an engine's load might evict them.
-            return len(held), tier.evacuate()
+        with self._server, tier.get(keys) as held:  # Or an engine's load might evict them.
+            return len(held), self._node.evacuate()
 
     def leftovers(self) -> dict[str, int]:
         status = self._node.status()
@@ -42,9 +45,10 @@ class Node(Watched):
 
 
 class AttachedEngine(Watched):
-    def __init__(self, path: Path, group: str) -> None:
+    def __init__(self, path: Path, group: str, layout: Layout) -> None:
         super().__init__()
-        self._tier = AttachedTier(LAYOUT, path, group)
+        self._client = SocketClient(layout, path, group)
+        self._tier = Tier.over(self._client)
 
     def put(self, keys: list[bytes]) -> int:
         return store(self._tier, keys)
@@ -56,8 +60,15 @@ class AttachedEngine(Watched):
         with self._tier.load(keys) as load:
             return load.result().reason
 
-    def begin_load(self, keys: list[bytes]) -> None:
-        self._load = self._tier.load(keys)
+    def begin_load(self, keys: list[bytes], peer: str | None = None) -> None:
+        self._load = self._tier.load(keys, peer)
+
+    def has_begun(self) -> bool:
+        return self._load.progress > 0
+
+    def end_load(self) -> Reason:
+        with self._load:
+            return self._load.result().reason
 
     def begin_step(self, read: list[bytes], keys: list[bytes]) -> None:
         """Pin some blocks, and fill half of the slots for others."""
@@ -76,8 +87,8 @@ class AttachedEngine(Watched):
         return self._traffic.stop()
 
     def talk_nonsense(self) -> None:
-        assert self._tier.attachment.connection
-        self._tier.attachment.connection.call(messages.Commit(0, 999, [b"key"], [None], [0]))
+        assert self._client.attachment.connection
+        self._client.attachment.connection.call(messages.Commit(0, 999, [b"key"], [None], [0]))
 
     def hold_the_gil(self, seconds: int) -> None:
         ctypes.PyDLL(None).sleep(seconds)

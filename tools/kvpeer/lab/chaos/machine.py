@@ -5,8 +5,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from kvpeer.lab.chaos.attached import AttachedEngine, Node, Worker
-from kvpeer.lab.chaos.blocks import BLOCK_BYTES
+from kvpeer.lab.chaos.blocks import BLOCK_BYTES, LAYOUT
 from kvpeer.lab.chaos.process import Process
+from tiering import Layout
 
 if TYPE_CHECKING:
     _Node = Node
@@ -58,8 +59,8 @@ class Machine:
         self._settings["listen"] = node.address()
         return node
 
-    def start_engine(self, group: str = "") -> EngineProcess:
-        return self._own(EngineProcess(AttachedEngine, self._socket, group))
+    def start_engine(self, group: str = "", layout: Layout = LAYOUT) -> EngineProcess:
+        return self._own(EngineProcess(AttachedEngine, self._socket, group, layout))
 
     def start_worker(self, group: str) -> WorkerProcess:
         return self._own(WorkerProcess(Worker, self._socket, group))

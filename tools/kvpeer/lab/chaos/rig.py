@@ -6,8 +6,7 @@ from typing import Any
 
 from kvpeer.lab.chaos.tap import Tap
 from p2p import Settings, open_link, open_transport
-from p2p.core.effects import Find
-from p2p.core.node import PoolOwner
+from p2p.core.effects import Effect, Find
 from p2p.threaded import ThreadedDriver
 from tiering import Parts
 from transports.faults import FaultyLink, FaultyTransport, Plan
@@ -39,14 +38,8 @@ class _DriverOfBusyEngine(ThreadedDriver):
         super().__init__(*arguments)
         self._rig = rig
 
-    def start(self, owner: PoolOwner) -> None:
-        find_now = owner.find
-
-        def find(request: Find) -> None:
-            if self._rig.lock_s:
-                threading.Timer(self._rig.lock_s, self.call, [partial(find_now, request)]).start()
-            else:
-                find_now(request)
-
-        owner.find = find  # type: ignore[method-assign]
-        super().start(owner)
+    def _apply(self, effect: Effect) -> None:
+        if isinstance(effect, Find) and self._rig.lock_s:
+            threading.Timer(self._rig.lock_s, self.call, [partial(super()._apply, effect)]).start()
+        else:
+            super()._apply(effect)

@@ -5,6 +5,8 @@ What a seed runs, drawn at random:
     Fleet     2 to 4 nodes; pool and block sizes, timeouts and limits; `verify` on or off; a
               one-sided data plane, or an ordered one in a fifth of the seeds. A third of the
               engines own their pools, as vLLM does: they choose the slots, and answer late.
+    Models    In a third of the seeds, each node has two or three, with the same keys and other
+              bytes. Their blocks may differ in size, so room changes hands under every fault.
     Work      Puts that evict; pulls from one holder, several, or the fleet; shared and cancelled
               loads; lookups; clears; dials under a second name; hand-offs that are claimed early,
               late, twice or never, and are queued, pushed, released, sealed or aborted.
@@ -24,7 +26,8 @@ that grows faster than the loads shows as a long step or a false stall.
 What it checks, by watching a node's frames, its writes and the bytes in its pool:
 
     At every step     Nothing raises. Sessions and fetches are within their bounds. The pool's count
-                      of taken and pinned slots agrees with a separate ledger.
+                      of taken and pinned slots agrees with a separate ledger. No byte is in use at
+                      two block sizes.
     A store, a load   Each block holds exactly the bytes of its key.
     A write reads     The block is still pinned.
     A write lands     The slot is still taken for that key, and has been since the fetch named it.

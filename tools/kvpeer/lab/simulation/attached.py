@@ -6,23 +6,24 @@ from functools import partial
 from typing import cast
 
 from kvpeer.contents import block_for
-from kvpeer.lab.simulation.process import Process
+from kvpeer.lab.simulation.engine import Engine
 from tiering.host import messages as m
-from tiering.host.guest import Guest
+from tiering.host.engine import AttachedEngine
 
 LEASE = 1
 
 
-class AttachedEngine:
+class PassingEngine:
     def __init__(
-        self, process: Process, dice: random.Random, pause_s: Callable[[], float], keys: list[bytes]
+        self, like: Engine, dice: random.Random, pause_s: Callable[[], float], keys: list[bytes]
     ) -> None:
-        self._process, self._pool, self._dice, self._pause_s = process, process.pool, dice, pause_s
-        self._guest = Guest(process.tier, process.pool, lambda event: None, lambda: False)
-        found = cast(list[int | None], self._guest.handle(m.Pin(1, LEASE, keys, leading=False)))
+        process, self._id = like.process, like.client.model.id
+        self._process, self._pool, self._dice, self._pause_s = process, like.pool, dice, pause_s
+        self._engine = AttachedEngine(like.client, lambda event: None)
+        found = cast(list[int | None], self._engine.handle(m.Pin(1, LEASE, keys, leading=False)))
         self._read = {key: slot for key, slot in zip(keys, found, strict=True) if slot is not None}
         absent = [key for key in keys if key not in self._read]
-        self._slots = cast(list[int], self._guest.handle(m.Take(2, LEASE, len(absent))))
+        self._slots = cast(list[int], self._engine.handle(m.Take(2, LEASE, len(absent))))
         self._keys = absent[: len(self._slots)]
         self._takings = [self._pool.takings[slot] for slot in self._slots]
         process.note("attaches an engine that fills", self._keys)
@@ -37,9 +38,11 @@ class AttachedEngine:
             slot = self._slots[index]
             if self._pool.takings.get(slot) is not self._takings[index]:
                 self._process.fail(f"an engine wrote to slot {slot}, which is not taken for it")
-            self._pool.memory[slot] = block_for(self._keys[index], self._pool.block_bytes)
+            self._pool.memory[slot] = block_for(
+                self._id + self._keys[index], self._pool.block_bytes
+            )
         for key, slot in self._read.items():
-            if slot not in self._pool.pin_counts or not self._pool.holds(slot, key):
+            if slot not in self._pool.pin_counts or not self._pool.holds(slot, self._id + key):
                 self._process.fail(f"an engine read slot {slot} after it was unpinned")
 
     def _write_the_rest(self) -> None:
@@ -48,8 +51,8 @@ class AttachedEngine:
     def _finish(self) -> None:
         self._write_the_rest()
         parents = [None, *self._keys][: len(self._keys)]
-        self._guest.handle(m.Commit(3, LEASE, self._keys, parents, self._slots))
-        self._guest.handle(m.Release(0, LEASE))
+        self._engine.handle(m.Commit(3, LEASE, self._keys, parents, self._slots))
+        self._engine.handle(m.Release(0, LEASE))
 
     def _freeze(self) -> None:
         self._process.note("has an engine freeze")
@@ -58,16 +61,16 @@ class AttachedEngine:
     def _die(self) -> None:
         """Its worker outlives it, and goes on writing."""
         self._process.note("loses an engine")
-        self._guest.stop_work()
+        self._engine.stop_work()
         self._process.later(self._pause_s(), self._worker_dies)
 
     def _worker_dies(self) -> None:
         self._write(range(self._dice.randint(0, len(self._keys))))
-        self._guest.release_all()
+        self._engine.release_all()
 
     def _store_into_anothers_slot(self) -> None:
         others = [slot for slot in range(self._pool.num_slots) if slot not in self._slots]
-        claim = partial(self._guest.handle, m.Commit(3, LEASE, [b"stray"], [None], others[-1:]))
+        claim = partial(self._engine.handle, m.Commit(3, LEASE, [b"stray"], [None], others[-1:]))
         try:
             claim()
         except ValueError:

@@ -1,10 +1,11 @@
 """The checks on memory and on rounds. They see a node's frames, writes and pool, not its state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvpeer.lab.simulation.ledger import LedgerPool, Taking
-from p2p.core.messages import AbortAck, FetchBlocks, Message, SliceDone, TransferDone
+from p2p import Layout
+from p2p.core.messages import AbortAck, Connect, FetchBlocks, Message, SliceDone, TransferDone
 from transports import Endpoint, Outcome, Write
 from transports.ordered import Receive
 
@@ -23,8 +24,8 @@ class Ask:
         return self.pool.takings.get(self.taking.slot) is self.taking
 
 
-# The latest ask for each slot of each window. A world's audits share one of these.
-Asks = dict[tuple[bytes, int], Ask]
+# The latest ask for each window, block size and slot. A world's audits share one of these.
+Asks = dict[tuple[bytes, int, int], Ask]
 
 
 @dataclass(slots=True)
@@ -35,8 +36,11 @@ class _Posted:
 
 
 class Audit:
-    def __init__(self, pool: LedgerPool, asks: Asks, fail: Callable[[str], None]) -> None:
-        self._pool = pool
+    def __init__(
+        self, pools: Mapping[int, LedgerPool], asks: Asks, fail: Callable[[str], None]
+    ) -> None:
+        self._pools = pools  # By the size of their blocks.
+        self._layouts: dict[int, Layout] = {}  # By the token of their sessions.
         self._asks = asks
         self.fail = fail
         self._writes: dict[int, _Posted] = {}
@@ -48,6 +52,8 @@ class Audit:
 
     def sent(self, message: Message, window: Endpoint) -> None:
         match message:
+            case Connect(kvpeer=hello) if hello:
+                self._layouts[hello.token] = message.layout
             case FetchBlocks():
                 self._asked(message, window)
             case SliceDone(kv_request_id=round) if round in self._ended_rounds:
@@ -59,11 +65,12 @@ class Audit:
                 self._round_ended(message.kv_request_id)
 
     def _asked(self, fetch: FetchBlocks, window: Endpoint) -> None:
+        layout = self._layouts[fetch.stamp[0] if fetch.stamp else max(self._layouts)]
+        pool = self._pools[layout.block_bytes]
         for key, slot in zip(fetch.keys, fetch.block_indexes, strict=True):
-            if taking := self._pool.takings.get(slot):
-                self._asks[window.metadata, slot] = Ask(
-                    fetch.kv_request_id, key, taking, self._pool
-                )
+            if taking := pool.takings.get(slot):
+                ask = Ask(fetch.kv_request_id, layout.id + key, taking, pool)
+                self._asks[window.metadata, pool.block_bytes, slot] = ask
             else:
                 self.fail(f"a fetch names slot {slot}, which is not taken")
 
@@ -78,8 +85,9 @@ class Audit:
     # Writes
 
     def submitted(self, write: Write) -> None:
-        keys = [self._pool.key_in.get(slot) for slot in write.sources]
-        asks = [self._asks.get((write.target.metadata, slot)) for slot in write.destinations]
+        window, size = write.target.metadata, write.target.block_len
+        keys = [self._pools[size].key_in.get(slot) for slot in write.sources]
+        asks = [self._asks.get((window, size, slot)) for slot in write.destinations]
         self._writes[write.id] = self._unended[write.id] = _Posted(keys, asks)
 
     def write_ended(self, id: int, outcome: Outcome) -> None:
@@ -88,8 +96,8 @@ class Audit:
 
     def read(self, write: Write, index: int) -> None:
         slot, posted = write.sources[index], self._unended.get(write.id)
-        is_pinned = slot in self._pool.pin_counts
-        if posted and not (is_pinned and self._pool.key_in[slot] in posted.keys):
+        pool = self._pools[write.target.block_len]
+        if posted and not (slot in pool.pin_counts and pool.key_in[slot] in posted.keys):
             self.fail(f"write #{write.id} read slot {slot} after it was unpinned")
 
     def may_land(self, write: Write, index: int) -> bool:
@@ -106,14 +114,17 @@ class Audit:
         return True
 
     def receiving(self, receive: Receive) -> None:
-        self._receives[receive.id] = list(map(self._pool.takings.get, receive.slots or ()))
+        [pool] = self._pools.values()  # An ordered transport serves one engine.
+        self._receives[receive.id] = list(map(pool.takings.get, receive.slots or ()))
 
     def landing(self, receive: Receive) -> None:
+        [pool] = self._pools.values()
         for taking in self._receives[receive.id]:
-            if taking is None or self._pool.takings.get(taking.slot) is not taking:
+            if taking is None or pool.takings.get(taking.slot) is not taking:
                 self.fail(f"receive #{receive.id} landed in a slot that is not taken for it")
 
-    def summing(self, keys: Sequence[bytes], slots: Sequence[int]) -> None:
+    def summing(self, block_bytes: int, keys: Sequence[bytes], slots: Sequence[int]) -> None:
+        pool = self._pools[block_bytes]
         for key, slot in zip(keys, slots, strict=True):
-            if (taking := self._pool.takings.get(slot)) and not self._pool.holds(slot, key):
+            if (taking := pool.takings.get(slot)) and not pool.holds(slot, key):
                 taking.failed_checksum = True

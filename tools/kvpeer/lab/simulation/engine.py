@@ -1,5 +1,6 @@
 """A node's caller. It uses the tier as an engine would, and checks every answer."""
 
+import atexit
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 from kvpeer.contents import Memory, block_for
 from kvpeer.lab.simulation.network import address_of
 from kvpeer.lab.simulation.process import Process
-from tiering import Load, LoadResult, LookupResult, Offer, Reason, Remote
+from tiering import Load, LoadResult, LookupResult, Offer, Reason, Remote, Tier
 
 # A node takes a few steps to act on a deadline.
 DEADLINE_SLACK_S = 0.1
@@ -15,8 +16,11 @@ RESET_S = 1.0
 
 
 class Engine:
-    def __init__(self, process: Process) -> None:
-        self.process, self.tier = process, process.tier
+    def __init__(self, process: Process, model: int = 0) -> None:
+        self.process, self.client = process, process.clients[model]
+        self.tier, self.pool = Tier.over(self.client), process.pools[self.client.layout.block_bytes]
+        atexit.unregister(self.tier.close)
+        self.neighbours: list[Engine] = []  # One for each model on its node, with itself.
         self.name, self.address = process.name, address_of(process.name)
         self.loads: list[Load] = []
         self.patient_pulls: list[Load] = []  # With no faults, these have no cause to time out.
@@ -61,7 +65,7 @@ class Engine:
 
     def clear(self) -> None:
         self.process.note("clears its cache")
-        self._reset(self.process.pool.clear)
+        self._reset(self.pool.clear)
 
     def close(self) -> None:
         self.process.note("closes")
@@ -75,7 +79,7 @@ class Engine:
             then()
             done.set_result(None)
 
-        self.process.service.reset(on_done)
+        self.process.node.peering.reset(on_done)
         # A transport that cannot poll or fence gives no evidence, so the reset has to wait.
         transport = self.process.transport
         before = transport.breakdowns
@@ -87,7 +91,10 @@ class Engine:
         self._expect("a reset", is_excused_or_done, RESET_S, after_freeze_s=RESET_S)
 
     def _blocks(self, keys: Sequence[bytes]) -> list[Memory]:
-        return [block_for(key, self.tier.layout.block_bytes) for key in keys]
+        """Models have the same keys, and other bytes."""
+        return [
+            block_for(key, self.pool.block_bytes) for key in self.client.model.space.inward(keys)
+        ]
 
     def _watch(self, name: str, load: Load, keys: Sequence[bytes], timeout_s: float) -> Load:
         self.loads.append(load)
@@ -120,11 +127,11 @@ class Engine:
         process.later(within_s + DEADLINE_SLACK_S, check)
 
     def _check_result(self, name: str, keys: Sequence[bytes], result: LoadResult) -> None:
-        process, pool = self.process, self.process.pool
+        process, pool, id = self.process, self.pool, self.client.model.id
         process.note(f"ends {name} with", result)
         if result.reason is Reason.COMPLETE and result.usable != len(keys):
             process.fail(f"{name} is complete with {result.usable} of {len(keys)} blocks")
         usable = keys[: result.usable]
-        for key, slot in zip(usable, pool.find(usable), strict=True):
-            if slot is None or not pool.holds(slot, key):
+        for key, slot in zip(usable, self.client.find(usable), strict=True):
+            if slot is None or not pool.holds(slot, id + key):
                 process.fail(f"{name} reports {key.decode()}, which is missing or wrong")

@@ -5,12 +5,12 @@ from functools import partial
 
 from kvpeer.lab.simulation.engine import Engine
 from kvpeer.lab.simulation.process import Process
-from p2p.interface import MISS, Claim, Find
+from p2p.interface import ID_BYTES, MISS, Claim, Find
 from tiering import Load, LoadResult, Reason, Remote
+from tiering.loading.granted import Grant, GrantedStore
 from tiering.loading.request import LoadRequest
-from tiering.store.embedded import EmbeddedLoad
-from tiering.store.granted import Grant, GrantedStore
-from tiering.store.shelf import Lease
+from tiering.node.local_handles import LocalLoad
+from tiering.store.slots import Lease
 
 STEP_S = 0.01
 MOST_GRANTS = 4
@@ -19,19 +19,19 @@ MOST_GRANTS = 4
 class GrantingEngine(Engine):
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        find_now = process.owner.find
+        find_now = self.client.model.find
 
         def find(request: Find) -> None:
             process.after_about(STEP_S, partial(process.driver.call, partial(find_now, request)))
 
-        process.owner.find = find  # type: ignore[method-assign]
+        self.client.model.find = find  # type: ignore[method-assign]
 
     def _start_load(self, keys: Sequence[bytes], peers: Sequence[str], timeout_s: float) -> Load:
-        return _Request(self.process, keys, timeout_s, peers, None).load
+        return _Request(self, keys, timeout_s, peers, None).load
 
     def _start_claim(self, remote: Remote, keys: Sequence[bytes]) -> Load:
         timeout_s = self.tier.settings.handoff_timeout_s
-        return _Request(self.process, keys, timeout_s, (), remote._claim()).load
+        return _Request(self, keys, timeout_s, (), remote._claim(self.client.model.space)).load
 
     def _expect_load(self, name: str, load: Load, timeout_s: float) -> None:
         within_s = timeout_s + 4 * MOST_GRANTS * STEP_S  # Its clock stops while it awaits slots.
@@ -44,21 +44,28 @@ class GrantingEngine(Engine):
 class _Request:
     def __init__(
         self,
-        process: Process,
+        engine: Engine,
         keys: Sequence[bytes],
         timeout_s: float,
         hints: Sequence[str],
         claim: Claim | None,
     ) -> None:
-        self._process, self._pool, self._grants = process, process.pool, 0
+        process, model = engine.process, engine.client.model
+        self._process, self._pool, self._lease, self._grants = (
+            process,
+            engine.pool,
+            engine.client.lease,
+            0,
+        )
+        keys = model.space.inward(keys)
         self._owed: set[bytes] = set()
         keys = [key for key, slot in zip(keys, self._pool.find(keys), strict=True) if slot is None]
         request = LoadRequest(tuple(keys), process.now(), timeout_s, 16, hints, claim)
         self._store = GrantedStore(keys, lambda keys: self._next_step(self._grant, keys))
-        loader = process.service.loader
-        self._job = job = loader.new_job(request, self._store)
+        loader = process.node.peering.loader
+        self._job = job = model.new_job(request, self._store)
         job.result.then(self._check)
-        self.load = Load(EmbeddedLoad(process.driver, job, self._pool, self._pool.lease()))
+        self.load = LocalLoad(engine.client, 1, job, self._lease())
         if claim:
             self._grant(keys)
         process.driver.call(lambda: job.run() if loader.accept(job, None) else None)
@@ -67,9 +74,9 @@ class _Request:
         self._process.after_about(STEP_S, partial(action, *arguments))
 
     def _grant(self, keys: list[bytes]) -> None:
-        lease = self._pool.lease()
+        lease = self._lease()
         slots = dict(zip(keys, self._pool.take(lease, len(keys)), strict=False))
-        self._process.note("grants", list(slots))
+        self._process.note("grants", [key[ID_BYTES:] for key in slots])
         if not slots:
             self._process.driver.call(partial(self._job.end, MISS))
             return

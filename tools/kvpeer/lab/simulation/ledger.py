@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import cast
 
 from kvpeer.contents import block_for
+from p2p.interface import ID_BYTES
 from tiering.store.index import Parents
+from tiering.store.memory import Memory
 from tiering.store.pool import Pool
-from tiering.store.shelf import Lease
+from tiering.store.slots import Lease
 
 
 @lru_cache(maxsize=128)
@@ -25,8 +28,8 @@ class Taking:
 
 
 class LedgerPool(Pool):
-    def __init__(self, num_slots: int, block_bytes: int, fail: Callable[[str], None]) -> None:
-        super().__init__(num_slots, block_bytes)
+    def __init__(self, memory: Memory, block_bytes: int, fail: Callable[[str], None]) -> None:
+        super().__init__(memory, block_bytes)
         self.fail = fail
         self.takings: dict[int, Taking] = {}
         self.pin_counts: Counter[int] = Counter()
@@ -35,10 +38,16 @@ class LedgerPool(Pool):
     def holds(self, slot: int, key: bytes) -> bool:
         return _bytes_for(key, self.block_bytes).startswith(self.memory[slot].data)  # No copy.
 
+    def uses(self, other: "LedgerPool", slot: int) -> bool:
+        """Whether any byte of the other's slot is taken or pinned here."""
+        start, stop = slot * other.block_bytes, (slot + 1) * other.block_bytes
+        own = range(start // self.block_bytes, -(-stop // self.block_bytes))
+        return any(each in self.takings or each in self.pin_counts for each in own)
+
     def take(self, lease: Lease, count: int, used_at: Sequence[int] | None = None) -> list[int]:
         slots = super().take(lease, count, used_at)
         for slot in slots:
-            if slot in self.takings or slot in self.pin_counts:
+            if any(cast(LedgerPool, pool).uses(self, slot) for pool in self.shared.pools):
                 self.fail(f"slot {slot} was taken while it was in use")
             self.takings[slot] = Taking(slot)
             self.key_in.pop(slot, None)
@@ -60,7 +69,9 @@ class LedgerPool(Pool):
         self._end_takings(slots)
         for key, slot in zip(keys, slots, strict=True):
             if not self.holds(slot, key):
-                self.fail(f"slot {slot} was stored as {key.decode()} with the wrong bytes")
+                self.fail(
+                    f"slot {slot} was stored as {key[ID_BYTES:].decode()} with the wrong bytes"
+                )
             self.key_in[slot] = key
         super().commit(lease, keys, parents, slots, used_at)
         self.pin_counts.update(slot for slot in self.find(keys) if slot is not None)
@@ -83,6 +94,12 @@ class LedgerPool(Pool):
                 self.fail(f"slot {slot} was unpinned more often than it was pinned")
             if (count := self.pin_counts.pop(slot, 0) - 1) > 0:
                 self.pin_counts[slot] = count
+
+    def _move(self, source: int, target: int) -> None:
+        if self.uses(self, source) or self.uses(self, target):
+            self.fail(f"slot {source} was moved to {target} while one of them was in use")
+        super()._move(source, target)
+        self.key_in[target] = self.key_in.pop(source)
 
     def _end_takings(self, slots: Sequence[int]) -> None:
         for slot in slots:

@@ -1,6 +1,5 @@
-"""One run of one node: a production `Tier` whose threads are steps on the timeline."""
+"""One run of one node: a production `Node` whose threads are steps on the timeline."""
 
-import atexit
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,13 +17,16 @@ from kvpeer.lab.simulation.work_meter import WorkMeter
 from p2p import Layout, Settings
 from p2p.discovery import Discovery, open_discovery
 from p2p.driver import Driver
-from tiering import Parts, Tier
-from tiering.store.owner import OwnPoolOwner
+from tiering import Parts
+from tiering.node.local import LocalClient
+from tiering.node.node import Node
+from tiering.store.memory import Memory
 from transports import ControlLink, DataTransport, Write
 from transports.faults import Fault, Plan, Rule
 from transports.ordered import Receive
 
 WAKE_S = 0.0001
+SPARE_SLOT = 0  # The first that is taken. At a smaller stride, slot 0 lies within it.
 RECEIVE_TIMEOUT_S = 30.0  # As in `DistributedTransport`.
 
 
@@ -36,6 +38,7 @@ class Spec:
     settings: dict[str, object]
     discovery: Callable[..., Discovery] = open_discovery
     grants_slots: bool = False  # Its engine owns the pool, as vLLM does.
+    others: tuple[Layout, ...] = ()  # More models, whose blocks are no larger.
 
 
 class Process:
@@ -54,23 +57,27 @@ class Process:
         self.longest_step_lines = 0
         self._worked_from = (0.0, 0)  # When its last step began, and the lines run by then.
 
-        # One slot more than the node is meant to have, for the copy in which a bit is flipped.
-        self.pool = LedgerPool(spec.slots + 1, spec.layout.block_bytes, self.fail)
-        self._spare_lease = self.pool.lease()
-        [self._spare_slot] = self.pool.take(self._spare_lease, 1)
-        self.audit = Audit(self.pool, asks, self.fail)
+        self.pools: dict[int, LedgerPool] = {}
+        self.audit = Audit(self.pools, asks, self.fail)
         parts = Parts(
             link=self._open_link,
             transport=self._open_transport,
-            pool=lambda slots, block_bytes: self.pool,
+            pool=self._open_pool,
             driver=self._open_driver,
             discovery=spec.discovery,
         )
-        self.tier = Tier(spec.layout, self.pool.memory.nbytes, parts=parts, **spec.settings)
-        atexit.unregister(self.tier.close)  # It would wait for a thread that does not exist.
-        self.node = self.driver.node
-        assert isinstance(self.node.owner, OwnPoolOwner)
-        self.owner, self.service = self.node.owner, self.tier._service
+        # One slot more than the node is meant to have, for the copy in which a bit is flipped.
+        size, settings = spec.layout.block_bytes, Settings.parse(spec.settings)
+        self.node = Node((spec.slots + 1) * size, settings, parts, None if spec.others else size)
+        self.core, self.clients = self.driver.core, [LocalClient(self.node, spec.layout)]
+        self._spare_lease = self.clients[0].lease()
+        self.transport.add_spare_slots(self.clients[0].take(self._spare_lease, 1))
+        self.clients += [LocalClient(self.node, layout) for layout in spec.others]
+        self.node.start()
+
+    def _open_pool(self, memory: Memory, block_bytes: int) -> LedgerPool:
+        self.pools[block_bytes] = LedgerPool(memory, block_bytes, self.fail)
+        return self.pools[block_bytes]
 
     def _open_link(self, settings: Settings) -> ControlLink:
         self.inbox = self._network.memory.link(address_of(self.name), [alias_of(self.name)])
@@ -90,7 +97,6 @@ class Process:
         self._network.places[inner] = self._place
         self._data_plane = inner
         self.transport = TappedTransport(self, inner, pool)
-        self.transport.add_spare_slots([self._spare_slot])
         return self.transport
 
     def _open_driver(
@@ -98,10 +104,9 @@ class Process:
         link: ControlLink,
         transport: DataTransport,
         pool: memoryview,
-        layout: Callable[[], Layout],
         settings: Settings,
     ) -> Driver:
-        self.driver = SimulatedDriver(self, link, transport, pool, layout, settings)
+        self.driver = SimulatedDriver(self, link, transport, pool, settings)
         return self.driver
 
     # Time
@@ -208,8 +213,11 @@ class Process:
 
     def leftovers(self) -> dict[str, int]:
         """What keeps it from being idle."""
-        held = {"pinned": len(self.pool.pin_counts), "taken_slots": len(self.pool.takings) - 1}
-        return {name: size for name, size in (self.owner.status().tables | held).items() if size}
+        held = {
+            "pinned": sum(len(pool.pin_counts) for pool in self.pools.values()),
+            "taken_slots": sum(len(pool.takings) for pool in self.pools.values()) - 1,
+        }
+        return {name: size for name, size in (self.node.describe().tables | held).items() if size}
 
     def receiving(self, receive: Receive) -> None:
         assert isinstance(self._data_plane, MemoryOrderedTransport)
@@ -218,14 +226,15 @@ class Process:
         self.later(RECEIVE_TIMEOUT_S, partial(self._data_plane.time_out, receive))
 
     def _on_read(self, write: Write, index: int) -> None:
-        if write.sources[index] != self._spare_slot:
+        if write.sources[index] != SPARE_SLOT:
             self.audit.read(write, index)
 
     def _check_bounds(self) -> None:
-        pool, counts = self.pool, self.pool.count()
-        if (counts.taken, counts.pinned) != (len(pool.takings), len(pool.pin_counts)):
-            self.fail("the pool has lost count of its slots")
-        if len(self.node.sessions.all()) > self.tier.settings.max_peers:
-            self.fail("it has more sessions than max_peers")
-        if self.node.tables()["fetches"] > pool.num_slots:
+        for pool in self.pools.values():
+            counts = pool.count()
+            if (counts.taken, counts.pinned) != (len(pool.takings), len(pool.pin_counts)):
+                self.fail("the pool has lost count of its slots")
+        if len(self.core.sessions.contacts.sessions) > self.node.settings.max_peers:
+            self.fail("it has sessions with more peers than max_peers")
+        if self.core.tables()["fetches"] > sum(pool.num_owned for pool in self.pools.values()):
             self.fail("it has more fetches than slots")

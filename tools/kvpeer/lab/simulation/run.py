@@ -3,7 +3,7 @@
 import itertools
 import random
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvpeer.lab.simulation import burst
 from kvpeer.lab.simulation.engine import Engine
@@ -20,6 +20,7 @@ MISHAPS = 12
 FAULT_FREE_SHARE = 0.1
 ORDERED_SHARE = 0.2
 GRANTING_SHARE = 0.35  # Of nodes, whose engines own their pools.
+MANY_MODELS_SHARE = 0.4
 BURST_EVERY = 100  # One seed in so many is a burst, which takes as long as twenty others.
 
 # Slices and shares are sized in bytes, so only large blocks make a fetch take several of them.
@@ -66,7 +67,14 @@ class _Run:
         # A peer that went silent has a tenth of this to show that it is back: two round trips.
         self._stall_s = max(dice.choice([0.25, 0.75]), 90 * world.network.wires.frame_s)
         self._names = "abcd"[: dice.randint(2, 4)]
-        self._layout = Layout(dice.choice(_BLOCK_BYTES), fields={"block_tokens": "16"})
+        self._layout = Layout(dice.choice(_BLOCK_BYTES), "first", fields={"block_tokens": "16"})
+        self._others: tuple[Layout, ...] = ()
+        if dice.random() < MANY_MODELS_SHARE and not world.network.wires.is_ordered:
+            sizes = [self._layout.block_bytes * eighths // 8 for eighths in (3, 5, 8)]
+            self._others = tuple(
+                replace(self._layout, block_bytes=size, fingerprint=str(size))
+                for size in dice.sample(sizes, dice.randint(1, 2))
+            )
         self._longest = dice.choice([6, 12, 20])
         self._max_peers = dice.choice([[128], [128], [128], [128, 2], [2, 1]])
         self._all_verify = dice.random() < 0.6
@@ -81,7 +89,7 @@ class _Run:
                 name, f"has {slots} slots of {self._layout.block_bytes} B", settings
             )
             grants_slots = self._dice.random() < GRANTING_SHARE
-            self._world.start(name, slots, self._layout, grants_slots, **settings)
+            self._world.start(name, slots, self._layout, grants_slots, self._others, **settings)
         if self._dice.random() < FAULT_FREE_SHARE:
             self._work(mischief=None)
             self._world.drain()
@@ -113,14 +121,15 @@ class _Run:
     def _work(self, mischief: Mischief | None) -> None:
         """Things happen in bursts, so that faults find transfers under way."""
         dice, span_s = self._dice, self._stall_s * self._dice.choice([1, 4, 12])
-        work = Work(self._world, self._longest, self._stall_s / 2, use_aliases=dice.random() < 0.3)
+        terms = self._longest, self._stall_s / 2, dice.random() < 0.3
+        works = [Work(self._world, *terms, model) for model in range(1 + len(self._others))]
         bursts = [span_s * dice.random() for _ in range(dice.randint(2, 10))]
 
         def moment() -> float:
             return dice.choice(bursts) + dice.choice([0.0, 0.005, 0.05]) * dice.random()
 
         for _ in range(ACTIONS):
-            self._timeline.after(moment(), work.do_something)
+            self._timeline.after(moment(), dice.choice(works).do_something)
         if mischief:
             for _ in range(MISHAPS):
                 self._timeline.after(dice.choice([0.0, moment(), moment()]), mischief.do_something)
@@ -131,7 +140,7 @@ class _Run:
         self._timeline.run(self._stall_s * 20)  # For delayed faults and restarts, and late work.
 
     def _check_nobody_was_blamed(self) -> None:
-        for engine in self._world.engines.values():
+        for engine in self._world.living():
             for load in engine.loads:
                 result = load.result()
                 is_stuck = result.reason is Reason.TIMEOUT and load in engine.patient_pulls
@@ -150,7 +159,8 @@ class _Run:
         forgiven_at = self._timeline.now + LAST_RETRY_S
         if self._dice.random() < 0.3:
             self._timeline.run(LAST_RETRY_S)
-        engines = list(world.engines.values())
+        model = self._dice.randint(0, len(self._others))
+        engines = [engine.neighbours[model] for engine in world.engines.values()]
         for holder, client in itertools.permutations(engines, 2):
             result = self._fresh_load(holder, client)
             if result.reason is Reason.PEER_DOWN and self._timeline.now < forgiven_at:

@@ -3,17 +3,19 @@
 from collections import deque
 from collections.abc import Iterator
 
-from p2p.core.node import Node
+from p2p.core.core import Core
 
 _CONTAINERS = (dict, list, set, deque)
 # Not tables: a node's own addresses, its counters, and the parts that it is given.
 _SKIPPED = {"own_names", "context", "_context", "_pool", "_clock", "discovery", "_discovery"}
 _SKIPPED |= {"layout", "policy", "driver", "reasons", "buckets", "_failures", "tally"}
+# Its models stay for as long as they have engines or blocks.
+_SKIPPED |= {"_by_prefix", "by_id", "by_size", "memory", "settings", "_threads"}
 # An ordered link's place in its order lasts as long as the link, which outlives any session.
 _SKIPPED |= {"_sent", "_received"}
 
 
-def table_sizes(node: Node) -> dict[str, int]:
+def table_sizes(node: Core) -> dict[str, int]:
     """The length of each container that is not empty, by its path from the node."""
     return dict(_walk(node, "node", {id(node)}))
 

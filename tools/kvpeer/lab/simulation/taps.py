@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from p2p import Layout, Settings
+from p2p import Settings
 from p2p.core.effects import Checksum, Effect
 from p2p.core.messages import WireError, decode
 from p2p.driver import Driver
@@ -34,7 +34,7 @@ class TappedLink(FaultyLink):
     def send(self, peer: str, frame: bytes) -> None:
         process, message = self._process, decode(frame)
         process.note(f"sends {peer}", message)
-        process.audit.sent(message, process.node.context.endpoint)
+        process.audit.sent(message, process.core.context.endpoint)
         with process.noting_faults(self.fired):
             super().send(peer, frame)
 
@@ -98,11 +98,10 @@ class SimulatedDriver(Driver):
         link: ControlLink,
         transport: DataTransport,
         pool: memoryview,
-        layout: Callable[[], Layout],
         settings: Settings,
     ) -> None:
         self._process = process
-        super().__init__(link, transport, pool, layout, settings, process.incarnation)
+        super().__init__(link, transport, pool, settings, process.incarnation)
 
     def now(self) -> float:
         return self._process.now()
@@ -112,7 +111,7 @@ class SimulatedDriver(Driver):
 
     def _apply(self, effect: Effect) -> None:
         if isinstance(effect, Checksum):
-            self._process.audit.summing(effect.keys, effect.slots)
+            self._process.audit.summing(effect.space.block_bytes, effect.keys, effect.slots)
         elif isinstance(effect, Receive):
             self._process.receiving(effect)
         super()._apply(effect)

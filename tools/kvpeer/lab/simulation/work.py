@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from kvpeer.lab.simulation.attached import AttachedEngine
+from kvpeer.lab.simulation.attached import PassingEngine
 from kvpeer.lab.simulation.engine import Engine
 from kvpeer.lab.simulation.network import address_of, alias_of
 from kvpeer.lab.simulation.world import World
@@ -14,9 +14,11 @@ PROMPTS = 5
 
 
 class Work:
-    def __init__(self, world: World, longest: int, pace_s: float, use_aliases: bool) -> None:
+    def __init__(
+        self, world: World, longest: int, pace_s: float, use_aliases: bool, model: int
+    ) -> None:
         """Prompts have up to `longest` blocks. An engine's pauses last about `pace_s`."""
-        self._world, self._dice = world, world.dice
+        self._world, self._dice, self._model = world, world.dice, model
         self._longest, self._pace_s, self._use_aliases = longest, pace_s, use_aliases
         self._serials = itertools.count()
         self._prompts: list[list[bytes]] = []
@@ -45,7 +47,11 @@ class Work:
 
     def _engine(self, other_than: Engine | None = None) -> Engine:
         return self._dice.choice(
-            [e for e in self._world.engines.values() if not _same(e, other_than)]
+            [
+                e.neighbours[self._model]
+                for e in self._world.engines.values()
+                if not _same(e, other_than)
+            ]
         )
 
     def _dial(self, engine: Engine) -> str:
@@ -78,7 +84,7 @@ class Work:
         self._world.timeline.after(self._pause_s(), blocks.release)
 
     def _attach(self, engine: Engine) -> None:
-        AttachedEngine(engine.process, self._dice, self._pause_s, self._prefix())
+        PassingEngine(engine, self._dice, self._pause_s, self._prefix())
 
     def _time_a_prefill(self, engine: Engine) -> None:
         engine.tier.record_prefill(1000, self._dice.choice([0.05, 5.0]))
@@ -123,7 +129,7 @@ class Work:
     # Hand-offs
 
     def _hand_off(self, producer: Engine) -> None:
-        id, readers = f"h{next(self._serials)}", self._dice.choice([1, 1, 1, 2])
+        id, readers = f"h{self._model}.{next(self._serials)}", self._dice.choice([1, 1, 1, 2])
         keys = self._new_prompt() if self._dice.random() < 0.7 else self._prefix()
         if self._dice.random() < 0.95:
             producer.process.later(self._pause_s(), partial(self._offer, producer, id, keys))

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from tiering.store.shelf import Shelf
+from tiering.store.slots import SlotTable
 
 _COUNTED = ("p2p.", "tiering.")
 # How much these do depends on when the garbage collector last ran. The first is the wrapper
 # that every change to a shelf shares.
-_UNCOUNTED = (Shelf.take.__code__, Shelf._recover.__code__)
+_UNCOUNTED = (SlotTable.take.__code__, SlotTable._recover.__code__)
 
 _Tracer = Callable[[FrameType, str, Any], Any]
 

@@ -48,9 +48,12 @@ class World:
         slots: int = 32,
         layout: Layout = SMALL_BLOCKS,
         grants_slots: bool = False,
+        others: tuple[Layout, ...] = (),
         **settings: object,
     ) -> Engine:
-        return self.launch(Spec(name, slots, layout, settings, grants_slots=grants_slots))
+        return self.launch(
+            Spec(name, slots, layout, settings, grants_slots=grants_slots, others=others)
+        )
 
     def launch(self, spec: Spec) -> Engine:
         self.timeline.note(spec.name, "starts")
@@ -59,7 +62,10 @@ class World:
         process = Process(spec, incarnation, self.timeline, self.network, self._asks)
         engine = GrantingEngine(process) if spec.grants_slots else Engine(process)
         self.engines[spec.name] = engine
-        self._runs.append(engine)
+        neighbours = [engine, *(Engine(process, at + 1) for at in range(len(spec.others)))]
+        for each in neighbours:
+            each.neighbours = neighbours
+        self._runs += neighbours
         return engine
 
     def kill(self, name: str) -> None:
@@ -76,11 +82,11 @@ class World:
     def drain(self, within_s: float = 120.0, poll_s: float = 0.25) -> None:
         """Let go of every load. All rounds, offers, pins and quarantines must then end."""
         give_up_at = self.timeline.now + within_s
-        for engine in self._living():
+        for engine in self.living():
             for load in engine.loads:
                 _release_when_done(engine, load)
         self.timeline.run(0.01)
-        while busy := {e.name: left for e in self._living() if (left := e.process.leftovers())}:
+        while busy := {e.name: left for e in self.living() if (left := e.process.leftovers())}:
             if self.timeline.now >= give_up_at:
                 raise Violation(f"not idle after {within_s:g} s: {busy}")
             self.timeline.run(poll_s)
@@ -89,18 +95,18 @@ class World:
         """Drain, then wait until every node sleeps with no timer set and nothing in any table."""
         self.drain()
         self.wait_for("every node to sleep", lambda: self.timeline.is_quiet, FOR_EVER_S)
-        for engine in self._living():
+        for engine in self.living():
             process = engine.process
-            if left := table_sizes(process.node) | process.leftovers():
+            if left := table_sizes(process.core) | process.leftovers():
                 raise Violation(f"{engine.name} sleeps with {left}")
             if not all(load.wait_until_retired(0) for load in engine.loads):
                 raise Violation(f"{engine.name} has a load that never retired")
-            results = sum(process.owner.status().loads.values())
-            if results != len(engine.loads):
-                raise Violation(f"{engine.name} had {results} results of {len(engine.loads)} loads")
+            results = sum(process.node.describe().loads.values())
+            if results != (loads := sum(len(each.loads) for each in engine.neighbours)):
+                raise Violation(f"{engine.name} had {results} results of {loads} loads")
 
-    def _living(self) -> list[Engine]:
-        return [engine for engine in self.engines.values() if engine.process.is_alive]
+    def living(self) -> list[Engine]:
+        return [each for e in self.engines.values() if e.process.is_alive for each in e.neighbours]
 
     def _divert(self, record: logging.LogRecord) -> bool:
         self.timeline.note("-", "log:", record.getMessage())

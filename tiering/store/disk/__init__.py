@@ -1,0 +1,1 @@
+"""A disk under the pool. docs/wire.md describes its files."""

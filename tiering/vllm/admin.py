@@ -1,0 +1,115 @@
+"""vLLM's pool, as other nodes ask how it is, list it and evict from it, and as it is evacuated.
+
+These methods wait for the pool's chores, so they must not be called under vLLM's lock.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from vllm.v1.kv_offload.base import ReqContext
+from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
+
+from p2p import Reason, Status
+from p2p.interface import (
+    ID_BYTES,
+    MAX_ENTRIES,
+    AdminReply,
+    Entry,
+    Evict,
+    Fill,
+    ModelStatus,
+    PoolStatus,
+    Promise,
+    Workers,
+    logger,
+)
+from tiering.loading.sources import Sources
+from tiering.moving.admin import refusal
+from tiering.moving.evacuation import evacuate
+from tiering.moving.mover import LIST_S
+from tiering.node.peering import Peering
+from tiering.store.ranking import chosen_by, ranked, rekeyed
+from tiering.vllm.internals import Tiering
+from tiering.vllm.lender import Lender
+from tiering.vllm.pool import EnginePool
+
+POLL_S = 0.001  # As often as vLLM's own thread polls.
+
+
+class EngineBlocks:
+    def __init__(
+        self,
+        peering: Peering,
+        sources: Sources,
+        pool: EnginePool,
+        lender: Lender,
+        running: Mapping[str, ReqContext],
+    ) -> None:
+        self._peering, self._sources, self._space = peering, sources, sources.space
+        self._pool, self._lender, self._running = pool, lender, running
+
+    def describe(self) -> Status:
+        """On the driver's thread. Unlike the others, it does not wait."""
+        space, layout, stored = self._space, self._space.layout, self._pool.stored
+        pool = PoolStatus(space.num_slots, space.block_bytes, self._lender.pins, stored=stored)
+        pool.bytes = space.num_slots * space.block_bytes
+        tables = {"loads": len(self._peering.loader), "engine_lookups": len(self._lender)}
+        status = self._peering.status(pool, tables)
+        status.prefill_tokens_per_s = self._sources.policy.prefill_tokens_per_s
+        status.models = [
+            ModelStatus(layout.short_id, layout.model_name, layout, 1, stored, 0, status.gain)
+        ]
+        if rotten := self._pool.rotten:
+            status.counts["rotten_blocks"] = rotten
+        return status
+
+    def ranked(self, timeout_s: float = LIST_S) -> list[Entry]:
+        return ranked(self._list(timeout_s)[0])
+
+    def fill(self, request: Fill) -> AdminReply:
+        why = "only vLLM can fill its pool: copy to a `kvpeer serve` that it has among its peers"
+        return refusal(Reason.INCOMPATIBLE, why)
+
+    def evict(self, request: Evict) -> AdminReply:
+        entries, stores = self._list(LIST_S)
+        listed = chosen_by(request, ranked(entries))
+        store_of = {entry.key: store for entry, store in zip(entries, stores, strict=True)}
+        tails_first = [(entry.key[ID_BYTES:], store_of[entry.key]) for entry in reversed(listed)]
+        self._finish(self._pool.drop(tails_first), LIST_S)
+        return AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
+
+    def evacuate(self, tiering: Tiering) -> None:
+        """The engine takes no more steps, and vLLM's polling may be off, so this thread polls."""
+        timeout_s = self._peering.context.settings.evacuate_timeout_s
+
+        def run() -> None:
+            listed = partial(self.ranked, timeout_s)
+            moved = evacuate(self._peering, [self._space], listed, timeout_s)
+            logger.info("PeerTier is stopping, and %s", moved)
+
+        (worker := Workers("evacuation")).put(run)
+        while not worker.close(wait_s=POLL_S):
+            if tiering.lock.acquire(blocking=False):  # An engine that crashed may have kept it.
+                try:
+                    tiering.poll()
+                finally:
+                    tiering.lock.release()
+
+    def _list(self, timeout_s: float) -> tuple[list[Entry], list[ChunkStatus]]:
+        for context in list(self._running.values()):  # The others were noted as they finished.
+            self._pool.note(context, is_needed=True)
+        entries: list[Entry] = []
+        stores: list[ChunkStatus] = []
+        self._finish(self._pool.list_into(entries, stores), timeout_s)
+        id = self._space.layout.id
+        return [rekeyed(entry, id.__add__) for entry in entries], stores
+
+    def _finish(self, chore: Iterator[None], timeout_s: float) -> None:
+        done: Promise[None] = Promise()
+
+        def run() -> Iterator[None]:
+            yield from chore
+            done.keep(None)
+
+        self._pool.later(run())
+        done.wait(timeout_s)
