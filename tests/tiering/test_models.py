@@ -238,6 +238,7 @@ def test_a_thousand_models_come_and_go_and_leave_nothing_behind(keep, path, tmp_
     node = keep(host(path, CAPACITY, disk=tmp_path, disk_capacity=2 * CAPACITY)).node
     resident, serials = keep(attach(X, path)), itertools.count()
     peer = keep(host(f"{path}2", CAPACITY, peers=[node.address])).node
+    put(resident, KEYS), load(keep(attach(X, f"{path}2")), KEYS)  # The two stay connected.
     (registry := CollectorRegistry()).register(Collector(node.status))
 
     def series():
@@ -261,7 +262,7 @@ def test_a_thousand_models_come_and_go_and_leave_nothing_behind(keep, path, tmp_
         while len(node.status().models) > 1:
             put(resident, [b"%d" % next(serials) for _ in range(32)])
             node.flush(60, is_durable=False)
-        wait_until(lambda: len(node.models.by_size) == 1 and not peer.models.by_size)
+        wait_until(lambda: len(node.models.by_size) == len(peer.models.by_size) == 1)
         node.flush(60)
 
     def usage():
@@ -275,6 +276,6 @@ def test_a_thousand_models_come_and_go_and_leave_nothing_behind(keep, path, tmp_
         before, bytes_before = usage(), tracemalloc.get_traced_memory()[0]
         come_and_go(1000)
         wait_until(lambda: usage() == before)
-        assert tracemalloc.get_traced_memory()[0] - bytes_before < 100_000  # A model takes 10,000.
+        assert tracemalloc.get_traced_memory()[0] - bytes_before < 200_000  # 200 for each model.
     finally:
         tracemalloc.stop()

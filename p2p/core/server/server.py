@@ -5,6 +5,7 @@ move. Rounds outlive their session: an orphan drains with nobody to answer.
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -47,6 +48,7 @@ class Server:
         self.rounds = self.queued_bytes = 0
         self._backlog_bytes = 0  # As `queued_bytes`, but no client counts for more than its half.
         self._announcer = Announcer()
+        self._users: Counter[tuple[bytes, int]] = Counter()  # Of each window.
         self._clients: dict[Session, Account] = {}
         self._busy: dict[Account, None] = {}  # Those with rounds.
         self._writes: dict[int, Slice] = {}
@@ -260,8 +262,14 @@ class Server:
         return round
 
     def _retarget(self, client: Account, target: Endpoint | None) -> None:
-        if client.target and client.target != target:
-            self._context.emit(Detach(client.target))
+        """A peer's models share its window. Attaching to it again would cost UCX new sockets."""
+        if target:
+            self._users[target.window] += 1
+        if old := client.target:
+            self._users[old.window] -= 1
+            if not self._users[old.window]:
+                del self._users[old.window]
+                self._context.emit(Detach(old))
         client.target = target
 
     def is_working_for(self, session: Session) -> bool:
