@@ -65,7 +65,8 @@ def test_copy_and_evict(full, empty, keep, path, flags, chosen):
 
 
 def test_a_dump_restores_every_model_or_one(full, empty, keep, tmp_path):
-    assert report("copy", full.address, dump := tmp_path / "dump")["copied"] == 3 * len(KEYS)
+    dump = tmp_path / "dump"
+    assert report("copy", full.address, dump)["copied"] == 3 * len(KEYS)
     report("copy", dump, empty.address, "--model", "wide")
     assert stored(empty) == counts(WIDE)
     assert report("copy", dump, empty.address)["skipped"] == len(KEYS)
