@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 from tests.vllm.servers import BLOCK_TOKENS, MODEL, START_LIMIT_S, ready, story
 from tests.vllm.test_attached_servers import attach
 
-pytestmark = pytest.mark.timeout(2 * START_LIMIT_S + 180)
+pytestmark = pytest.mark.timeout(3 * START_LIMIT_S + 180)
 
 LORA = ("--enable-lora", "--lora-dtype", "auto", "--max-lora-rank", 8)
 AT_RUN_TIME = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -30,14 +30,16 @@ def change_rows(folder, tokens):
     (folder / "new").rename(folder / "model.safetensors")
 
 
-def test_only_equal_weights_and_adapters_share(serve, tmp_path, tmp_path_factory):
+def test_only_equal_weights_and_adapters_share_and_old_and_new_both_outlast_restarts(
+    serve, tmp_path, tmp_path_factory
+):
     hub = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
     folder, path = shutil.copytree(hub, tmp_path / "copy"), tmp_path_factory.mktemp("s") / "node"
     kept, retrained = (write_adapter(tmp_path / name, hub, seed=1) for name in ("kept", "a"))
 
     def start(model, adapter):
-        flags = (*LORA, "--lora-modules", f"a={adapter}")
-        return serve(attached_to(path), *flags, variables=AT_RUN_TIME, model=model)
+        own = (*LORA, "--lora-modules", f"a={adapter}")
+        return serve(attached_to(path), *own, variables=AT_RUN_TIME, model=model)
 
     def stored_by(server, **fields):
         before = inquire(node.address).status.pool.stored
@@ -51,7 +53,8 @@ def test_only_equal_weights_and_adapters_share(serve, tmp_path, tmp_path_factory
         assert (again == text) == (cached >= 4 * BLOCK_TOKENS), (again, text, cached)
         return cached > 0
 
-    with serving("--socket", path) as node:
+    flags = "--socket", path, "--disk", tmp_path / "disk", "--disk-capacity", "1GiB"
+    with serving(*flags) as node:
         by_name, by_path = ready(start(MODEL, kept), start(f"{folder}/", retrained))
         attach(by_name), attach(by_path)
         assert hits(by_name, *stored_by(by_path))
@@ -72,6 +75,26 @@ def test_only_equal_weights_and_adapters_share(serve, tmp_path, tmp_path_factory
         attach(changed)
         assert not hits(changed, *plain)
         assert hits(by_name, *plain)
+
+        # One prompt, with the old weights' answer and the new ones'.
+        new = plain[0], changed.complete(plain[0])[0]
+        wait_until(lambda: sum(m.on_disk >= 4 for m in inquire(node.address).status.models) == 2)
+        by_name.kill(), changed.kill()
+        by_name, changed = ready(start(MODEL, kept), start(f"{folder}/", retrained))
+        attach(by_name), attach(changed)
+        assert hits(by_name, *plain) and hits(changed, *new)
+
+    with serving(*flags) as node:
+        wait_until(lambda: inquire(node.address).status.engines == 2)
+        for server, (prompt, text) in [(by_name, plain), (changed, new)]:
+            attach(server), server.forget_on_device()
+            assert hits(server, prompt, text)
+        assert (
+            sum(
+                m.gain.blocks_found.get("disk", 0) >= 4 for m in inquire(node.address).status.models
+            )
+            == 2
+        )
 
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(hub)}}
         changed.post("/collective_rpc", **reload)  # With no reset, and no new version.

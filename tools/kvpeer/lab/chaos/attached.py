@@ -68,6 +68,7 @@ class AttachedEngine(Watched):
 
     def end_load(self) -> Reason:
         with self._load:
+            self._load.cancel()
             return self._load.result().reason
 
     def begin_step(self, read: list[bytes], keys: list[bytes]) -> None:

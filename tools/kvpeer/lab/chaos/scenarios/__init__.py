@@ -6,6 +6,7 @@ from kvpeer.lab.chaos.scenarios import (
     content,
     handoffs,
     late_writes,
+    models,
     networks,
     peers,
     submitting,
@@ -18,5 +19,6 @@ SCENARIOS: list[Scenario] = [
     *peers.table,
     *handoffs.table,
     *attached.table,
+    *models.table,
     *networks.table,
 ]

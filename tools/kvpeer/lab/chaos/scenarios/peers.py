@@ -170,7 +170,7 @@ def mismatched_peer(trial: Trial) -> None:
         keys = trial.prompt(server, blocks=4)
         for _ in range(3):
             load = client.load(keys, [server.address])
-            detail = trial.falls_back(client, load, Reason.INCOMPATIBLE, keeps=[0]).detail
+            detail = trial.falls_back(client, load, Reason.MISS, keeps=[0]).detail
             words = (name, str(our_value), str(their_value))
             require(all(word in detail for word in words), f"{detail!r} lacks one of {words}")
         refusals = [line for line in client.logged() if line.startswith("incompatible peer")]
