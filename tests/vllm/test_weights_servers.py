@@ -30,9 +30,7 @@ def change_rows(folder, tokens):
     (folder / "new").rename(folder / "model.safetensors")
 
 
-def test_only_equal_weights_and_adapters_share_and_old_and_new_both_outlast_restarts(
-    serve, tmp_path, tmp_path_factory
-):
+def test_only_equal_weights_share_and_each_outlasts_restarts(serve, tmp_path, tmp_path_factory):
     hub = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
     folder, path = shutil.copytree(hub, tmp_path / "copy"), tmp_path_factory.mktemp("s") / "node"
     kept, retrained = (write_adapter(tmp_path / name, hub, seed=1) for name in ("kept", "a"))

@@ -155,7 +155,7 @@ def one_of_two_holders(trial: Trial, case: bool) -> None:
 
 @table.add()
 def mismatched_peer(trial: Trial) -> None:
-    """Block size, dtype, model, layout or hash seed differ. The refusal names both values."""
+    """Block size, dtype, model, layout or hash seed differ. The miss names both values."""
     fields = {"dtype": "float16", "model": "small", "layout": "token-major"}
     ours = Layout(BLOCK_BYTES, hash_seed="seed-1", fields=fields)
     server, client = trial.node(), trial.node()
@@ -173,8 +173,8 @@ def mismatched_peer(trial: Trial) -> None:
             detail = trial.falls_back(client, load, Reason.MISS, keeps=[0]).detail
             words = (name, str(our_value), str(their_value))
             require(all(word in detail for word in words), f"{detail!r} lacks one of {words}")
-        refusals = [line for line in client.logged() if line.startswith("incompatible peer")]
-        require(len(refusals) == 1, f"the refusal was logged {len(refusals)} times")
+        lines = [line for line in client.logged() if line.startswith("a peer lacks a model")]
+        require(len(lines) == 1, f"the difference was logged {len(lines)} times")
 
 
 @table.add()
