@@ -5,6 +5,7 @@ one another in short turns: each says how its own loads stand, and all draw the 
 No collective waits on a transfer, so a rank that misses one is dead or stuck, and not just slow.
 """
 
+import socket
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -46,12 +47,17 @@ class Ranks:
                 f"the shard is for rank {shard.rank} of {shard.ranks}, "
                 f"but this is rank {collective.rank} of a group of {collective.size}"
             )
-        rows = collective.exchange(list(tier.address.encode().ljust(ADDRESS_BYTES)))
-        self._addresses = [bytes(row).decode().rstrip() for row in rows]
+        host, address = zlib.crc32(socket.gethostname().encode()), tier.address.encode()
+        rows = collective.exchange([host, *address.ljust(ADDRESS_BYTES)])
+        # A host's node may be down now, or come back on another port. So the ranks that share
+        # this one's node have None here, and go by the address that it has at the time.
+        self._addresses = [
+            None if row == rows[shard.rank] else bytes(row[1:]).decode().rstrip() for row in rows
+        ]
 
     def remotes(self, id: str) -> list[Remote]:
         """On a producer: where the offer `id` is on each rank, for `Params.reply`."""
-        return [Remote(address, id) for address in self._addresses]
+        return [Remote(address or self._tier.address, id) for address in self._addresses]
 
     def claim(
         self, producers: Sequence[Remote], keys: Iterable[bytes], timeout_s: float | None = None
