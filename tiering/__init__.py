@@ -8,9 +8,9 @@ from tiering.node.load import Load
 from tiering.node.offer import Offer, Remote
 from tiering.node.parts import Parts
 from tiering.params import Params, parse_params
-from tiering.ranks import RankLoad, Ranks
+from tiering.ranks.ranks import RankLoad, Ranks
+from tiering.ranks.shard import Shard
 from tiering.results import LoadResult, LookupResult
-from tiering.shard import Shard
 from tiering.tier import Tier, attach
 
 __all__ = [

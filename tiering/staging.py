@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from p2p.interface import parse_size
 from tiering.keys import ArrayLike, Model
 from tiering.node.offer import Offer
-from tiering.shard import Shard
+from tiering.ranks.shard import Shard
 from tiering.tier import Tier
 
 # A layout names the axes of one layer's tensor. Any order will do; `kv` and `head` are optional.

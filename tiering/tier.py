@@ -19,12 +19,12 @@ from tiering.loading.gain import Reuse
 from tiering.moving.mover import Moved
 from tiering.node.blocks import Blocks, Buffer, Reservation, checked_keys
 from tiering.node.client import Client
-from tiering.node.load import Answer, Load, LoadOrder, refuse_to_wait
+from tiering.node.load import Load, LoadOrder, LookupFuture, refuse_to_wait
 from tiering.node.local import EmbeddedClient
 from tiering.node.offer import Offer, Remote
 from tiering.node.parts import Parts
+from tiering.ranks.shard import slot_keys
 from tiering.results import LookupResult
-from tiering.shard import slot_keys
 from transports.address import Address
 
 DEFAULT_CAPACITY = "1GiB"
@@ -146,7 +146,7 @@ class Tier:
         if len(keys) > MAX_KEYS:
             raise ValueError(f"a lookup may have at most {MAX_KEYS} keys")
         client = self._open()
-        answer: Future[LookupResult] = Answer(lambda: client.is_on_own_thread)
+        answer: Future[LookupResult] = LookupFuture(lambda: client.is_on_own_thread)
         client.look_up(keys, peer, fleet, lambda found: answer.set_result(found.in_blocks(groups)))
         return answer
 

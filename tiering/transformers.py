@@ -19,7 +19,7 @@ from tiering.hf.hooks import NOTE, CacheNote, ModelHooks
 from tiering.hf.inputs import Prompt
 from tiering.hf.layers import Shape
 from tiering.hf.media import Media
-from tiering.hf.weights import Weights, config_digest
+from tiering.hf.weights import ModelWeights, config_digest
 from tiering.host.client import SocketClient, refuse_node_settings
 from tiering.tier import DEFAULT_CAPACITY
 
@@ -68,7 +68,7 @@ class PromptCache:
         self._shape = shape = Shape(model, block_tokens, self._sample)
         if not shape.is_plain:
             checks.check_continues(model, shape, self._forward)
-        self._weights = Weights(model, revision)
+        self._weights = ModelWeights(model, revision)
         fields = {
             "engine": "transformers",
             "dtype": str(shape.dtype).removeprefix("torch."),

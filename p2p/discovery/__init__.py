@@ -20,7 +20,6 @@ def open_discovery(
     *,
     address: str,
     held_keys: Callable[[], Sequence[bytes]] | None,
-    **_unused: object,  # Goes once `kvpeer.members` no longer passes a model.
 ) -> Discovery:
     """Start finding peers for the node that advertises `address`.
 
@@ -74,7 +73,7 @@ def _open_redis(
 ) -> Discovery:
     if find_spec("redis") is None:
         raise ValueError("a Redis URL needs the redis package: pip install redis")
-    from p2p.discovery.redis_discovery import RedisDiscovery
-    from p2p.discovery.redis_store import RedisStore
+    from p2p.discovery.directory.redis_database import RedisDatabase
+    from p2p.discovery.directory.redis_discovery import RedisDiscovery
 
-    return RedisDiscovery(RedisStore(url), address, held_keys)
+    return RedisDiscovery(RedisDatabase(url), address, held_keys)

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from p2p.discovery import publisher
-from p2p.discovery.directory import MAX_CANDIDATES, Directory
-from p2p.discovery.holders import LEASES_PER_PASS, PASSES, PROBES_PER_PASS
-from p2p.discovery.membership import MAX_KNOWN
-from p2p.discovery.store import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, StoreError
-from tests.support.memory_store import MemoryStore
+from p2p.discovery.directory import publisher
+from p2p.discovery.directory.database import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, DatabaseError
+from p2p.discovery.directory.directory import MAX_CANDIDATES, Directory
+from p2p.discovery.directory.holders import LEASES_PER_PASS, PASSES, PROBES_PER_PASS
+from p2p.discovery.directory.membership import MAX_KNOWN
+from tests.support.memory_database import MemoryDatabase
 
 
 def prompt(name, length):
@@ -26,7 +26,7 @@ def address(node):
 class Fleet:
     def __init__(self, size, can_list_pools=True):
         self.now = 0.0
-        self.store = MemoryStore(lambda: self.now)
+        self.store = MemoryDatabase(lambda: self.now)
         self.pools = [set() for _ in range(size)]
         self.nodes = {
             node: Directory(self.store, address(node), pool.copy if can_list_pools else None)
@@ -38,7 +38,7 @@ class Fleet:
         for _ in range(int(seconds)):
             self.now += 1
             for directory in self.nodes.values():
-                with suppress(StoreError):
+                with suppress(DatabaseError):
                     while directory.tick(self.now) < self.now + 0.5:
                         pass
 
@@ -209,7 +209,7 @@ def test_entries_expire_unless_the_pool_is_known_to_hold_them(can_list_pools, ho
 def test_a_flood_of_changes_is_bounded_and_a_sweep_makes_up_for_it(monkeypatch):
     monkeypatch.setattr(publisher, "MAX_CHANGES", 100)
     keys = prompt("flood", 1000)
-    store = MemoryStore(lambda: 0)
+    store = MemoryDatabase(lambda: 0)
     pool = []
     sender = publisher.Publisher(store, address(0), lambda: pool)
     sender.send_batch(0)

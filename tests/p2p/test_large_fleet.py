@@ -8,8 +8,8 @@ import pytest
 
 from kvpeer.lab.simulation.process import Spec
 from kvpeer.lab.simulation.world import SMALL_BLOCKS, World
-from p2p.discovery.directory import BATCH_EVERY_S, Directory
-from tests.support.memory_store import MemoryStore
+from p2p.discovery.directory.directory import BATCH_EVERY_S, Directory
+from tests.support.memory_database import MemoryDatabase
 
 SYSTEM_PROMPT = [b"system.%d" % n for n in range(2)]
 BLOCKS_PER_TURN = 3
@@ -59,7 +59,7 @@ def serve_conversations(nodes):
     """As many conversations as nodes, behind a load balancer that picks a node at random."""
     with World() as world:
         timeline, dice = world.timeline, random.Random(0)
-        store = MemoryStore(lambda: timeline.now)
+        store = MemoryDatabase(lambda: timeline.now)
         discovery = partial(SimulatedDiscovery, timeline, store)
         fleet = [
             world.launch(Spec(f"n{n}", 128, SMALL_BLOCKS, {}, discovery)) for n in range(nodes)

@@ -8,9 +8,10 @@ from queue import SimpleQueue
 import pytest
 
 from kvpeer.ports import free_port
-from p2p.discovery import directory, membership, open_discovery, redis_discovery
-from p2p.discovery.redis_store import RedisStore
-from p2p.discovery.store import StoreError
+from p2p.discovery import open_discovery
+from p2p.discovery.directory import directory, membership, redis_discovery
+from p2p.discovery.directory.database import DatabaseError
+from p2p.discovery.directory.redis_database import RedisDatabase
 from tests.support.redis import PROGRAMS, RedisServer, redis_cluster
 from tests.support.waiting import wait_until
 
@@ -52,7 +53,7 @@ def as_user(rules, *servers):
 
 
 def use_every_command(url):
-    with closing(RedisStore(url)) as store:
+    with closing(RedisDatabase(url)) as store:
         store.renew(A)
         store.publish(A, KEYS, KEYS[:1])
         assert store.holders(KEYS) == [[A]] * len(KEYS)
@@ -68,7 +69,7 @@ def test_a_server_alone_needs_the_documented_acl_and_no_less(tmp_path, program):
         use_every_command(as_user(ALONE_ACL, server))
         use_every_command(as_user([*ALONE_ACL, "+select"], server) + "/1")
         for command in (rule[1:] for rule in ALONE_ACL if rule.startswith("+")):
-            with pytest.raises(StoreError, match=f"no permissions to run the '{command}'"):
+            with pytest.raises(DatabaseError, match=f"no permissions to run the '{command}'"):
                 use_every_command(as_user([*ALONE_ACL, f"-{command}"], server))
 
 
@@ -93,7 +94,7 @@ def test_a_cluster_spreads_the_directory_under_the_documented_acl(tmp_path, prog
             shard.client.flushall()
         use_every_command(url)
         use_every_command(as_user([*ALONE_ACL, "+@all", "-cluster|keyslot"], *shards))
-        with pytest.raises(StoreError, match=r"no permissions to run the 'cluster\|slots'"):
+        with pytest.raises(DatabaseError, match=r"no permissions to run the 'cluster\|slots'"):
             use_every_command(as_user(ALONE_ACL, *shards))
 
 

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 import pytest
 
-from p2p.discovery import directory, membership, open_discovery, redis_discovery
-from p2p.discovery.store import ENTRY_TTL_S, MAX_HOLDERS
+from p2p.discovery import open_discovery
+from p2p.discovery.directory import directory, membership, redis_discovery
+from p2p.discovery.directory.database import ENTRY_TTL_S, MAX_HOLDERS
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 
@@ -104,9 +105,9 @@ def test_a_node_whose_pool_cannot_be_listed_joins_before_it_stores(server, join)
 
 
 def test_everything_expires_and_a_key_keeps_only_its_latest_holders(server):
-    from p2p.discovery.redis_store import RedisStore
+    from p2p.discovery.directory.redis_database import RedisDatabase
 
-    with closing(RedisStore(server.url)) as store:
+    with closing(RedisDatabase(server.url)) as store:
         holders = [f"node-{number}:1" for number in range(10, 30)]
         for holder in holders:
             store.renew(holder)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from tests.support.handoff import WAIT_S, Side, join_gloo
 from tests.support.paged import PAGES, paged, whole_kv
-from tiering import Ranks, Shard, parse_params
+from tiering import Layout, Ranks, Shard, attach, parse_params
 from tiering.staging import LATENT, Staging
 
 BLOCKS = 6
@@ -35,6 +35,13 @@ class Rank(Side):
         self.open(self.staging.model("test").layout, slots, settings)
         dist.barrier()  # Start-up may take longer than `timeout_s`.
         self.ranks = Ranks(self.tier, shard, self.group, timeout_s)
+
+    def attach(self, path):
+        self.tier = attach(Layout(64), path)
+        self.ranks = Ranks(self.tier, Shard(1, self.rank, self.size), self.group, WAIT_S)
+
+    def addresses(self):
+        return [remote.address for remote in self.ranks.remotes("main")]
 
     def layout(self):
         return self.tier.layout

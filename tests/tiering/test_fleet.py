@@ -7,7 +7,7 @@ import pytest
 
 from kvpeer.contents import block_for
 from kvpeer.replay.fleet import reserved_addresses
-from p2p.discovery import directory, membership, redis_discovery
+from p2p.discovery.directory import directory, membership, redis_discovery
 from tests.support.command import make_snapshot, serving
 from tests.support.patience import PATIENT
 from tests.support.redis import RedisServer

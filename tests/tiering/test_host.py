@@ -222,7 +222,7 @@ def test_a_frozen_node_costs_a_recompute_and_is_used_again_when_it_wakes(start_n
 def raw_engine(stack, path, **hello):
     channel = Channel(stack.enter_context(new_socket()))
     channel.socket.connect(str(path))
-    channel.send(messages.encode(messages.Hello(messages.VERSION, MODEL.layout, **hello)))
+    channel.send(messages.encode(messages.Attach(messages.VERSION, MODEL.layout, **hello)))
     assert isinstance(messages.read_greeting(channel.receive()), messages.Welcome)
     return channel
 
@@ -240,7 +240,7 @@ def take(channel, count):
         b"\x03" + messages.encode(messages.Commit(2, 1, [b"k"], [None], [7])),
         b"\x03" + messages.encode(messages.Commit(2, 1, [b"k", b"l"], [None] * 2, [4, 4])),
         b"\x03" + messages.encode(messages.OpenOffer(2, 1, "a handle that is in use")),
-        b"\x03" + messages.encode(messages.LookUp(2, 5, [], "no address")),
+        b"\x03" + messages.encode(messages.StartLookup(2, 5, [], "no address")),
     ],
 )
 @pytest.mark.slow
@@ -252,7 +252,7 @@ def test_a_bad_message_hurts_only_its_sender_whose_slots_stay_its_own(
     rogue = raw_engine(stack, path)
     assert take(rogue, 2) == [4, 5]
     rogue.socket.send(bad)
-    rogue.send(messages.encode(messages.Release(0, 1)))
+    rogue.send(messages.encode(messages.ReleaseHandle(0, 1)))
     assert holds(tier, KEYS)
     assert put(tier, prompt("b", SLOTS)) == SLOTS - 2
     assert tier.match([b"k"]) == 0

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvpeer.console import Failure
+from tests.support.caches import host
 from tests.support.forked import forked, together
 from tests.support.handoff import STALL, WAIT_S, prompt
 from tests.support.paged import paged
@@ -278,3 +279,12 @@ def test_a_shard_must_match_its_group():
             Ranks(tier, Shard(4, 1, 2))
         with pytest.raises(ValueError, match="a claim needs the offer"):
             Ranks(tier, Shard(4)).claim((), KEYS)
+
+
+def test_ranks_name_their_hosts_node_though_it_starts_later_or_moves(doomed, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "node"
+    together(doomed, "attach", path)
+    for _ in range(2):
+        with host(path, 4096) as server:
+            both = [server.node.address] * 2
+            wait_until(lambda both=both: together(doomed, "addresses") == [both, both])

@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 from tiering import Remote, Shard
-from tiering.shard import route
+from tiering.ranks.shard import route
 
 SIZES = (1, 2, 4, 8)
 

@@ -26,7 +26,7 @@ class AttachedEngine(Engine):
 
     @property
     def tier(self):
-        return self.manager.link.tier
+        return self.manager.calls.tier
 
     def open_ledger(self):
         self._events, self._messages, self._sources = [], 0, []
@@ -43,14 +43,14 @@ class AttachedEngine(Engine):
 
     def run(self, tokens, params=None, **options):
         cached = super().run(tokens, params, **options)
-        self.manager.link.send(int).result()  # Its stores have reached the node.
+        self.manager.calls.send(int).result()  # Its stores have reached the node.
         return cached
 
     def address(self):
         return self.tier.address
 
     def is_attached(self):
-        return self.manager.link.ready is not None
+        return self.manager.calls.ready is not None
 
     def pinned_pieces(self):
         return list(PINNED.values())
@@ -71,7 +71,7 @@ class AttachedEngine(Engine):
 
     def messages_sent(self):
         """Since this was first called."""
-        connection = self.manager.link.ready
+        connection = self.manager.calls.ready
         if "_send" not in vars(connection):
             send = connection._send
 
@@ -96,14 +96,14 @@ class AttachedEngine(Engine):
         self.manager.prepare_load = interrupted
 
     def delay_node_until_lookup(self, number):
-        lookup, link, may_go_on = self.manager.lookup, self.manager.link, threading.Event()
-        link.send(may_go_on.wait)
+        lookup, calls, may_go_on = self.manager.lookup, self.manager.calls, threading.Event()
+        calls.send(may_go_on.wait)
         numbers = count(1)
 
         def counted(*arguments):
             if next(numbers) == number:
                 may_go_on.set()
-                link.send(int).result()
+                calls.send(int).result()
             return lookup(*arguments)
 
         self.manager.lookup = counted

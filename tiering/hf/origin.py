@@ -16,7 +16,7 @@ from tiering.hf import UnsupportedCache
 from tiering.hf.hooks import Hook
 from tiering.hf.inputs import CACHE_NAMES, TOKEN_TYPES, hides_nothing
 from tiering.hf.media import Media
-from tiering.hf.weights import Weights
+from tiering.hf.weights import ModelWeights
 
 _ORIGIN = "_kvpeer_origin"
 _OTHER = -1  # In place of a token: this KV is from something that keys do not name.
@@ -55,7 +55,7 @@ def is_known(cache: Cache, weights: str, tokens: NDArray[np.int64]) -> bool:
 
 
 class OriginHooks:
-    def __init__(self, model: torch.nn.Module, weights: Weights, media: Media) -> None:
+    def __init__(self, model: torch.nn.Module, weights: ModelWeights, media: Media) -> None:
         self._weights, self._media = weights, media
         outer = next(m for m in model.modules() if isinstance(m, PreTrainedModel))
         # A call can enter at either. The outer one sees more, and has the last word.

@@ -27,7 +27,7 @@ def config_digest(model: PreTrainedModel) -> str:
     return digest(table({**dict(entries(model.config.to_dict())), "(tables)": sorted(tables)}))
 
 
-class Weights:
+class ModelWeights:
     """Thread-safe."""
 
     def __init__(self, model: torch.nn.Module, revision: str | None) -> None:

@@ -66,7 +66,7 @@ class Attachment:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        hello: m.Hello,
+        hello: m.Attach,
         map: Callable[[int, m.Welcome], None],
         unmap: Callable[[], None],
     ) -> None:

@@ -47,7 +47,7 @@ class SocketClient(Client[Handle]):
     ) -> None:
         self.layout, self._view = layout, View(layout.block_bytes)
         self.memory, self.settings, self.address = self._view.memory, Settings(), NOWHERE
-        hello = m.Hello(m.VERSION, layout, group, wants_evictions=wants_evictions)
+        hello = m.Attach(m.VERSION, layout, group, wants_evictions=wants_evictions)
         self.attachment = Attachment(path, hello, self._map, self._view.unmap)
         self.home = self.attachment.home
 
@@ -67,7 +67,7 @@ class SocketClient(Client[Handle]):
 
     def find(self, keys: Sequence[bytes]) -> list[int | None]:
         self.home.require()
-        return self._each(self.attachment.connection, keys, lambda keys: m.Find(0, keys))
+        return self._each(self.attachment.connection, keys, lambda keys: m.FindSlots(0, keys))
 
     def pin(self, lease: Handle, keys: Sequence[bytes]) -> list[int | None]:
         return self._each(lease.connection, keys, lambda keys: m.Pin(0, lease.id, keys, False))
@@ -129,7 +129,7 @@ class SocketClient(Client[Handle]):
             return True
 
         handle = self._new_handle()
-        self._request(handle, m.LookUp(0, handle.id, keys, peer, fleet), hear)
+        self._request(handle, m.StartLookup(0, handle.id, keys, peer, fleet), hear)
 
     def offer(self, id: str, will_end: bool) -> Offer:
         offer = RemoteOffer(self, Remote(self.address, id), handle := self._new_handle())

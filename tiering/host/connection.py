@@ -87,7 +87,7 @@ class Connection:
 
     def release(self, handle: Handle) -> None:
         if handle.id in self._handles:
-            self._unsent.append(m.Release(0, handle.id))
+            self._unsent.append(m.ReleaseHandle(0, handle.id))
             self._forget(handle.id)
             self.flush()
 
@@ -241,7 +241,7 @@ class Connection:
 
     def _notice_dropped(self) -> None:
         while self._dropped:
-            self._unsent.append(m.Release(0, id := self._dropped[0].id))
+            self._unsent.append(m.ReleaseHandle(0, id := self._dropped[0].id))
             self._forget(id)
             self._dropped.popleft()
 

@@ -35,11 +35,11 @@ class AttachedEngine:
         if type(request) is m.Pin:  # Every hit is one of each of these, and `match` is slow.
             pin = client.pin_leading if request.leading else client.pin
             return pin(self._lease(request.handle), request.keys)
-        if type(request) is m.Release:
+        if type(request) is m.ReleaseHandle:
             self._release(self._held.pop(request.handle, None))
             return None
         match request:
-            case m.Find(_, keys):
+            case m.FindSlots(_, keys):
                 return client.find(keys)
             case m.Take(_, handle, count):
                 return client.take(self._lease(handle), count)
@@ -65,7 +65,7 @@ class AttachedEngine:
                 return load.progress if (load := self._find(handle, Load)) else 0
             case m.Cancel(_, handle) if load := self._find(handle, Load):
                 load.cancel()
-            case m.LookUp(_, handle, keys, peer, fleet):
+            case m.StartLookup(_, handle, keys, peer, fleet):
                 peer = None if peer is None else str(Address.parse(peer))
                 client.look_up(
                     keys, peer, fleet, lambda found: self._tell(m.LookedUp(handle, found))

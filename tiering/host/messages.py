@@ -30,7 +30,7 @@ class Version(Struct):
     version: int
 
 
-class Hello(Version):
+class Attach(Version):
     layout: Layout
     # An engine's processes share a group. Its workers write to the slots that it is given.
     group: Name = ""
@@ -64,7 +64,7 @@ class Reply(Struct, array_like=True):
     value: Any
 
 
-class Find(Request):
+class FindSlots(Request):
     keys: Turn
 
 
@@ -109,7 +109,7 @@ class Cancel(Request):
     handle: int
 
 
-class LookUp(Request):
+class StartLookup(Request):
     handle: int
     keys: Keys
     peer: Name | None
@@ -132,7 +132,7 @@ class EndOffer(Request):
     aborted: bool
 
 
-class Release(Request):
+class ReleaseHandle(Request):
     """The engine has done with this handle, and no longer touches its slots."""
 
     handle: int
@@ -193,13 +193,13 @@ Event = Alive | Evicted | Loaded | Retired | LookedUp | Refusal
 
 encode = msgspec.msgpack.encode
 read_version = msgspec.msgpack.Decoder(Version).decode
-read_hello = msgspec.msgpack.Decoder(Hello).decode
+read_hello = msgspec.msgpack.Decoder(Attach).decode
 read_reply = msgspec.msgpack.Decoder(Reply).decode
 _greetings: msgspec.msgpack.Decoder[Welcome | Refusal] = msgspec.msgpack.Decoder(Welcome | Refusal)
 _events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
-    Find | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | LookUp | OpenOffer
-    | AddToOffer | EndOffer | Release | ReleaseRemote | Prefilled | Reused | AskStatus | Clear
-    | Mapped | Forget | NameWeights
+    FindSlots | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | StartLookup
+    | OpenOffer | AddToOffer | EndOffer | ReleaseHandle | ReleaseRemote | Prefilled | Reused
+    | AskStatus | Clear | Mapped | Forget | NameWeights
 )  # fmt: skip
 read_greeting, read_event, read_request = _greetings.decode, _events.decode, _requests.decode

@@ -35,7 +35,7 @@ NUMA_NODES = Path("/sys/devices/system/node")
 
 @dataclass(eq=False)
 class _Attachment:
-    hello: m.Hello
+    hello: m.Attach
     engine: AttachedEngine = field(init=False)  # A worker has its engine's.
     events: SimpleQueue[m.Event | None] = field(default_factory=SimpleQueue)
     # Its own connection and its workers'. When the last has closed, nothing writes for it.
@@ -134,7 +134,7 @@ class HostServer:
             self._connections.remove(connection)
         connection.close()
 
-    def _read_hello(self, message: bytes) -> m.Hello:
+    def _read_hello(self, message: bytes) -> m.Attach:
         """Another release gets no answer, which every release takes for a node that is away."""
         if (version := m.read_version(message).version) != m.VERSION:
             why = f"it speaks version {version}, and the node {m.VERSION}"
@@ -150,7 +150,7 @@ class HostServer:
             self._lock.wait(HELLO_TIMEOUT_S / 10)
         raise EOFError
 
-    def _admit(self, hello: m.Hello, connection: socket.socket) -> _Attachment:
+    def _admit(self, hello: m.Attach, connection: socket.socket) -> _Attachment:
         new = _Attachment(hello)
         new.writers.add(new)
         if not hello.is_worker:

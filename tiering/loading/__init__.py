@@ -1,1 +1,1 @@
-"""The load engine, which brings blocks from *sources* into a *store* for every kind of host."""
+"""The load engine, which brings blocks from *sources* into a *sink* for every kind of host."""

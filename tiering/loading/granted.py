@@ -1,4 +1,4 @@
-"""A store in an engine's own pool, as vLLM's is: the engine chooses the slots, and answers late.
+"""A sink in an engine's own pool, as vLLM's is: the engine chooses the slots, and answers late.
 
 The load says which keys it could bring, and some steps later the engine *grants* slots for those
 that it still wants. Each slot is given to one writer only. What fails to arrive is handed back
@@ -59,7 +59,7 @@ class _Filling:
         self._grant.count_filling(-1)
 
 
-class GrantedStore:
+class GrantedSink:
     """One load's. `on_wanted` is told which keys it wants slots for, and `grant` is the answer."""
 
     def __init__(self, keys: Sequence[bytes], on_wanted: Callable[[list[bytes]], None]) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from p2p import Reason
 from p2p.interface import CANCELLED, LOAD_SECONDS_BOUNDS, Cause, Core, Failure
 from tiering.loading.gain import Tally
-from tiering.loading.job import Job, State
+from tiering.loading.job import Job, JobState
 from tiering.loading.request import LoadRequest, Purpose, too_large
+from tiering.loading.sink import Sink
 from tiering.loading.sources import Sources
-from tiering.loading.store import Store
 from tiering.results import LoadResult
 
 MAX_LOADS = 4096  # Four times the largest batch that engines run by default.
@@ -38,8 +38,8 @@ class Loader:
     def sources_in_use(self) -> set[Sources]:
         return {job.sources for job in self._jobs}
 
-    def new_job(self, sources: Sources, request: LoadRequest, store: Store) -> Job:
-        return Job(sources, request, store, self._on_end)
+    def new_job(self, sources: Sources, request: LoadRequest, sink: Sink) -> Job:
+        return Job(sources, request, sink, self._on_end)
 
     def accept(self, job: Job, num_slots: int | None, queued: int = 0) -> bool:
         """Start its clock, or end it at once. `queued` of the jobs are not running yet."""
@@ -47,7 +47,7 @@ class Loader:
             job.end(Cause(Reason.TOO_LARGE, problem))
         elif len(self._jobs) - queued >= MAX_LOADS:
             job.end(Cause(Reason.OVERLOADED, f"{MAX_LOADS} loads are running"))
-        elif job.state is State.QUEUED:
+        elif job.state is JobState.QUEUED:
             self._jobs[job] = None
             job.start_clock()
         return job in self._jobs

@@ -13,7 +13,7 @@ class Purpose(Enum):
 
     ENGINE = auto()
     LOOKUP = auto()
-    LENDING = auto()  # From the disk, for a peer that has asked.
+    FOR_PEER = auto()  # From the disk, for a peer that has asked.
     COPY = auto()  # From one peer.
 
 

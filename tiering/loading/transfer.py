@@ -1,4 +1,4 @@
-"""One fetch into a store, which any number of loads may wait for."""
+"""One fetch into a sink, which any number of loads may wait for."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -18,7 +18,7 @@ class Filling(Protocol):
     slots: list[int]
 
     def commit(self, indexes: Sequence[int]) -> None:
-        """These are filled. The blocks stay in the store until `unpin`."""
+        """These are filled. The blocks stay in the sink until `unpin`."""
 
     def unpin(self) -> None: ...
 
@@ -26,7 +26,7 @@ class Filling(Protocol):
         """Nothing can land in the others any more."""
 
 
-class Waiter(Protocol):
+class WaitingLoad(Protocol):
     def wake(self) -> None: ...
 
 
@@ -51,7 +51,7 @@ class Transfer:
         self.cause: Cause | None = None  # Set when it has ended.
         self.is_push = self.is_released = False
         self.arrivals = 0
-        self.waiters: dict[Waiter, None] = {}
+        self.waiters: dict[WaitingLoad, None] = {}
         self.on_released: tuple[Callable[[], None], ...] = ()
         self._moved_at = sources.context.awake.now
         incoming.update(dict.fromkeys(keys, self))
@@ -68,7 +68,7 @@ class Transfer:
             return busy_at
         return max(busy_at, self._moved_at + CONNECTING_STALLS * context.settings.stall_timeout_s)
 
-    def leave(self, waiter: Waiter, cause: Cause) -> None:
+    def leave(self, waiter: WaitingLoad, cause: Cause) -> None:
         del self.waiters[waiter]
         if self.waiters:
             return

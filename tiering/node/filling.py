@@ -34,7 +34,7 @@ class PoolFilling:
         self._pool.give_back(self._lease)
 
 
-class PoolStore:
+class PoolSink:
     is_late = False
 
     def __init__(
@@ -70,7 +70,7 @@ class PoolStore:
         return not self.lease.pinned
 
 
-class ValuedStore(PoolStore):
+class CopySink(PoolSink):
     """For blocks that were stored before, and keep their own parents and last use."""
 
     def __init__(

@@ -5,7 +5,7 @@ from functools import partial
 
 from p2p import Reason
 from p2p.interface import CANCELLED, TURN_KEYS, Cause, Claim, Fetch, Recent, Timer
-from tiering.loading.job import Job, State
+from tiering.loading.job import Job, JobState
 from tiering.loading.request import too_large
 from tiering.loading.sources import Sources
 from tiering.loading.transfer import Transfer
@@ -99,7 +99,7 @@ class HandoffQueue:
     def _admit(self) -> None:
         self._is_due = False
         job = next(iter(self._queued), None)
-        if job is None or job.state is not State.QUEUED or self._is_counting:
+        if job is None or job.state is not JobState.QUEUED or self._is_counting:
             return
         available = self._pool.available_to(self._model)
         if len(job.request.distinct) <= available:
@@ -110,7 +110,7 @@ class HandoffQueue:
     def _count(self, job: Job, changes: int, start: int = 0, needed: int = 0) -> None:
         """Find how many slots the first hand-off needs, a turn of keys at a time."""
         self._is_counting = False
-        if job.state is not State.QUEUED:
+        if job.state is not JobState.QUEUED:
             self._admit()
             return
         assert job.request.claim is not None

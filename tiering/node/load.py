@@ -117,7 +117,7 @@ class Load(ABC):
     def _release(self) -> None: ...
 
 
-class Answer(Future[T]):
+class LookupFuture(Future[T]):
     """A future that cannot be cancelled, and that the thread which fulfils it cannot wait for."""
 
     def __init__(self, is_on_own_thread: Callable[[], bool]) -> None:

@@ -9,7 +9,7 @@ from tiering.loading.gain import Reuse
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.moving.mover import Moved
 from tiering.node.client import Client
-from tiering.node.filling import PoolStore
+from tiering.node.filling import PoolSink
 from tiering.node.load import Load, LoadOrder
 from tiering.node.local_handles import LocalLoad, LocalOffer
 from tiering.node.lookup import FleetLookup
@@ -17,8 +17,8 @@ from tiering.node.node import Node
 from tiering.node.offer import Offer, Remote
 from tiering.node.parts import Parts
 from tiering.node.peering import RESET_TIMEOUT_S
+from tiering.ranks.shard import groups_per_block
 from tiering.results import LookupResult
-from tiering.shard import groups_per_block
 from tiering.store.index import Parents
 from tiering.store.slots import Lease
 
@@ -86,9 +86,9 @@ class LocalClient(Client[Lease]):
             is_counted=order.counted,
             after=None if order.after is None else model.id + order.after,
         )
-        store = PoolStore(self.pool, model.id, model.incoming)
-        job = model.new_job(request, store)
-        load = LocalLoad(self, groups, job, store.lease)  # So that the job is never ownerless.
+        sink = PoolSink(self.pool, model.id, model.incoming)
+        job = model.new_job(request, sink)
+        load = LocalLoad(self, groups, job, sink.lease)  # So that the job is never ownerless.
         self._peering.begin(partial(model.start, job, must_queue))
         return load
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from p2p.interface import Cause, Claim
-from tiering.loading.job import Job, State
+from tiering.loading.job import Job, JobState
 from tiering.node.peering import Peering
 from tiering.store.pool import Pool
 
@@ -30,7 +30,7 @@ class LocalClaim:
         self._id = id
 
     def _review(self) -> None:
-        if self._job.state is not State.QUEUED:
+        if self._job.state is not JobState.QUEUED:
             return
         keys = self._job.request.distinct
         slots = self._pool.find(keys)

@@ -11,7 +11,7 @@ from tiering.results import LoadResult, LookupResult
 
 
 class FleetLookup:
-    """The `Store` of such a load. It pins nothing, and has no slots."""
+    """The `Sink` of such a load. It pins nothing, and has no slots."""
 
     is_late = True
 

@@ -8,9 +8,9 @@ from p2p import Layout, Reason
 from p2p.interface import MISS, NO_ROOM, Claim, Entry, Fetch, Find, KeySpace, ModelStatus
 from tiering.loading.job import Job
 from tiering.loading.request import LoadRequest, Purpose
-from tiering.loading.store import Store
+from tiering.loading.sink import Sink
 from tiering.loading.transfer import Transfer
-from tiering.node.filling import ValuedStore
+from tiering.node.filling import CopySink
 from tiering.node.handoffs import HandoffQueue, Waiting
 from tiering.node.peering import Peering
 from tiering.results import LoadResult
@@ -48,9 +48,9 @@ class ModelCache:
 
     # Loads
 
-    def new_job(self, request: LoadRequest, store: Store) -> Job:
+    def new_job(self, request: LoadRequest, sink: Sink) -> Job:
         """Any thread may call it."""
-        return self.peering.loader.new_job(self.sources, request, store)
+        return self.peering.loader.new_job(self.sources, request, sink)
 
     def new_copy(
         self, entries: Sequence[Entry], peer: str, timeout_s: float, spares_newer: bool
@@ -60,8 +60,8 @@ class ModelCache:
         request = LoadRequest(keys, now, timeout_s, hints=[peer], purpose=Purpose.COPY)
         request.is_background = True
         by_key = dict(zip(keys, entries, strict=True))
-        store = ValuedStore(self.pool, self.id, self.incoming, by_key, spares_newer)
-        return self.new_job(request, store)
+        sink = CopySink(self.pool, self.id, self.incoming, by_key, spares_newer)
+        return self.new_job(request, sink)
 
     def start(self, job: Job, must_queue: bool = False) -> None:
         if claim := job.request.claim:
@@ -108,8 +108,8 @@ class ModelCache:
         with self.storage.disk.table.read_unpinned([keys[at] for at in places]) as seen:
             entries = {entry.key: entry for entry in seen.entries}
         load = LoadRequest(tuple(entries), context.now, context.settings.load_timeout_s)
-        load.purpose, load.is_background = Purpose.LENDING, not request.is_use
-        job = self.new_job(load, ValuedStore(self.pool, self.id, self.incoming, entries, False))
+        load.purpose, load.is_background = Purpose.FOR_PEER, not request.is_use
+        job = self.new_job(load, CopySink(self.pool, self.id, self.incoming, entries, False))
 
         def lend(result: LoadResult) -> None:
             absent = NO_ROOM if result.reason is Reason.NO_SPACE else None

@@ -24,7 +24,7 @@ STAGED_BATCHES = 4  # Half of a pool is loaded ahead: one batch to copy out, and
 
 
 @dataclass(frozen=True)
-class Entry:
+class StorageConfig:
     attach: str | None
     revision: str | None
     capacity: int

@@ -24,7 +24,7 @@ from p2p.interface import RateLimitedLog, format_size, logger, printable
 from tiering.node.load import Load
 from tiering.params import parse_params
 from tiering.sglang import identity
-from tiering.sglang.config import Entry
+from tiering.sglang.config import StorageConfig
 from tiering.sglang.gain import Gains
 from tiering.sglang.pages import Pages
 from tiering.sglang.ranks import Rank
@@ -45,7 +45,7 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
                 "kvpeer must be named when SGLang is launched: attached later, it could not "
                 "know whether the weights had changed"
             )
-        self._config, self._entry = config, Entry.parse(config.extra_config or {})
+        self._config, self._entry = config, StorageConfig.parse(config.extra_config or {})
         self._rank, self._weights = Rank.of(config), ServerWeights(config, self._entry.revision)
         self._is_open, self._said_weights = False, ""
         self._ahead: dict[Load, int] = {}  # Those that lookups started, with their blocks.

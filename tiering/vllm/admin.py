@@ -29,8 +29,8 @@ from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import LIST_S
 from tiering.node.peering import Peering
 from tiering.store.ranking import chosen_by, ranked, rekeyed
+from tiering.vllm.finder import BlockFinder
 from tiering.vllm.internals import Tiering
-from tiering.vllm.lender import Lender
 from tiering.vllm.pool import EnginePool
 
 POLL_S = 0.001  # As often as vLLM's own thread polls.
@@ -42,18 +42,18 @@ class EngineBlocks:
         peering: Peering,
         sources: Sources,
         pool: EnginePool,
-        lender: Lender,
+        finder: BlockFinder,
         running: Mapping[str, ReqContext],
     ) -> None:
         self._peering, self._sources, self._space = peering, sources, sources.space
-        self._pool, self._lender, self._running = pool, lender, running
+        self._pool, self._finder, self._running = pool, finder, running
 
     def describe(self) -> Status:
         """On the driver's thread. Unlike the others, it does not wait."""
         space, layout, stored = self._space, self._space.layout, self._pool.stored
-        pool = PoolStatus(space.num_slots, space.block_bytes, self._lender.pins, stored=stored)
+        pool = PoolStatus(space.num_slots, space.block_bytes, self._finder.pins, stored=stored)
         pool.bytes = space.num_slots * space.block_bytes
-        tables = {"loads": len(self._peering.loader), "engine_lookups": len(self._lender)}
+        tables = {"loads": len(self._peering.loader), "engine_lookups": len(self._finder)}
         status = self._peering.status(pool, tables)
         status.prefill_tokens_per_s = self._sources.policy.prefill_tokens_per_s
         status.models = [

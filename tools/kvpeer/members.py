@@ -10,7 +10,7 @@ from kvpeer.console import BadInput, how_to_install, starting_node
 from p2p import PeerError, Reason
 from p2p.core.settings import split_commas
 from p2p.discovery import is_directory, open_discovery
-from p2p.discovery.store import WHOLE_ROSTER, StoreError, is_address
+from p2p.discovery.directory.database import WHOLE_ROSTER, DatabaseError, is_address
 
 _RANGE = re.compile(r":\d+-\d")
 
@@ -60,15 +60,15 @@ def _read_directory(fleet: str | Sequence[str], alive_only: bool) -> list[str]:
     """Reads the roster without joining it. No message quotes the URL, which may hold a password."""
     if find_spec("redis") is None:
         raise BadInput(f"a Redis URL needs the redis package: {how_to_install('redis')}")
-    from p2p.discovery.redis_store import RedisStore
+    from p2p.discovery.directory.redis_database import RedisDatabase
 
     with starting_node():
-        store = RedisStore((fleet if isinstance(fleet, str) else fleet[0]).strip())
+        store = RedisDatabase((fleet if isinstance(fleet, str) else fleet[0]).strip())
     with closing(store):
         try:
             members = list(filter(is_address, store.sample(WHOLE_ROSTER)))
             members = store.leased(members) if alive_only and members else members
-        except StoreError as error:
+        except DatabaseError as error:
             raise PeerError(Reason.UNREACHABLE, f"cannot read {store.name}: {error}") from None
     if not members:
         raise PeerError(Reason.UNREACHABLE, f"{store.name} lists no peers")

@@ -11,7 +11,7 @@ from p2p.core.messages import Connect
 MAX_COMPARED = 16
 
 
-class Models:
+class ServedModels:
     def __init__(self) -> None:
         self._by_prefix: OrderedDict[bytes, KeySpace] = OrderedDict()  # The latest engine's first.
         self._blank = KeySpace(NoBlocks(), NO_MODEL.block_bytes, 1, b"")

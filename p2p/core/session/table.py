@@ -25,7 +25,7 @@ from p2p.core.messages import MAX_NUMBER, Connect, ConnectAck, Disconnect, Hello
 from p2p.core.reasons import Cause, Reason
 from p2p.core.session.contacts import Contacts
 from p2p.core.session.handshake import Meaning, greeting, meaning_of
-from p2p.core.session.models import Models, differences
+from p2p.core.session.models import ServedModels, differences
 from p2p.core.session.session import Session, State
 from transports import Loss, Lost
 from transports.control import OUT_OF_DESCRIPTORS
@@ -38,7 +38,7 @@ WRITES_POLL_S = 0.02  # How often a resting session looks for the end of its las
 class Sessions:
     def __init__(self, context: Context, on_change: Callable[[Session], None]) -> None:
         self._context, self._on_change = context, on_change
-        self.models, self.contacts = Models(), Contacts(context)
+        self.models, self.contacts = ServedModels(), Contacts(context)
         self._by_token: dict[int, Session] = {}
         self.own_names = {context.address}
 

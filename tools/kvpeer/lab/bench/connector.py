@@ -42,17 +42,17 @@ class AttachedHost(Scheduler):
 
     def __init__(self, path: Path, block_bytes: int) -> None:
         super().__init__()
-        from tiering.vllm.attached.link import Link
         from tiering.vllm.attached.manager import Manager
+        from tiering.vllm.attached.node_calls import NodeCalls
         from tiering.vllm.naming import Naming
 
         layout = Layout(block_bytes, fields={"tokens_per_key": str(BLOCK_TOKENS)})
-        link = Link(SocketClient(layout, path), workers=0)
-        self._tier = link.tier
+        calls = NodeCalls(SocketClient(layout, path), workers=0)
+        self._tier = calls.tier
         self._watch_tier()
         spec = offloading_spec("bench", block_bytes, cpu_bytes_to_use=block_bytes)
         engine = no_engine()
-        self.manager = Manager(spec, link, Naming(engine, None), STEP_TOKENS, engine)
+        self.manager = Manager(spec, calls, Naming(engine, None), STEP_TOKENS, engine)
         self.memory = self._tier.memory
         self._start_engine()
 
@@ -66,7 +66,7 @@ class AttachedHost(Scheduler):
         self._tier.put(keys, (contents.block_for(key, self.memory.shape[1]) for key in keys))
 
     def forget(self) -> None:
-        self.manager.link.send(self._tier.clear).result()  # After the last request's errands.
+        self.manager.calls.send(self._tier.clear).result()  # After the last request's calls.
 
     def _contestant(self) -> tuple[object, Sequence[str]]:
         return self.manager, _TIMED_CALLS

@@ -25,7 +25,7 @@ PROMPT_TOKENS, NEW_TOKENS = 512, 16
 def run(options: Options) -> Iterator[Row]:
     import torch
 
-    from tiering.hf.weights import Weights
+    from tiering.hf.weights import ModelWeights
     from tiering.identity.tensors import sum_tensors
 
     model = load_model(options.model, "float32")
@@ -63,7 +63,7 @@ def run(options: Options) -> Iterator[Row]:
                 kvpeer=lambda: files.digest_weights(files.find_model(options.model), math.inf),
             )
 
-    tensors, weights = model.state_dict(), Weights(model, None)
+    tensors, weights = model.state_dict(), ModelWeights(model, None)
     weights.name()
     yield from race(
         "live weights, at a change",

@@ -113,7 +113,7 @@ class Worker:
     """It holds nothing, but could write to any slot that its group's engine was given."""
 
     def __init__(self, path: Path, group: str) -> None:
-        hello = messages.Hello(messages.VERSION, LAYOUT, group, is_worker=True)
+        hello = messages.Attach(messages.VERSION, LAYOUT, group, is_worker=True)
         self._view = view = View(BLOCK_BYTES)
         self._attachment = Attachment(path, hello, view.map, view.unmap)
 

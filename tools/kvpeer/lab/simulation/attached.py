@@ -52,7 +52,7 @@ class PassingEngine:
         self._write_the_rest()
         parents = [None, *self._keys][: len(self._keys)]
         self._engine.handle(m.Commit(3, LEASE, self._keys, parents, self._slots))
-        self._engine.handle(m.Release(0, LEASE))
+        self._engine.handle(m.ReleaseHandle(0, LEASE))
 
     def _freeze(self) -> None:
         self._process.note("has an engine freeze")

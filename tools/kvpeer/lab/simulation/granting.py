@@ -7,7 +7,7 @@ from kvpeer.lab.simulation.engine import Engine
 from kvpeer.lab.simulation.process import Process
 from p2p.interface import ID_BYTES, MISS, Claim, Find
 from tiering import Load, LoadResult, Reason, Remote
-from tiering.loading.granted import Grant, GrantedStore
+from tiering.loading.granted import Grant, GrantedSink
 from tiering.loading.request import LoadRequest
 from tiering.node.local_handles import LocalLoad
 from tiering.store.slots import Lease
@@ -61,9 +61,9 @@ class _Request:
         self._owed: set[bytes] = set()
         keys = [key for key, slot in zip(keys, self._pool.find(keys), strict=True) if slot is None]
         request = LoadRequest(tuple(keys), process.now(), timeout_s, 16, hints, claim)
-        self._store = GrantedStore(keys, lambda keys: self._next_step(self._grant, keys))
+        self._sink = GrantedSink(keys, lambda keys: self._next_step(self._grant, keys))
         loader = process.node.peering.loader
-        self._job = job = model.new_job(request, self._store)
+        self._job = job = model.new_job(request, self._sink)
         job.result.then(self._check)
         self.load = LocalLoad(engine.client, 1, job, self._lease())
         if claim:
@@ -85,7 +85,7 @@ class _Request:
         self._grants += 1
         is_last = self._grants == MOST_GRANTS or len(slots) < len(keys)
         grant = Grant(slots, is_last, partial(self._done, lease, slots))
-        self._process.driver.call(partial(self._store.grant, grant))
+        self._process.driver.call(partial(self._sink.grant, grant))
 
     def _done(self, lease: Lease, slots: dict[bytes, int], grant: Grant) -> None:
         keys = grant.arrived

@@ -1,4 +1,4 @@
-"""Lending vLLM's blocks to peers. It runs under vLLM's lock, so it works in short turns."""
+"""Finds and pins vLLM's blocks for peers. It runs under vLLM's lock, so it works in short turns."""
 
 import time
 from array import array
@@ -36,7 +36,7 @@ class _OpenFind:
     pending: Sequence[bytes] = ()
 
 
-class Lender(PoolOwner):
+class BlockFinder(PoolOwner):
     def __init__(
         self,
         mailbox: Mailbox,

@@ -11,14 +11,14 @@ WHOLE_ROSTER = 1 << 16  # More nodes than any fleet has, and still a small reply
 MAX_HOLDERS = 8  # For each key. The latest to store it are listed, so a hot key's load moves on.
 
 
-class StoreError(Exception):
-    """The store could not be reached, or refused. The message is safe to log."""
+class DatabaseError(Exception):
+    """The database could not be reached, or refused. The message is safe to log."""
 
 
-class Store(Protocol):
-    """A fleet's leases, roster and entries. Each call is one round trip, or a `StoreError`.
+class Database(Protocol):
+    """A fleet's leases, roster and entries. Each call is one round trip, or a `DatabaseError`.
 
-    Anyone who can write to the store chooses the names that come back: see `is_address`.
+    Anyone who can write to the database chooses the names that come back: see `is_address`.
     """
 
     def renew(self, member: str) -> bool:
@@ -44,7 +44,7 @@ class Store(Protocol):
 
 
 def is_address(name: str) -> bool:
-    """Whether a name from the store is one that a node could have advertised."""
+    """Whether a name from the database is one that a node could have advertised."""
     try:
         address = Address.parse(name)
     except ValueError:

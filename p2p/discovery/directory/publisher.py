@@ -1,4 +1,4 @@
-"""Tells the store what this node holds, a bounded batch at a time.
+"""Tells the database what this node holds, a bounded batch at a time.
 
 Changes go first. Behind them a *sweep* lists every held key again, which renews entries before
 they expire and repairs whatever was lost on the way.
@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from p2p.discovery.store import ENTRY_TTL_S, Store
+from p2p.discovery.directory.database import ENTRY_TTL_S, Database
 
 HeldKeys = Callable[[], Sequence[bytes]]
 
@@ -44,8 +44,8 @@ class RecentKeys:
 
 
 class Publisher:
-    def __init__(self, store: Store, address: str, held_keys: HeldKeys | None) -> None:
-        self._store = store
+    def __init__(self, database: Database, address: str, held_keys: HeldKeys | None) -> None:
+        self._database = database
         self._address = address
         self._held_keys = held_keys
         self._recent = RecentKeys()
@@ -68,12 +68,12 @@ class Publisher:
                 self._sweep_at = now  # No room, so leave it to a sweep.
 
     def refill(self, now: float) -> None:
-        """The store has lost everything, even the part of a sweep that was done."""
+        """The database has lost everything, even the part of a sweep that was done."""
         self._unswept.clear()
         self._sweep_at = now
 
     def send_batch(self, now: float) -> None:
-        """On a `StoreError` nothing is crossed off, so the next call sends the batch again."""
+        """On a `DatabaseError` nothing is crossed off, so the next call sends the batch again."""
         if now >= self._sweep_at and not self._unswept:
             self._start_sweep(now)
         changes = dict(islice(self._changes.items(), CHANGES_PER_BATCH))
@@ -82,7 +82,7 @@ class Publisher:
             return
         stored = [key for key, held in changes.items() if held]
         evicted = [key for key, held in changes.items() if not held]
-        self._store.publish(self._address, stored + swept, evicted)
+        self._database.publish(self._address, stored + swept, evicted)
         for key in changes:
             del self._changes[key]
         for key in swept:

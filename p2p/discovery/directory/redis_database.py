@@ -1,4 +1,4 @@
-"""The directory's store on Redis or Valkey, alone or as a cluster.
+"""The directory's database on Redis or Valkey, alone or as a cluster.
 
     kvpeer:roster          a set of addresses
     kvpeer:lease:ADDRESS   exists while that node lives
@@ -20,7 +20,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from xxhash import xxh3_64_hexdigest
 
-from p2p.discovery.store import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, StoreError
+from p2p.discovery.directory.database import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, DatabaseError
 
 SOCKET_TIMEOUT_S = 1.0  # A heartbeat. No request waits for it, and several fit in a lease.
 
@@ -29,10 +29,10 @@ ROSTER = "kvpeer:roster"
 Command = tuple[str | int, ...]
 
 
-class RedisStore:
+class RedisDatabase:
     """Any thread may call it. It connects when it is first used."""
 
-    def __init__(self, url: str, _unused: object = None) -> None:  # See `open_discovery`.
+    def __init__(self, url: str) -> None:
         self._url = re.sub(r"^[A-Za-z]+", lambda s: s[0].lower().replace("valkey", "redis"), url)
         self.name = _check_url(self._url)
         self._client: Any = None
@@ -93,7 +93,7 @@ class RedisStore:
         except Exception as error:  # The cluster client raises more than RedisError.
             if client is not None and not _finds_its_own_way(client, error):
                 self._hang_up(client)
-            raise StoreError(self._describe(error)) from None
+            raise DatabaseError(self._describe(error)) from None
 
     def _connect(self) -> Any:
         with self._connecting:

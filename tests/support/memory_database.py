@@ -3,10 +3,10 @@
 import random
 from collections.abc import Callable, Sequence
 
-from p2p.discovery.store import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, StoreError
+from p2p.discovery.directory.database import ENTRY_TTL_S, LEASE_S, MAX_HOLDERS, DatabaseError
 
 
-class MemoryStore:
+class MemoryDatabase:
     """A store for simulation. It counts a command for each key or member that a call touches."""
 
     def __init__(self, clock: Callable[[], float], seed: int = 0) -> None:
@@ -71,5 +71,5 @@ class MemoryStore:
 
     def _count(self, commands: int) -> None:
         if self.down:
-            raise StoreError("the store is down")
+            raise DatabaseError("the store is down")
         self.commands += commands

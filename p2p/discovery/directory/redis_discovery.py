@@ -14,10 +14,10 @@ from math import inf
 from queue import SimpleQueue
 
 from p2p.discovery.contract import Discovery, Reply
-from p2p.discovery.directory import BATCH_EVERY_S, HEARTBEAT_S, Directory
-from p2p.discovery.publisher import HeldKeys
-from p2p.discovery.redis_store import SOCKET_TIMEOUT_S, RedisStore
-from p2p.discovery.store import WHOLE_ROSTER, StoreError, is_address
+from p2p.discovery.directory.database import WHOLE_ROSTER, DatabaseError, is_address
+from p2p.discovery.directory.directory import BATCH_EVERY_S, HEARTBEAT_S, Directory
+from p2p.discovery.directory.publisher import HeldKeys
+from p2p.discovery.directory.redis_database import SOCKET_TIMEOUT_S, RedisDatabase
 
 log = logging.getLogger("kvpeer")
 
@@ -28,7 +28,7 @@ MAX_QUESTIONS = 1024  # A search takes about 1 ms, so any more would be answered
 MAX_NOTES = 1 << 16  # They pile up only while a tick hangs. A sweep makes good a dropped store.
 
 
-class _Question:
+class _Asked:
     """One call of `candidates`. The first answer counts."""
 
     def __init__(self, keys: Sequence[bytes], reply: Reply, patience_s: float) -> None:
@@ -49,18 +49,18 @@ class _Question:
 
 
 class RedisDiscovery(Discovery):
-    def __init__(self, store: RedisStore, address: str, held_keys: HeldKeys | None) -> None:
-        self._store = store
-        self._directory = Directory(store, address, held_keys)
+    def __init__(self, database: RedisDatabase, address: str, held_keys: HeldKeys | None) -> None:
+        self._database = database
+        self._directory = Directory(database, address, held_keys)
         self._notes: deque[tuple[tuple[bytes, ...], bool]] = deque(maxlen=MAX_NOTES)
-        self._to_search: SimpleQueue[_Question | None] = SimpleQueue()
-        self._to_watch: SimpleQueue[_Question | None] = SimpleQueue()
+        self._to_search: SimpleQueue[_Asked | None] = SimpleQueue()
+        self._to_watch: SimpleQueue[_Asked | None] = SimpleQueue()
         self._asking = threading.Lock()  # No question may be queued behind `close`'s None.
         self._patience_s = STARTUP_PATIENCE_S
         self._bypass_from = inf  # From this time on, callers get the known peers at once.
         self._closed = threading.Event()
         self._has_ticked = threading.Event()
-        self._roster: list[str] = []  # As last read, for when the store is away.
+        self._roster: list[str] = []  # As last read, for when the database is away.
         self._threads = [
             threading.Thread(target=loop, name=f"kvpeer-directory-{job}", daemon=True)
             for job, loop in [
@@ -76,7 +76,7 @@ class RedisDiscovery(Discovery):
         with self._asking:
             bypass = self._closed.is_set() or time.monotonic() >= self._bypass_from
             if not bypass and self._to_search.qsize() < MAX_QUESTIONS:
-                question = _Question(keys, reply, self._patience_s)
+                question = _Asked(keys, reply, self._patience_s)
                 self._to_search.put(question)
                 self._to_watch.put(question)
                 return
@@ -87,9 +87,9 @@ class RedisDiscovery(Discovery):
 
     def roster(self) -> list[str]:
         self._join()
-        with suppress(StoreError):
-            names = list(filter(is_address, self._store.sample(WHOLE_ROSTER)))
-            self._roster = self._store.leased(names)
+        with suppress(DatabaseError):
+            names = list(filter(is_address, self._database.sample(WHOLE_ROSTER)))
+            self._roster = self._database.leased(names)
         return self._roster
 
     def stored(self, keys: Sequence[bytes]) -> None:
@@ -106,7 +106,7 @@ class RedisDiscovery(Discovery):
         give_up_at = time.monotonic() + 2 * SOCKET_TIMEOUT_S
         for thread in self._threads:
             thread.join(max(0, give_up_at - time.monotonic()))
-        self._store.close()
+        self._database.close()
 
     def _join(self) -> None:
         """Peers admit only those that hold a lease, so this node takes its own before it dials."""
@@ -125,7 +125,7 @@ class RedisDiscovery(Discovery):
                 self._has_ticked.set()
             self._closed.wait(BATCH_EVERY_S)
         if not failing:
-            with suppress(StoreError):
+            with suppress(DatabaseError):
                 self._directory.leave()
 
     def _take_notes(self, now: float) -> int:
@@ -140,10 +140,10 @@ class RedisDiscovery(Discovery):
             due_at = self._directory.tick(now)
         except Exception as error:  # `held_keys` may fail too, and the lease must outlive that.
             if not was_failing:
-                log.warning("cannot update the directory at %s: %s", self._store.name, error)
+                log.warning("cannot update the directory at %s: %s", self._database.name, error)
             return time.monotonic() + HEARTBEAT_S, True
         if was_failing:
-            log.info("the directory at %s is back", self._store.name)
+            log.info("the directory at %s is back", self._database.name)
         return due_at, False
 
     def _search(self) -> None:
@@ -157,13 +157,13 @@ class RedisDiscovery(Discovery):
                 pass
             self._bypass_from = inf
 
-    def _answer_in_time(self, question: _Question) -> bool:
+    def _answer_in_time(self, question: _Asked) -> bool:
         started_at = time.monotonic()
         try:
             peers = self._directory.candidates(question.keys, started_at)
         except Exception as error:  # Whatever failed, this thread must go on.
             if self._bypass_from != -inf and not self._closed.is_set():
-                log.warning("cannot search the directory at %s: %s", self._store.name, error)
+                log.warning("cannot search the directory at %s: %s", self._database.name, error)
             self._bypass_from = -inf
             question.answer(self.members())
             return False

@@ -1,4 +1,4 @@
-"""The scheduler's errands to the node. They run in order on one thread, so it need not wait."""
+"""The scheduler's calls to the node. They run in order on one thread, so it need not wait."""
 
 import time
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from tiering.tier import Tier
 
 T = TypeVar("T")
 
-STEP_PATIENCE_S = 0.002  # For all of one step's errands. An idle node answers in a tenth of it.
+STEP_PATIENCE_S = 0.002  # For all of one step's calls. An idle node answers in a tenth of it.
 
 
-class Link:
+class NodeCalls:
     def __init__(self, client: SocketClient, workers: int) -> None:
         self.client, self.tier, self._workers = client, Tier.over(client), workers
-        self._thread = futures.ThreadPoolExecutor(1, "kvpeer-errands")
+        self._thread = futures.ThreadPoolExecutor(1, "kvpeer-calls")
         self._patience_s = STEP_PATIENCE_S
         give_up_at = time.monotonic() + WELCOME_S
         while client.attachment.connection and not self.ready and time.monotonic() < give_up_at:
@@ -34,17 +34,17 @@ class Link:
             return connection
         return None
 
-    def send(self, errand: Callable[..., T], *arguments: object) -> "futures.Future[T]":
+    def send(self, call: Callable[..., T], *arguments: object) -> "futures.Future[T]":
         try:
-            future = self._thread.submit(errand, *arguments)
+            future = self._thread.submit(call, *arguments)
         except RuntimeError:  # It has been closed.
             return futures.Future()
         future.add_done_callback(_report_bug)
         return future
 
-    def ask(self, errand: Callable[..., T], *arguments: object) -> T | None:
+    def ask(self, call: Callable[..., T], *arguments: object) -> T | None:
         """Its answer, if that comes within what is left of this step's patience."""
-        began_at, future = time.monotonic(), self.send(errand, *arguments)
+        began_at, future = time.monotonic(), self.send(call, *arguments)
         try:
             with suppress(TimeoutError):
                 return future.result(max(self._patience_s, 0))
@@ -62,4 +62,4 @@ class Link:
 
 def _report_bug(future: "futures.Future[T]") -> None:
     if error := future.exception():
-        logger.error("an errand to the node failed", exc_info=error)
+        logger.error("a call to the node failed", exc_info=error)

@@ -6,7 +6,7 @@ from typing import Protocol
 from tiering.loading.transfer import Filling, Transfer
 
 
-class Store(Protocol):
+class Sink(Protocol):
     """Called on the driver's thread, with at most a turn of keys, except in `ask_for_slots`."""
 
     # Transfers that this load may join, by key.

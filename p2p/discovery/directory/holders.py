@@ -17,7 +17,7 @@ from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
 
-from p2p.discovery.store import MAX_HOLDERS, Store, is_address
+from p2p.discovery.directory.database import MAX_HOLDERS, Database, is_address
 
 PASSES = 4  # Each narrows a gap 15-fold, so four find the exact end of a 50,000-key prefix.
 PROBES_PER_PASS = 16  # One round trip, which costs little more than a single command.
@@ -30,8 +30,8 @@ Probes = dict[int, set[str]]  # Holders by position in the prompt.
 
 
 class HolderFinder:
-    def __init__(self, store: Store, address: str) -> None:
-        self._store = store
+    def __init__(self, database: Database, address: str) -> None:
+        self._database = database
         self._address = address
         self._hot: OrderedDict[bytes, tuple[float, list[str]]] = OrderedDict()
 
@@ -48,7 +48,7 @@ class HolderFinder:
             probes.update(zip(chosen, map(set, listed), strict=True))
             ranked = self._rank(_without(probes, dead), spares=LEASES_PER_PASS)
             if unchecked := [name for name in ranked[:LEASES_PER_PASS] if name not in live]:
-                live.update(self._store.leased(unchecked))
+                live.update(self._database.leased(unchecked))
                 dead |= set(unchecked) - live
             positions = _unexplained(_without(probes, dead))
         return self._rank({at: names & live for at, names in probes.items()}, SPARE_HOLDERS)
@@ -59,7 +59,7 @@ class HolderFinder:
             self._hot.popitem(last=False)
         entries = {key: self._hot[key][1] for key in keys if key in self._hot}
         if cold := [key for key in keys if key not in entries]:
-            for key, names in zip(cold, self._store.holders(cold), strict=True):
+            for key, names in zip(cold, self._database.holders(cold), strict=True):
                 entries[key] = names
                 if len(names) >= MAX_HOLDERS and len(self._hot) < MAX_HOT_KEYS:
                     self._hot[key] = (now + HOT_KEY_TTL_S, names)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from p2p.discovery.holders import HolderFinder
-from p2p.discovery.membership import Membership
-from p2p.discovery.publisher import HeldKeys, Publisher
-from p2p.discovery.store import Store
+from p2p.discovery.directory.database import Database
+from p2p.discovery.directory.holders import HolderFinder
+from p2p.discovery.directory.membership import Membership
+from p2p.discovery.directory.publisher import HeldKeys, Publisher
 
 MAX_CANDIDATES = 8  # Each costs a lookup and perhaps a session, and a prompt has few holders.
 HEARTBEAT_S = 1.0  # Nine in a row may be lost before a lease lapses.
@@ -13,16 +13,16 @@ BATCH_EVERY_S = 0.05  # A block is listed before a conversation's next turn can 
 
 
 class Directory:
-    """`tick` and `candidates` raise the store's errors; `known` is the answer to fall back on.
+    """`tick` and `candidates` raise the database's errors; `known` is the answer to fall back on.
 
     One thread may call `candidates` while another calls the rest. They share the tuple of
     known peers, where a lost update is made good by the next heartbeat.
     """
 
-    def __init__(self, store: Store, address: str, held_keys: HeldKeys | None) -> None:
-        self._membership = Membership(store, address)
-        self._publisher = Publisher(store, address, held_keys)
-        self._holders = HolderFinder(store, address)
+    def __init__(self, database: Database, address: str, held_keys: HeldKeys | None) -> None:
+        self._membership = Membership(database, address)
+        self._publisher = Publisher(database, address, held_keys)
+        self._holders = HolderFinder(database, address)
         self._heartbeat_at = float("-inf")
 
     def known(self) -> list[str]:
@@ -33,7 +33,7 @@ class Directory:
         peers = self._holders.find(keys, now)
         # Asking the known peers too covers for entries that are late or lost. In a large fleet
         # with a sound directory they are too small a share to be worth the messages.
-        if self._membership.knows_everyone or self._membership.doubts_store(now):
+        if self._membership.knows_everyone or self._membership.doubts_database(now):
             peers += [peer for peer in self.known() if peer not in peers]
         return peers[:MAX_CANDIDATES]
 

@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from p2p import Reason
-from tiering.collective import Collective, RankLost
 from tiering.loading.request import too_large
 from tiering.node.load import Load
 from tiering.node.offer import Remote
+from tiering.ranks.collective import Collective, RankLost
+from tiering.ranks.shard import Shard, route
 from tiering.results import LoadResult
-from tiering.shard import Shard, route
 from tiering.tier import Tier
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from itertools import compress, count
 
 from p2p.interface import TURN_KEYS, pick
 from tiering.loading import plan
+from tiering.loading.sink import Sink
 from tiering.loading.sources import DISK
-from tiering.loading.store import Store
 from tiering.loading.transfer import Transfer
 
 
@@ -20,11 +20,11 @@ class Wait:
     collected: int = 0
 
 
-class Needs:
+class WantedBlocks:
     """Positions count from the first block that was missing, and lists of them are in order."""
 
-    def __init__(self, keys: Sequence[bytes], after: bytes | None, store: Store) -> None:
-        self._all_keys, self._after, self._store = keys, after, store
+    def __init__(self, keys: Sequence[bytes], after: bytes | None, sink: Sink) -> None:
+        self._all_keys, self._after, self._sink = keys, after, sink
         self.keys = keys
         self.skipped = 0  # The leading blocks that were here from the start.
         self.missing = bytearray([True]) * len(keys)
@@ -49,7 +49,7 @@ class Needs:
 
     def pin(self, positions: Sequence[int]) -> list[int]:
         """Take in those that are here now, and return the others."""
-        is_here = self._store.pin(pick(self.keys, positions))
+        is_here = self._sink.pin(pick(self.keys, positions))
         if True not in is_here:
             return list(positions)
         self._have(list(compress(positions, is_here)))
@@ -67,7 +67,7 @@ class Needs:
         wait = self.waits[transfer]
         if transfer.arrivals > wait.collected:
             due = wait.positions[: transfer.arrivals - wait.collected]
-            arrived = self._store.pin_leading(pick(self.keys, due))
+            arrived = self._sink.pin_leading(pick(self.keys, due))
             self._have(wait.positions[:arrived])
             del wait.positions[:arrived]
             wait.collected += arrived

@@ -1,0 +1,1 @@
+"""Engines of several tensor-parallel ranks: the heads that each holds, and how they agree."""
