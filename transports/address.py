@@ -56,6 +56,9 @@ class Address:
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    def plus(self, ports: int) -> "Address":
+        return Address(self.host, self.port + ports)
+
     @property
     def ip(self) -> IP | None:
         """The host as an IP, or None if it is a name."""
@@ -70,6 +73,12 @@ class Address:
     def is_wildcard(self) -> bool:
         ip = self.ip
         return ip is not None and ip.is_unspecified
+
+
+def nth_listener(first: str, index: int) -> str:
+    """Ranks and replicas listen on consecutive ports. Port 0 and no port stay as they are."""
+    address = Address.parse(first, default_port=0)
+    return str(address.plus(index)) if address.port else first
 
 
 def find_ips(address: Address, resolve: Resolve) -> list[IP]:

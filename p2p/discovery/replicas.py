@@ -32,7 +32,7 @@ def finding_replicas(settings: Settings, index: int, count: int) -> Callable[...
         own = Address.parse(address)
         # If the system picked this replica's port, it says nothing of where the siblings are.
         is_picked = not Address.parse(settings.listen, default_port=0).port
-        first_sibling = None if is_picked else Address(own.host, own.port - index)
+        first_sibling = None if is_picked else own.plus(-index)
         return ReplicaDiscovery(named, own, first_sibling, count, admission_for(settings))
 
     return open_with_replicas

@@ -25,9 +25,7 @@ NOWHERE = "127.0.0.1:0"  # The address before any node has answered. Dialling it
 def refuse_node_settings(settings: Mapping[str, object], also_known: Sequence[str] = ()) -> None:
     for name in (name for name in settings if name not in also_known):
         if name not in (*Settings.__struct_fields__, "capacity"):
-            Settings.parse(
-                {name: None}, also_known=["capacity", *also_known]
-            )  # It names the nearest.
+            Settings.parse({name: None}, ["capacity", *also_known])  # It names the nearest.
         flag = name.replace("_", "-")
         raise ValueError(f"{name!r} belongs to the node: give `kvpeer serve` --{flag} instead")
 

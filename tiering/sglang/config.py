@@ -13,7 +13,7 @@ from tiering.host.client import refuse_node_settings
 from tiering.node.parts import Parts
 from tiering.sglang.ranks import Rank
 from tiering.tier import DEFAULT_CAPACITY, Tier, attach
-from transports.address import Address
+from transports.address import Address, nth_listener
 
 DEFAULTS = {
     "listen": "127.0.0.1:5710",  # As in vLLM. Ranks could not find each other on free ports.
@@ -60,7 +60,7 @@ class StorageConfig:
                 raise ValueError("bad setting 'listen': several ranks need a port other than 0")
             parts = Parts(discovery=rank.open_discovery)
         for name in settings.keys() & {"listen", "advertise"}:
-            settings[name] = rank.own(settings[name])
+            settings[name] = nth_listener(settings[name], rank.index)
         if not rank.is_writer:  # Its pool only stages pages on their way from a writer's.
             capacity = min(capacity, STAGED_BATCHES * STORAGE_BATCH_SIZE * layout.block_bytes)
             settings.pop("disk", None)

@@ -5,7 +5,7 @@ rank's *counterparts* are the ranks, here and in other servers, that store the p
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
@@ -50,19 +50,14 @@ class Rank:
     def is_writer(self) -> bool:
         return self.position == self.writer
 
-    def own(self, first: str) -> str:
-        """This rank's address, from that of its server's first. Port 0 and no port stay so."""
-        address = Address.parse(first, default_port=0)
-        return str(_after(address, self.index)) if address.port else first
-
     def counterpart(self, first: str) -> str:
         """Its counterpart in the replica whose first rank has that address."""
-        return str(_after(Address.parse(first), self.writer))
+        return str(Address.parse(first).plus(self.writer))
 
     def open_discovery(self, peers: str | Sequence[str], *, address: str, **rest: Any) -> Discovery:
         """For a list or a DNS name. A directory lists each rank itself."""
         own = Address.parse(address)
-        first = _after(own, -self.index)
+        first = own.plus(-self.index)
         offsets = range(self.writer, self.count, self.width)
         return Counterparts(open_discovery(peers, address=str(first), **rest), first, own, offsets)
 
@@ -85,13 +80,9 @@ class Counterparts(Discovery):
     def _ranks_of(self, servers: list[str]) -> list[str]:
         firsts = [self._first, *map(Address.parse, servers)]
         ranks = (
-            _after(first, offset)
+            first.plus(offset)
             for first in firsts
             for offset in self._offsets
             if first.port + offset <= LAST_PORT
         )
         return [str(rank) for rank in dict.fromkeys(ranks) if rank != self._own]
-
-
-def _after(address: Address, ports: int) -> Address:
-    return replace(address, port=address.port + ports)

@@ -23,7 +23,7 @@ from p2p.interface import (
 )
 from tiering.node.parts import Parts
 from tiering.vllm import identity
-from transports.address import Address
+from transports.address import Address, nth_listener
 
 STOCK_KEYS = ("host", "port", "unbound_store_timeout_s", "access_mode", "locality")
 
@@ -80,8 +80,8 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
         raise ValueError("bad setting 'failure_policy': in vLLM a failed load is always recomputed")
     return replace_fields(
         settings,
-        listen=_for_replica(settings.listen, data_parallel_index),
-        advertise=settings.advertise and _for_replica(settings.advertise, data_parallel_index),
+        listen=nth_listener(settings.listen, data_parallel_index),
+        advertise=settings.advertise and nth_listener(settings.advertise, data_parallel_index),
     )
 
 
@@ -149,11 +149,6 @@ def _stock_address(host: object, port: object) -> str:
         return str(Address(host.removeprefix("[").removesuffix("]"), int(str(port))))
     except ValueError as error:
         raise ValueError(f"bad setting 'host' or 'port': {error}") from None
-
-
-def _for_replica(text: str, data_parallel_index: int) -> str:
-    address = Address.parse(text, default_port=0)
-    return str(replace(address, port=address.port + data_parallel_index)) if address.port else text
 
 
 def _checked(source: str, name: str, value: object) -> dict[str, object]:
