@@ -13,6 +13,7 @@ from p2p.core.effects import NO_ROOM, Context, Find, Unpin
 from p2p.core.health import Meter, Peer, Trouble
 from p2p.core.keyspace import KeySpace, PoolOwner
 from p2p.core.layout import (
+    HASH_LABEL,
     ID_BYTES,
     LABEL_PREFIX,
     MODEL_LABEL,
@@ -52,6 +53,7 @@ from p2p.core.status import (
     ModelStatus,
     PeerStatus,
     PoolStatus,
+    installed_version,
 )
 from p2p.core.tenants import id_for_tenant, plain_id
 from p2p.discovery import Discovery, is_directory, open_discovery
@@ -64,7 +66,7 @@ from p2p.workers import Workers
 __all__ = [
     "CANCELLED",
     "COMPLETE",
-    "ID_BYTES",
+    "HASH_LABEL", "ID_BYTES",
     "LABEL_PREFIX",
     "LOAD_SECONDS_BOUNDS",
     "LONGEST_S",
@@ -123,7 +125,7 @@ __all__ = [
     "finding_replicas",
     "format_size",
     "id_for_tenant",
-    "in_words",
+    "in_words", "installed_version",
     "is_directory",
     "logger",
     "masked",

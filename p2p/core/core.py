@@ -73,11 +73,17 @@ class Core:
     # Its models
 
     def add_model(self, space: KeySpace, is_latest: bool) -> None:
-        """A stock peer cannot say which weights it has, and is taken to have the latest."""
+        """A peer that was given another model for lack of this one must ask again."""
         self.models.add(space, is_latest)
-        for session in self.sessions.all() if is_latest else ():
-            theirs = session.theirs if session.is_stock and session.space is not space else None
-            if theirs and session.state is not State.RESTING and not differences(space, theirs):
+        for session in self.sessions.all():
+            theirs = session.theirs
+            if not theirs or session.space is space or session.state is State.RESTING:
+                continue
+            if session.is_stock:  # It cannot state its weights, and is taken to have the latest.
+                is_meant = is_latest and not differences(space, theirs)
+            else:
+                is_meant = theirs.layout.id == space.layout.id
+            if is_meant:
                 self.sessions.close(session)
 
     def remove_model(self, space: KeySpace) -> None:

@@ -10,6 +10,8 @@ from functools import cached_property
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from p2p.core.log import printable
+
 # A field with a name like "config.*" is a `table`, and a mismatch names the entry that differs.
 TABLE_SUFFIX = ".*"
 # A field with such a name is left out of fingerprints and of keys.
@@ -17,7 +19,8 @@ LABEL_PREFIX = "label."
 MODEL_LABEL = "label.model"  # The name that its engine was given.
 WEIGHTS_LABEL = "label.weights"  # The digest that its keys are `masked` with. It is compared.
 STOCK_LABEL = "label.stock_fingerprint"  # It holds that name, so it is for stock peers alone.
-TOKENS_PER_KEY = "tokens_per_key"  # It follows from other fields, and only some engines state it.
+HASH_LABEL = "label.hash"  # The kind that vLLM makes its keys with.
+
 ID_BYTES = 8
 MAX_FIELDS, MAX_FIELD_CHARS = 64, 4096  # What a hello can carry.
 MAX_READABLE_CHARS = 160  # Two such values fit one line of the log.
@@ -63,19 +66,22 @@ class Layout:
     @property
     def compared_fields(self) -> dict[str, str]:
         return {
-            name: value
-            for name, value in self.fields.items()
-            if not name.startswith(LABEL_PREFIX) and name != TOKENS_PER_KEY
+            name: value for name, value in self.fields.items() if not name.startswith(LABEL_PREFIX)
         }
 
     @property
     def block_tokens(self) -> int | None:
-        stated = self.fields.get("block_tokens") or self.fields.get(TOKENS_PER_KEY, "")
+        stated = self.fields.get("block_tokens") or self.fields.get("tokens_per_key", "")
         return int(stated) if stated.isdecimal() else None
 
     @property
     def model_name(self) -> str:
         return self.fields.get(MODEL_LABEL) or self.fields.get("model", "")
+
+    @property
+    def title(self) -> str:
+        """For the log."""
+        return f"the model {self.short_id} {printable(self.model_name)}".rstrip()
 
     @property
     def weights(self) -> str:

@@ -12,7 +12,7 @@ from tests.sglang.ranks import hashes, tiny_model
 from tests.support.waiting import wait_until
 from tiering.identity import files, weights
 from tiering.identity.tensors import Sum
-from tiering.sglang.identity import describe
+from tiering.sglang.identity import adapter_settings, describe
 
 KEYS = hashes(8)
 LONG_ROPE = {
@@ -112,11 +112,14 @@ def test_drafts_scales_adapters_and_media_settings_count(rank, tmp_path):
             "draft.speculative_draft_kv_cache_dtype",
         ),
         ("quantization_param_path", [tmp_path / "1", tmp_path / "2"], "compute.kv_scales"),
-        ("lora_target_modules", [{"q_proj"}, {"k_proj"}], "lora.lora_target_modules"),
         ("mm_process_config", [{"fps": 1}, {"fps": 2}], "multimodal.mm_process_config"),
     ]:
         one, other = (layout(**{flag: value}) for value in values)
         assert field in one.differences(other)
+
+    plain, before = layout(enable_lora=False), adapter_settings()
+    assert layout(enable_lora=True, lora_target_modules={"q_proj"}) == plain
+    assert adapter_settings() != before  # That is part of each adapter's digest.
 
 
 def fail_in(method, *arguments):

@@ -101,6 +101,15 @@ def test_a_member_that_lacks_the_model_is_a_healthy_miss_until_it_has_it(keep, p
     assert load(peer, KEYS).usable == len(KEYS)
 
 
+def test_a_peer_that_met_an_engine_with_unnamed_weights_finds_the_named_ones(keep, path):
+    node, named = keep(host(path, CAPACITY)).node, X.with_weights("new")
+    keep(attach(X, path))
+    client = keep(Tier(named, CAPACITY))
+    assert load(client, KEYS, node.address).reason is Reason.MISS
+    put(keep(attach(named, path)), KEYS)
+    wait_until(lambda: load(client, KEYS, node.address).usable == len(KEYS))
+
+
 def test_a_hand_off_of_one_model_does_not_wait_behind_anothers(keep, path):
     keep(host(path, CAPACITY))
     greedy, modest = keep(attach(X, path)), keep(attach(Y, path))

@@ -37,7 +37,7 @@ def pulled(server, client):
 
 def refusal(node, peer):
     rows = [row for row in node.status().peers if row.address == peer.address()]
-    return rows[0].detail if rows and rows[0].state == "refused" else ""
+    return rows[0].detail if rows and rows[0].state == "ready" else ""
 
 
 # The field, words from its two values, and the two engines' options.
@@ -53,21 +53,15 @@ DIFFERENT = [
     ),
     ("compute.architecture", ["Llama", "Transformers"], {}, flags(model_impl="transformers")),
     ("cache.mamba_cache_dtype", ["auto", "float16"], {}, flags(mamba_cache_dtype="float16")),
-    (
-        "lora.target_modules",
-        ["None", "o_proj"],
-        flags(enable_lora=True),
-        flags(enable_lora=True, lora_target_modules=["o_proj"]),
-    ),
 ]
 
 
 @pytest.mark.parametrize(("field", "words", "a", "b"), DIFFERENT, ids=[row[0] for row in DIFFERENT])
-def test_another_engine_is_refused_by_name_and_an_equal_one_hits(engine, field, words, a, b):
+def test_another_engine_is_a_miss_by_name_and_an_equal_one_hits(engine, field, words, a, b):
     server, other, equal = engine(**a), engine(**b), engine(**a)
 
     assert pulled(server, other) == 0
-    assert other.status().loads == {"incompatible": 1}
+    assert other.status().loads == {"miss": 1}
     for node, peer in [(other, server), (server, other)]:
         detail = wait_until(lambda node=node, peer=peer: refusal(node, peer))
         assert all(word in detail for word in [f"{field} is", *words]), detail
@@ -96,7 +90,9 @@ def test_settings_that_do_not_change_kv_do_not_split_a_fleet(engine):
         enable_lora=True,
         hf_overrides={"use_cache": False},
     )
-    assert pulled(engine(), engine(pool_blocks=64, device_blocks=100, **harmless)) == 1
+    plain, other = engine(), engine(pool_blocks=64, device_blocks=100, **harmless)
+    assert pulled(plain, other) == 1
+    assert plain.status().models[0].id == other.status().models[0].id  # So they share a node too.
 
 
 def test_what_the_stand_in_cannot_run_is_stated_too(engine):

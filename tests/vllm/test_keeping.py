@@ -10,6 +10,7 @@ from tests.support.command import kvpeer, serving, write_keys
 from tests.vllm.nodes import HASTY, assert_idle
 from tests.vllm.prompts import blocks, loadable, prompt, pull_from
 from tiering import Tier
+from tiering.store.ranking import rekeyed
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_a_copy_takes_the_latest_prompts_first_and_is_no_use_of_them(engine, bes
     most = 11 * receiver.layout.block_bytes
     copied = kvpeer("copy", source.address(), receiver.address, "--most", most)
     assert copied.returncode == 0, copied.stderr
-    listed = receiver.client.node.ranked()
+    listed = [rekeyed(entry, lambda key: key[8:]) for entry in receiver.client.node.ranked()]
     assert [entry.key for entry in listed] == keys[0] + keys[2][:3]
     assert [entry.parent for entry in listed[:8]] == [None, *keys[0][:7]]
     assert all(began_at < entry.used_at / 1e6 < time.time() for entry in listed)

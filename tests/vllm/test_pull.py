@@ -98,13 +98,13 @@ def test_a_peer_that_is_not_there_costs_a_recompute(engine):
     assert_idle(client)
 
 
-def test_a_peer_with_other_blocks_is_refused_by_name(engine):
+def test_a_peer_with_other_blocks_is_a_miss_by_name(engine):
     server, client = engine(window=64), engine()
     server.run(tokens := prompt(8))
 
     assert client.run(tokens, pull_from(server.address())) == 0
-    assert reasons(client) == {"incompatible": 1}
-    assert "kv_cache_groups" in client.status().failures[-1].detail
+    assert reasons(client) == {"miss": 1}
+    assert "kv_cache_groups" in client.status().peers[0].detail
 
 
 def test_a_request_does_not_go_back_to_a_peer_that_failed_it(engine):

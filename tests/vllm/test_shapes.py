@@ -75,4 +75,4 @@ def test_a_plain_engine_refuses_another_shape(engine, shape):
     server.run(tokens := prompt(8))
 
     assert client.run(tokens, pull_from(server.address())) == 0
-    assert client.status().loads["incompatible"] == 1
+    assert client.status().loads["miss"] == 1 and "another model" in client.status().peers[0].detail

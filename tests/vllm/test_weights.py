@@ -176,6 +176,12 @@ def test_files_that_changed_after_the_start_or_are_absent_give_way_to_live_weigh
     assert passes(a, b)
 
 
+def test_an_adapter_that_a_server_applies_to_other_modules_is_another(pair, tmp_path):
+    a, b = pair(LORA, {"flags": {"enable_lora": True, "lora_target_modules": ["o_proj"]}})
+    own = adapter(tmp_path / "a", 1)
+    assert passes(a, b) and not passes(a, b, own, own)
+
+
 def test_an_adapter_is_known_by_its_contents(pair, tmp_path):
     a, b = pair(LORA, LORA)
     first, copy = adapter(tmp_path / "1", 1), adapter(tmp_path / "2", 1, id=2, name="copy")

@@ -56,15 +56,18 @@ def describe(config: HiCacheStorageConfig, pool: HostKVCache, block_bytes: int) 
     }
     fingerprint = digest(repr(sorted(fields.items())))
     fields[MODEL_LABEL] = abridged(path)
-    # Keys name their adapter and their images, so a server without these shares with any.
-    if _flag("enable_lora"):
-        fields["lora.*"] = _table(_flags(*_LORA_FLAGS))
+    # Keys name their images, so a peer without this shares with any.
     if model.is_multimodal:
         fields["multimodal.*"] = _table(
             _flags(*_MULTIMODAL_FLAGS)
             | {"processors": files_beside(path, revision, "*processor_config.json")}
         )
     return Layout(block_bytes, fingerprint, fields=fields)
+
+
+def adapter_settings() -> str:
+    """These go into an adapter's digest, so a server with adapters has the same model as any."""
+    return _table(_flags(*_LORA_FLAGS))
 
 
 def checkpoints(config: HiCacheStorageConfig) -> Checkpoints:

@@ -71,6 +71,7 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         atexit.register(self.close)  # Otherwise the tier would close before it had evacuated.
         record = self.tier.record_reuse if self._rank.position == 0 else lambda reuse: None
         self._gains = Gains(record, self._pool.page_size)
+        self._name_weights(self._weights.name)  # So that it can take an evacuation while idle.
         size = format_size(self.tier.num_slots * block_bytes)
         logger.info("PeerStorage is reached at %s, with a pool of %s", self.tier.address, size)
 
@@ -156,13 +157,16 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         """There are none while nobody can say which weights the KV is from."""
         if (weights := self._weights.use()) is None:
             return []
-        if weights != self._said_weights:  # Only `kvpeer status` uses it.
-            self._said_weights = weights
-            self.tier.name_weights(weights)
+        self._name_weights(weights)
         heads = 0 if self._config.is_rank_replicated else self._config.tp_rank
         shard = json.dumps([weights, heads, self._pool.start_layer, self._pool.end_layer])
         prefix = hashlib.sha256(shard.encode()).digest()[:PREFIX_BYTES]
         return [prefix + bytes.fromhex(page_hash) for page_hash in page_hashes]
+
+    def _name_weights(self, weights: str | None) -> None:
+        if weights and weights != self._said_weights:
+            self._said_weights = weights
+            self.tier.name_weights(weights)
 
     # Routers
 

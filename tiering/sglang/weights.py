@@ -42,7 +42,7 @@ class ServerWeights:
         from sglang.srt.managers.scheduler import Scheduler
 
         self._scheduler, self._config = held_by_a_caller(Scheduler), config
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._live = self._sum()
         self._weights = Weights(self._live, identity.checkpoints(config), revision)
         self._is_updating = False
@@ -53,11 +53,16 @@ class ServerWeights:
         _watch_sglang()
         _watchers.add(self)
 
+    @property
+    def name(self) -> str | None:
+        with self._lock:
+            return None if self._is_updating or self._is_stale else self._weights.name
+
     def use(self) -> str | None:
         """Call before KV is computed, stored or loaded. Returns its weights, if they are known."""
         with self._lock:
             self._has_kv = True
-            return None if self._is_updating or self._is_stale else self._weights.name
+            return self.name
 
     def begin_update(self) -> None:
         with self._lock:
@@ -128,6 +133,7 @@ class ServerWeights:
             return secrets.token_hex(16)
         if adapter not in self._adapters:
             config = {name: plain(adapter.config.hf_config.get(name)) for name in _ADAPTER_ENTRIES}
+            config["server"] = identity.adapter_settings()
             layers = [layer.weights for layer in adapter.layers]
             parts = config, layers, adapter.embedding_layers, adapter.added_tokens_embeddings
             self._adapters[adapter] = sum_tensors(parts).digest.ljust(32, "0")

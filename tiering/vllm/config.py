@@ -113,6 +113,8 @@ def describe_blocks(
         for group in spec.config.groups
         if (window := group.sliding_window_size_in_chunks) is not None
     )
+    if tokens := tokens_per_key(spec):
+        fields["tokens_per_key"] = str(max(round(tokens), 1))
     if spec.config.kv_cache_layout:
         fields["kv_cache_layout"] = str(spec.config.kv_cache_layout)
     if vllm_config:

@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from p2p.interface import table
+from p2p.interface import HASH_LABEL, table
 from tiering.identity.config import contents, entries, files_beside, pick, plain
 from tiering.identity.weights import Checkpoints
 
@@ -30,11 +30,10 @@ def describe_engine(config: VllmConfig) -> dict[str, str]:
         "cache.*": table(_cache(config)),
         "draft.*": table(_draft(config)),
         "hash_lookahead_tokens": str(config.num_hash_lookahead_tokens),  # For `kvpeer lookup`.
+        HASH_LABEL: config.cache_config.prefix_caching_hash_algo,
     }
-    # Keys name their adapter and their images. So a node without these, which states nothing and
-    # matches anything, never asks for a block that they shape.
-    if config.lora_config:
-        fields["lora.*"] = table(pick(config.lora_config, *_LORA_SETTINGS))
+    # Keys name their images. So a peer without this, which states nothing and matches anything,
+    # never asks for a block that it shapes.
     if (media := model.multimodal_config) and not media.language_model_only:
         processor = {**(media.mm_processor_kwargs or {}), "device": None}
         fields["multimodal.*"] = table(
@@ -44,6 +43,11 @@ def describe_engine(config: VllmConfig) -> dict[str, str]:
             | {"processors": files_beside(model.model, model.revision, "*processor_config.json")}
         )
     return fields
+
+
+def adapter_settings(config: VllmConfig) -> str:
+    """These go into an adapter's digest, so a server with adapters has the same model as any."""
+    return table(pick(config.lora_config, *_LORA_SETTINGS))
 
 
 def checkpoints(config: VllmConfig) -> Checkpoints:

@@ -20,7 +20,7 @@ from vllm.v1.kv_offload.tiering.base import TransferJob
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from p2p.interface import logger, masked
+from p2p.interface import digest, logger, masked
 from tiering.identity.callers import held_by_a_caller
 from tiering.identity.tensors import Sum, sum_tensors, together
 from tiering.identity.weights import Checkpoints
@@ -115,7 +115,8 @@ class Engine:
         executor = self._core.model_executor
         try:
             executor.add_lora(adapter)
-            return together(executor.collective_rpc(_sum_adapter, args=(adapter,))).digest
+            own = together(executor.collective_rpc(_sum_adapter, args=(adapter,))).digest
+            return own and own + digest(identity.adapter_settings(self.config))
         except Exception as error:  # vLLM will meet it too, and knows what to do.
             logger.debug("cannot read adapter %r: %r", adapter.lora_name, error)
             return None

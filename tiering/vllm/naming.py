@@ -58,6 +58,10 @@ class Naming:
         """Whether its KV may come from more than one set of weights, and so is of use to nobody."""
         return id in self._requests and self._requests[id].name is None
 
+    def request(self, id: str) -> Request | None:
+        """Unlike the scheduler, this has it until its last blocks have been stored."""
+        return self._requests[id].request if id in self._requests else None
+
     def forget(self, id: str) -> None:
         self._requests.pop(id, None)
 
