@@ -159,6 +159,7 @@ METRICS = (
     _counter("kvpeer_offers_expired_total", "Offers that expired unreleased.", "offers_expired"),
     _counter("kvpeer_internal_errors_total", "Bugs in kvpeer.", "internal_errors"),
     _gauge("kvpeer_pool_slots", "Slots in the pool.", lambda status: status.pool.slots),
+    Metric("kvpeer_version", "gauge", "Always 1.", ("version",), lambda s: {(s.version,): 1}),
     _gauge("kvpeer_pool_bytes", "The size of the pool.", lambda status: status.pool.bytes),
     _gauge("kvpeer_models", "Models that the node holds.", lambda status: len(status.models)),
     _model_gauge("kvpeer_model_engines", "A model's engines.", lambda model: model.engines),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from p2p.core.clock import Clock
+from p2p.core.log import logger, printable
 from p2p.core.reasons import Reason
 
 # Eight times the default `max_peers`, so that a peer's record outlasts its session.
@@ -83,6 +84,8 @@ class Health:
 
     def mark(self, name: str, trouble: Trouble) -> None:
         peer = self.of(name)
+        if peer.trouble is not trouble:
+            logger.info("the peer %s is %s", printable(name), trouble.name.lower())
         peer.trouble, peer.troubled_at = trouble, self._clock.now
 
     def is_silent(self, name: str) -> bool:

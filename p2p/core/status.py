@@ -1,10 +1,19 @@
 """A node's account of itself, for `kvpeer status`, the metrics and `Tier.status`."""
 
+from functools import cache
+
 from msgspec import Struct, field
 
 from p2p.core.layout import Layout
 
 LOAD_SECONDS_BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+
+
+@cache
+def installed_version() -> str:
+    from importlib.metadata import version  # It takes 30 ms, which most commands can do without.
+
+    return version("kvpeer")
 
 
 class PoolStatus(Struct):
@@ -77,4 +86,5 @@ class Status(Struct):
     gain: Gain = field(default_factory=Gain)
     disk: DiskStatus | None = None
     evacuating: bool = False
+    version: str = ""
     models: list[ModelStatus] = []  # The latest engine's comes first.

@@ -57,8 +57,9 @@ def test_keys_come_from_a_pipe(tmp_path):
         (b"# nothing\n", "keys: holds no keys"),
         (b"\x93NUMPY\x01\x00", "keys: holds NUL bytes"),
         (b"00\n" + b"ab" * (1 << 20), "keys:2: this line is over 1 MiB"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "keys: a Git LFS pointer"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_key_file_names_the_place_and_cause(tmp_path, data, message):
     (tmp_path / "keys").write_bytes(data)

@@ -10,14 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.manual import ROOT, blocks_in
 from tests.support.ports import reserved_ports
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *ROOT.glob("docs/*.md")]
-
-
-def blocks(language, page):
-    return "".join(re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
 
 
 def words(text):
@@ -26,11 +22,11 @@ def words(text):
 
 @pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(tmp_path_factory):
-    folder, page = tmp_path_factory.mktemp("t"), (ROOT / "docs/tutorial.md").read_text()
-    (folder / "ask.py").write_text(blocks("python", page))
+    folder, page = tmp_path_factory.mktemp("t"), "docs/tutorial.md"
+    (folder / "ask.py").write_text(blocks_in(page, "python"))
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with reserved_ports(3) as port:
-        script = re.sub(r"571([02])", lambda last: str(port + int(last[1])), blocks("sh", page))
+        script = re.sub(r"571([02])", lambda last: str(port + int(last[1])), blocks_in(page, "sh"))
         options = {"cwd": folder, "env": environment, "text": True, "start_new_session": True}
         with subprocess.Popen(["bash", "-c", script], stdout=subprocess.PIPE, **options) as shell:
             try:
@@ -39,7 +35,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path_factory):
                 with suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
 
-    shown = words(blocks("text", page))
+    shown = words(blocks_in(page, "text"))
     assert [line for line in printed if line in shown] == shown, printed
 
 

@@ -69,6 +69,18 @@ class AttachedEngine(Engine):
                 (held.update if is_stored else held.difference_update)(event.block_hashes)
         return len(held)
 
+    def announced(self, medium):
+        """Each block's hash, parent, tokens and extra keys, in the order of its events."""
+        self.routable()
+        blocks = []
+        for event in self._events:
+            if type(event).__name__ == "BlockStored" and event.medium == medium:
+                hashes, size = [event.parent_block_hash, *event.block_hashes], event.block_size
+                for at, extra in enumerate(event.extra_keys or [None] * len(event.block_hashes)):
+                    tokens = event.token_ids[at * size : (at + 1) * size]
+                    blocks.append((hashes[at + 1], hashes[at], tokens, extra))
+        return blocks
+
     def messages_sent(self):
         """Since this was first called."""
         connection = self.manager.calls.ready

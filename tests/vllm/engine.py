@@ -284,9 +284,7 @@ class Engine(Ledger):
         return masked(keys, owner._naming.weights) if hasattr(owner, "_naming") else keys
 
     def derive_keys(self, tokens, salt, layout, flags):
-        """As the command does, in a process that has already imported vLLM."""
-        kv_cache_utils.NONE_HASH = b""  # It must take the seed from `layout`.
-        return vllm_keys(tokens, salt, self.address(), layout, flags)
+        return list(vllm_keys(tokens, salt, self.address(), layout, flags))
 
     def layout_with(self, flags=(), speculative=None, media=None):
         """What an engine with these flags would state, for those that the stand-in cannot run."""

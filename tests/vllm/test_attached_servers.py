@@ -1,20 +1,37 @@
 """Real `vllm serve` processes with PeerConnector, on real nodes with default settings."""
 
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.request import Request
+
 import pytest
 
-from kvpeer.lab.bench.servers import attached_to
+from kvpeer.holders import token_for
+from kvpeer.lab.bench.servers import attached_to, http
+from kvpeer.ports import free_port
 from p2p import inquire
 from tests.support.command import serving
+from tests.support.manual import RECIPES, blocks_in, flags_in
 from tests.support.waiting import wait_until
 from tests.vllm.prompts import handoff_from
 from tests.vllm.servers import (
     BLOCK_TOKENS,
+    MODEL,
     START_LIMIT_S,
     in_multi_connector,
     ready,
     shares,
     story,
 )
+
+ROUTER = Path(__file__).parents[2] / "deploy" / "router.py"
+JSON = {"Content-Type": "application/json"}
 
 pytestmark = pytest.mark.timeout(2 * START_LIMIT_S + 180)
 
@@ -33,14 +50,83 @@ def attach(server):
     wait_until(is_attached, timeout_s=90)
 
 
-def test_the_cache_outlives_a_server_and_a_server_outlives_its_node(serve, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s")
-    with (
-        serving("--socket", folder / "here") as here,
-        serving("--socket", folder / "there", "--peers", here.address) as there,
-    ):
-        first, far = ready(*(serve(attached_to(folder / name)) for name in ("here", "there")))
-        attach(first), attach(far)
+@pytest.fixture(scope="module")
+def fleet(serve, tmp_path_factory):
+    """Three hosts that follow the first recipe. Only paths, addresses and sizes change."""
+    folder, addresses = tmp_path_factory.mktemp("s"), [f"127.0.0.1:{free_port()}" for _ in "abc"]
+    (secret := folder / "secret").write_text("only for this test")
+    (config := folder / "kvpeer.toml").write_text(blocks_in(RECIPES, "toml"))
+    [engine_flags] = flags_in(RECIPES, "vllm serve", "Start with vLLM")
+    transfer = engine_flags["--kv-transfer-config"]
+    assert flags_in("README.md", "vllm serve")[0]["--kv-transfer-config"] == transfer
+    hosts = []
+    with ExitStack() as stack:
+        for number, address in enumerate(addresses):
+            path, metrics = folder / str(number), f"127.0.0.1:{free_port()}"
+            own = {"--config": config, "--socket": path, "--capacity": "1GiB", "--listen": address}
+            own |= {"--peers": ",".join(addresses), "--metrics": metrics}
+            node = stack.enter_context(serving(*(f"{flag}={v}" for flag, v in own.items())))
+            from_home = f"~/{os.path.relpath(path, Path.home())}"
+            server = serve(json.loads(transfer.replace("~/kvpeer.sock", from_home)))
+            hosts.append(SimpleNamespace(path=path, node=node, metrics=metrics, server=server))
+        for server in ready(*(host.server for host in hosts)):
+            attach(server)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("KVPEER_SECRET", secret.read_text())
+            yield hosts
+
+
+def test_the_example_router_computes_fewer_tokens_than_round_robin_with_no_sharing(
+    fleet, monkeypatch
+):
+    def computed(url, salt, prompt):
+        body = {"model": MODEL, "prompt": prompt, "max_tokens": 1, "cache_salt": salt}
+        request = Request(f"{url}/v1/completions", json.dumps(body).encode(), JSON)
+        with http.open(request, timeout=150) as reply:
+            usage = json.load(reply)["usage"]
+        return usage["prompt_tokens"] - (usage.get("prompt_tokens_details") or {}).get(
+            "cached_tokens", 0
+        )
+
+    stories = [story(), story()]
+    turns = [f"{text} {'And then? ' * turn}" for turn in range(3) for text in stories]
+    # A salt for each server leaves it its own cache, and nobody else's.
+    alone = sum(computed(fleet[at % 3].server.url, f"{at % 3}", t) for at, t in enumerate(turns))
+
+    monkeypatch.setenv("KVPEER_TOKEN", token_for(b"only for this test"))
+    engines = [f"{host.server.url}={host.node.address}" for host in fleet]
+    command = [sys.executable, ROUTER, "--port=0", f"--route=http://{fleet[0].metrics}/holders"]
+    with subprocess.Popen([*command, *engines], stdout=subprocess.PIPE, text=True) as router:
+        try:
+            url, routed = f"http://{router.stdout.readline().split()[-1]}", 0
+            for count, turn in enumerate(turns, 1):
+                before = stored(fleet)
+                routed += computed(url, "routed", turn)
+                wait_until(lambda: count > 2 or stored(fleet) >= before + 4)  # noqa: B023
+            print(f"computed {routed} prompt tokens behind the router, and {alone} without it")
+            assert routed < alone / 2 and received(fleet) == 0  # Each went to its holder.
+
+            with ThreadPoolExecutor(12) as burst:  # More than the holder should take.
+                longer = (f"{stories[0]} {number} {story()[:200]}" for number in range(12))
+                list(burst.map(lambda prompt: computed(url, "routed", prompt), longer))
+            assert received(fleet) >= 4
+        finally:
+            router.kill()
+
+
+def stored(fleet):
+    return sum(inquire(host.node.address).status.pool.stored for host in fleet)
+
+
+def received(fleet):
+    return sum(inquire(h.node.address).status.counts.get("blocks_received", 0) for h in fleet)
+
+
+def test_the_cache_outlives_a_server_and_a_server_outlives_its_node(fleet, serve):
+    """It comes last, since it ends the fleet."""
+    (here, first), (there, far) = ((host.node, host.server) for host in fleet[:2])
+    fleet[2].server.kill()
+    with here:
         assert shares(first, far)
         wait_until(lambda: far.metric("kvpeer_blocks_total", direction="received") >= 4)
         found = far.metric("kvpeer_tokens_found_total", source="peer")
@@ -55,7 +141,7 @@ def test_the_cache_outlives_a_server_and_a_server_outlives_its_node(serve, tmp_p
         text, _ = first.complete(prompt := story())
         wait_until(lambda: inquire(here.address).status.pool.stored >= before + 4)
         first.kill(), far.kill()
-        (successor,) = ready(serve(in_multi_connector(attached_to(folder / "here"))))
+        (successor,) = ready(serve(in_multi_connector(attached_to(fleet[0].path))))
         attach(successor)
         assert is_cached(successor, prompt, text)
 
@@ -63,7 +149,7 @@ def test_the_cache_outlives_a_server_and_a_server_outlives_its_node(serve, tmp_p
         successor.forget_on_device()
         assert successor.complete(prompt) == (text, 0)
 
-    with serving("--socket", folder / "here") as here:
+    with serving("--socket", fleet[0].path) as here:
         attach(successor)
         text, _ = successor.complete(prompt := story())
         wait_until(lambda: inquire(here.address).status.pool.stored >= 4)

@@ -145,6 +145,17 @@ def test_a_router_hears_of_blocks_that_come_and_go(node, attached):
     wait_until(lambda: neighbour.routable() == 0)
 
 
+def test_a_block_of_the_node_is_announced_as_the_devices_own_copy_is(node, attached):
+    """Dynamo drops an event with no tokens, and both it and llm-d need each parent first."""
+    path = node(*PULLING).path
+    writer, reader, tokens = attached(path), attached(path), prompt(4)
+    for engine in (writer, reader):
+        engine.run(tokens, salt="tenant")
+        assert engine.announced("CPU") == writer.announced("GPU")
+    [(_, parent, own, extra), *_] = writer.announced("CPU")
+    assert (parent, own, extra) == (None, tokens[:BLOCK_TOKENS], ("tenant",))
+
+
 def test_a_prompt_that_left_the_pool_comes_from_the_disk_even_after_a_restart(
     node, attached, tmp_path
 ):
@@ -303,7 +314,6 @@ def test_messages_do_not_grow_with_the_prompt(node, attached):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"flags": {"hf_overrides": {"rms_norm_eps": 0.5}}}, "rms_norm_eps.*another --socket"),
         ({"peers": ["127.0.0.1:1"]}, "'peers' belongs to the node"),
         ({"cpu_bytes_to_use": 1}, "--capacity"),
         ({"revison": "a"}, "revision"),

@@ -159,6 +159,7 @@ class HostServer:
             except ValueError as error:
                 raise _Unfit(f"the node cannot serve this model: {error}") from None
             new.engine = AttachedEngine(client, new.events.put)
+            logger.info("an engine has attached, with %s", hello.layout.title)
         with self._lock:
             if hello.is_worker:
                 owner = self._await_engine(hello.group, connection)
@@ -230,6 +231,7 @@ class HostServer:
                         attachment.engine.release_all()
         if not gone.hello.is_worker:
             gone.engine.client.close()
+            logger.info("an engine has left, with %s", gone.engine.client.layout.title)
 
     def _send_events(self, attachment: _Attachment, events: Channel) -> None:
         beat_s = self.node.settings.stall_timeout_s / m.BEATS_PER_STALL

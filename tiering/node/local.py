@@ -1,5 +1,6 @@
 """An engine's use of a node that is in the same process."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -33,6 +34,7 @@ class LocalClient(Client[Lease]):
         self.pool = pool = self.model.pool  # New weights have blocks of the same size.
         self.home, self.memory = pool.home, pool.memory
         self.settings, self.address = node.settings, node.address
+        self._renaming = threading.Lock()
         self._block_tokens = layout.block_tokens
         self._lacks_block_tokens = self._block_tokens is None  # Until that has been said.
         if self.settings.prefill_tokens_per_s:
@@ -73,7 +75,7 @@ class LocalClient(Client[Lease]):
     def load(self, order: LoadOrder, groups: int = 1) -> Load:
         model = self.model
         keys = model.space.inward(order.keys)
-        claim = order.remote._claim(model.space) if order.remote else None
+        claim = order.remote.claim_in(model.space) if order.remote else None
         must_queue = claim is not None and (order.in_turn or None in self.pool.find(keys))
         request = LoadRequest(
             tuple(keys),
@@ -119,7 +121,7 @@ class LocalClient(Client[Lease]):
         return LocalOffer(self, id, will_end)
 
     def release_offer(self, remote: Remote) -> None:
-        claim, peering = remote._claim(self.model.space), self._peering
+        claim, peering = remote.claim_in(self.model.space), self._peering
         peering.driver.call(
             partial(peering.core.release, claim), partial(self.model.handoffs.finish, claim)
         )
@@ -133,10 +135,13 @@ class LocalClient(Client[Lease]):
 
     def name_weights(self, weights: str) -> None:
         """With other weights it is another model, whose prefills are as fast."""
-        self.layout, old = self.layout.with_weights(weights), self.model
-        self.model = self.node.models.hold(self.layout, is_engine=True)
-        self.model.sources.policy.learn_from(old.sources.policy)
-        self.node.models.let_go(old, is_engine=True)
+        with self._renaming:
+            self.layout, old = self.layout.with_weights(weights), self.model
+            self.model = self.node.models.hold(self.layout, is_engine=True)
+            self.model.sources.policy.learn_from(old.sources.policy)
+            self.node.models.let_go(old, is_engine=True)
+        if self.layout.id != old.id:
+            logger.info("an engine of %s now has %s", old.layout.title, self.layout.title)
         self.await_peering()
 
     def await_peering(self) -> None:

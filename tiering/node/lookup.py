@@ -1,9 +1,10 @@
-"""A lookup of everywhere at once. It is a load that stops where it would ask for slots."""
+"""Lookups of everywhere at once: whether a load would find some keys, and who holds them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from p2p import Reason
-from p2p.interface import COMPLETE
+from p2p.interface import COMPLETE, Cause, Probe, Promise
 from tiering.loading.request import LoadRequest
 from tiering.loading.transfer import Transfer
 from tiering.node.model import ModelCache
@@ -11,7 +12,7 @@ from tiering.results import LoadResult, LookupResult
 
 
 class FleetLookup:
-    """The `Sink` of such a load. It pins nothing, and has no slots."""
+    """The `Sink` of a load that stops where it would ask for slots. It pins nothing."""
 
     is_late = True
 
@@ -55,6 +56,39 @@ class FleetLookup:
 
     def release(self) -> bool:
         return True
+
+
+def find_holders(
+    model: ModelCache, keys: list[bytes], timeout_s: float
+) -> Promise[dict[str, Sequence[int] | None]]:
+    """A flag for each key, from this node and each member. One that cannot say gives None."""
+    peering, disk, keys = model.peering, model.storage.disk, model.space.inward(keys)
+    on_disk = disk.holds(keys) if disk else [False] * len(keys)
+    own = [
+        slot is not None or held for slot, held in zip(model.pool.find(keys), on_disk, strict=True)
+    ]
+    found: dict[str, Sequence[int] | None] = {peering.context.address: own}
+    done: Promise[dict[str, Sequence[int] | None]] = Promise()
+    deadline_at, waiting = peering.driver.now() + timeout_s, set[str]()
+
+    def ask(members: list[str]) -> None:
+        waiting.update(name for name in members if not peering.core.is_self(name))
+        if not waiting:
+            done.keep(found)
+        for name in list(waiting):
+            peering.core.probe(Probe(model.space, name, keys, deadline_at, hear))
+
+    def hear(probe: Probe, cause: Cause | None) -> None:
+        if cause:
+            lacks = bytes(len(keys)) if cause.reason is Reason.MISS else None
+            if not peering.core.is_self(probe.peer):
+                found[probe.peer] = probe.hits if cause.reason is Reason.COMPLETE else lacks
+            waiting.remove(probe.peer)
+            if not waiting:
+                done.keep(found)
+
+    peering.begin(partial(model.sources.discover, keys, ask))
+    return done
 
 
 _UNANSWERED = (Reason.CANCELLED, Reason.TIMEOUT, Reason.OVERLOADED, Reason.TOO_LARGE)

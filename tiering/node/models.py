@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from p2p import Layout
-from p2p.interface import Timer, Workers
+from p2p.interface import Timer, Workers, logger
 from tiering.node.handoffs import Waiting
 from tiering.node.model import ModelCache
 from tiering.node.peering import Peering
@@ -131,6 +131,7 @@ class Models:
         gone = {model for model in empty if not (model.incoming or model.sources in loading)}
         self._has_unused = len(gone) < len(unused)
         for model in gone:
+            logger.info("%s has no engine and no block left", model.layout.title)
             self._peering.core.remove_model(model.space)
         if gone:
             self.by_id = {id: model for id, model in self.by_id.items() if model not in gone}

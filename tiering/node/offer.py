@@ -32,7 +32,7 @@ class Remote:
         if not 0 <= self.reader < self.readers <= MAX_READERS:
             raise ValueError(f"there is no reader {self.reader} of {self.readers}")
 
-    def _claim(self, space: KeySpace) -> Claim:
+    def claim_in(self, space: KeySpace) -> Claim:
         return Claim(space, str(Address.parse(self.address)), self.id, self.reader, self.readers)
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 from p2p import Settings, Status
-from p2p.interface import KeySpace, PeerStatus, PoolStatus, Promise, Trouble
+from p2p.interface import KeySpace, PeerStatus, PoolStatus, Promise, Trouble, installed_version
 from tiering.loading.loader import Loader
 from tiering.loading.sources import DISK, LocalSource, Sources
 from tiering.node.parts import Parts
@@ -52,6 +52,7 @@ class Peering:
         self.loader = Loader(self.core)
         self.is_evacuating = self.is_closed = False
         self._closing = threading.Lock()
+        self._version = installed_version()  # It reads files, so not on the driver's thread.
         self._roll_call_at = -math.inf
 
     # From any thread
@@ -129,6 +130,7 @@ class Peering:
             failures=loader.failures(),
             gain=loader.tally.gain(),
             evacuating=self.is_evacuating,
+            version=self._version,
         )
 
     def _peers(self) -> list[PeerStatus]:

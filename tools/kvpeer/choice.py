@@ -28,7 +28,11 @@ class Choice:
             return True
         if not layout.model_name:
             return self.reads_prompt
-        return _last_part(layout.model_name) == _last_part(self.model)
+        named = Path(self.model)
+        if self.reads_prompt and named.is_dir():
+            named = named.resolve()
+        # One model may be org/name on the hub and /models/name on a disk.
+        return Path(layout.model_name).name.casefold() == named.name.casefold()
 
     def among(self, layouts: Iterable[Layout], holder: str) -> list[Layout]:
         """Each once. A name that fits nothing is most likely mistyped, and is a `Failure`."""
@@ -44,9 +48,3 @@ class Choice:
 
     def held_by(self, nodes: Iterable[PeerInfo], holder: str) -> list[Layout]:
         return self.among((layout for node in nodes for layout in node.layouts), holder)
-
-
-def _last_part(model_name: str) -> str:
-    """One model may be org/name on the hub and /models/name on a disk."""
-    path = Path(model_name)
-    return (path.resolve() if path.is_dir() else path).name.casefold()

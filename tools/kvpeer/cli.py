@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from kvpeer.commands.bench import bench
 from kvpeer.commands.chaos import chaos
@@ -20,8 +21,23 @@ from kvpeer.commands.serve import serve
 from kvpeer.commands.simulate import simulate
 from kvpeer.commands.status import status
 from kvpeer.console import Failure, note
+from p2p.core.status import installed_version
+
+_LAB = (demo, replay, bench, chaos, simulate)
+
+
+class _Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        lab = [command.__name__ for command in _LAB]
+        titles = {False: "Running a fleet", True: "Trying and testing kvpeer, on this machine"}
+        for is_lab, title in titles.items():
+            own = {name: c for name, c in self.commands.items() if (name in lab) == is_lab}
+            with formatter.section(title):
+                formatter.write_dl([(name, c.get_short_help_str(86)) for name, c in own.items()])
+
 
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -29,7 +45,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-app.command()(demo)
 app.command()(serve)
 app.command()(fetch)
 app.command()(lookup)
@@ -37,17 +52,13 @@ app.command()(copy)
 app.command()(evict)
 app.command()(status)
 app.command()(doctor)
-app.command()(replay)
-app.command()(chaos)
-app.command()(bench)
-app.command()(simulate)
+for command in _LAB:
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"kvpeer {version('kvpeer')}")
+        print(f"kvpeer {installed_version()}")
         raise typer.Exit
 
 

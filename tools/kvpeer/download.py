@@ -61,7 +61,7 @@ def download(
     limits = Settings.parse(settings)
     try:
         first, sources = meet(peers, settings, deadline, choice)
-        layout, keys = choose_model(first, sources[0], choice, wanted, settings, deadline)
+        layout, keys = choose_model(first, sources[0], choice, wanted, settings)
         report.requested = len(keys)
         num_slots = max(1, PIECE_BYTES // layout.block_bytes)
         num_slots = min(num_slots, PIECE_BLOCKS, limits.max_load_blocks, len(keys))

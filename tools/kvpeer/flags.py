@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvpeer.console import BadInput
+from kvpeer.files.config import read_config
 from p2p.core.settings import Settings, split_commas
 from p2p.core.sizes import parse_size
 
@@ -95,6 +96,8 @@ _HELP = {
 _DEFAULTS = {name: getattr(Settings(), name) for name in Settings.__struct_fields__}
 
 
+# The other commands take nearly every setting too, but their help shows only these.
+_OF_EVERY_COMMAND = ("listen", "advertise", "allow", "secret_file", "encrypt")
 _OF_A_LASTING_NODE = ("evacuate_timeout_s", "disk", "disk_capacity")
 
 
@@ -104,12 +107,14 @@ def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Cal
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        del arguments["config"]
         flags = {name: arguments.pop(name) for name in names}
         command(**arguments, settings=_parse_settings(flags))
 
     # Typer reads the flags from the signature.
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    parameters = [*own, *map(_parameter, names)]
+    shown = names if is_lasting else _OF_EVERY_COMMAND
+    parameters = [*own, _config(is_lasting), *(_parameter(n, n in shown) for n in names)]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
@@ -123,7 +128,35 @@ def size_of(flag: str, text: str) -> int:
         raise BadInput(f"{flag}: {error}") from None
 
 
-def _parameter(name: str) -> inspect.Parameter:
+def _config(is_for_serve: bool) -> inspect.Parameter:
+    def use(context: typer.Context, path: Path | None) -> None:
+        """Its values become the flags' defaults, so flags win."""
+        values = read_config(path, is_for_serve) if path else {}
+        for name, value in values.items():
+            if _is_repeatable(name) and not isinstance(value, list):
+                values[name] = [value]
+        if not is_for_serve and (fleet := values.pop("peers", None)):
+            values["fleet"] = ",".join(fleet)
+        context.default_map = values
+
+    text = "Read settings from this TOML file. Flags win over it."
+    option = typer.Option(
+        metavar="FILE", envvar="KVPEER_CONFIG", callback=use, is_eager=True, help=text
+    )
+    return _keyword("config", Annotated[Path | None, option])
+
+
+def _is_repeatable(name: str) -> bool:
+    return isinstance(_DEFAULTS.get(name), tuple) or name == "secret_file"
+
+
+def _keyword(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _parameter(name: str, is_shown: bool) -> inspect.Parameter:
     default = _DEFAULTS[name]
     metavar, text = _HELP.get(name, (None, "See docs/settings.md."))
     kind: Any = str | None
@@ -131,12 +164,10 @@ def _parameter(name: str) -> inspect.Parameter:
         kind, text = bool | None, f"{text}  [default: {'on' if default else 'off'}]"
     elif default and name != "listen":  # Subcommands differ in where they listen by default.
         text += f"  [default: {','.join(default) if isinstance(default, tuple) else default}]"
-    if isinstance(default, tuple) or name == "secret_file":
+    if _is_repeatable(name):
         kind = list[str] | None  # A repeated flag adds to the list.
-    option = typer.Option(metavar=metavar, help=text, show_default=False)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
-    )
+    option = typer.Option(metavar=metavar, help=text, show_default=False, hidden=not is_shown)
+    return _keyword(name, Annotated[kind, option])
 
 
 def _parse_settings(flags: dict[str, Any]) -> GivenSettings:

@@ -61,10 +61,13 @@ def show(answers: Answers) -> None:
 
 
 def _notes(answers: Answers, odd: Mapping[str, Differences]) -> Iterable[tuple[str, str]]:
+    is_mixed = len({status.version for status in _statuses(answers)}) > 1
     for name, answer in answers.items():
         if isinstance(answer, PeerError):
             yield "down", f"{answer.reason}: {answer}"
             continue
+        if answer.status and is_mixed:
+            yield "version", f"{name}: {answer.status.version or 'earlier'}"
         if name in odd:
             field, (own, usual) = next(iter(odd[name].items()))
             yield "differs", f"{name}: {field} is {own!r} there and {usual!r} on most"

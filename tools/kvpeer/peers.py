@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from threading import Thread
 from typing import TypeVar
@@ -43,13 +43,6 @@ class Deadline:
 
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started_at
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For work of our own, such as importing vLLM to derive keys."""
-        elapsed_s = self.elapsed_s()
-        yield
-        self._started_at = time.monotonic() - elapsed_s
 
     def left_s(self, at_most_s: float = 86_400) -> float:
         return max(0, min(self._timeout_s - self.elapsed_s(), at_most_s))
@@ -148,13 +141,14 @@ def open_node(address: str, capacity: int, settings: GivenSettings) -> Node:
 
 
 def _facing(peer: str, settings: GivenSettings) -> GivenSettings:
-    if "listen" in settings:
+    """With no host in `listen`, it is the one that faces the peer."""
+    if not (listen := settings.get("listen", ":0")).startswith(":"):
         return settings
     try:
         host = local_address_towards(peer)
     except OSError as error:
         raise PeerError(Reason.UNREACHABLE, f"cannot reach {peer}: {cause(error)}") from None
-    return {**settings, "listen": str(Address(host, 0))}
+    return {**settings, "listen": str(Address(host, 0)).removesuffix(":0") + listen}
 
 
 def _inquire(peer: str, settings: GivenSettings, deadline: Deadline) -> PeerInfo:

@@ -25,7 +25,8 @@ def show(info: PeerInfo | PeerError) -> None:
         say(f"{info.reason}: {info}")
         return
     layout = info.layout
-    _line("node", f"{info.address} ({'stock vLLM' if info.is_stock else 'kvpeer'})")
+    kind = f"kvpeer {info.status.version}".strip() if info.status else "stock vLLM"
+    _line("node", f"{info.address} ({kind})")
     identity = {**layout.compared_fields, "model": layout.model_name}
     identity |= {"fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
     if info.layouts:

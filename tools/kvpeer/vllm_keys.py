@@ -1,18 +1,30 @@
-"""The keys that a vLLM server gives to a prompt, from vLLM's own hashing."""
+"""The keys that a vLLM server gives to a prompt.
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+Importing vLLM takes many seconds, and a node need not have it. So its hashing is done again here,
+and a test compares the keys with those that its scheduler stores.
+"""
+
+import hashlib
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
+from functools import partial
 from typing import Annotated, NamedTuple
 
+import cbor2
 import typer
+from xxhash import xxh3_128_digest
 
 from kvpeer.console import BadInput, Failure
-from p2p.core.layout import Layout, masked
+from p2p.core.layout import HASH_LABEL, Layout, masked
 
-HASHES = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
+_pickled, _cbor = partial(pickle.dumps, protocol=5), partial(cbor2.dumps, canonical=True)
+HASHES: dict[str, Callable[[object], bytes]] = {
+    "sha256": lambda value: hashlib.sha256(_pickled(value)).digest(),
+    "sha256_cbor": lambda value: hashlib.sha256(_cbor(value)).digest(),
+    "xxhash": lambda value: xxh3_128_digest(_pickled(value)),
+    "xxhash_cbor": lambda value: xxh3_128_digest(_cbor(value)),
+}
 
 BlockSize = Annotated[
     int | None,
@@ -20,7 +32,7 @@ BlockSize = Annotated[
         metavar="TOKENS",
         min=1,
         help="For a stock vLLM server, its --block-size. A wrong value in any --vllm flag reads "
-        "as a miss. They derive a prompt's keys, which needs vLLM installed here.",
+        "as a miss.",
     ),
 ]
 ChunkSize = Annotated[
@@ -44,7 +56,7 @@ Hash = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="For any vLLM server, its --prefix-caching-hash-algo.  [default: sha256]",
+        help="For a stock server, its --prefix-caching-hash-algo.  [default: sha256]",
     ),
 ]
 
@@ -73,41 +85,47 @@ def is_vllm(layout: Layout) -> bool:
 
 
 def vllm_keys(
-    token_ids: list[int], salt: str, peer: str, layout: Layout, flags: VllmFlags
-) -> list[bytes]:
+    token_ids: Sequence[int], salt: str, peer: str, layout: Layout, flags: VllmFlags
+) -> dict[bytes, range]:
     """Full-attention groups' keys in token order, then each sliding window's at the end.
 
-    They are those of a request with no images and no LoRA adapter. A stock server states no
-    groups, so there they cover only the first.
+    Each comes with the places of its tokens. They are those of a request with no images and no
+    LoRA adapter. A stock server states no groups, so there they cover only the first.
     """
     hash_tokens, lookahead, group_tokens, windows = _geometry(peer, layout, flags)
-    with _quietly():
-        try:
-            import_module("tiering.vllm")  # It checks the version, whose hashes may differ.
-        except ImportError as error:
-            raise Failure(f"{peer} has vLLM's keys, so use --keys here: {error}") from None
-        from vllm import SamplingParams
-        from vllm.utils.hashing import get_hash_fn_by_name
-        from vllm.v1.core import kv_cache_utils
-        from vllm.v1.kv_offload.base import make_offload_key
-        from vllm.v1.request import Request
-
-    hash_function = get_hash_fn_by_name(flags.hash or "sha256")
-    kv_cache_utils.NONE_HASH = hash_function(layout.hash_seed)  # The start of every chain.
-    hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, hash_function, lookahead)
-    request = Request("", token_ids, SamplingParams(), None, cache_salt=salt, block_hasher=hasher)
-    whole, last_windows = [], []
+    hash = HASHES.get(layout.fields.get(HASH_LABEL) or flags.hash or "sha256")
+    if hash is None:
+        raise Failure(f"{peer} has a kind of hash that this release lacks; use --keys")
+    hashes = _hashes(token_ids, salt, hash, hash(layout.hash_seed), hash_tokens, lookahead)
+    whole, last_windows = {}, {}
     loadable = len(token_ids) - max(lookahead, 1)  # The last token is always computed.
-    for count, block_hash in enumerate(request.block_hashes, start=1):
+    for count, block_hash in enumerate(hashes, start=1):
         for group, tokens in group_tokens.items():
             chunks, is_partial = divmod(count * hash_tokens, tokens)
             if is_partial:
                 continue
+            places = range((chunks - 1) * tokens, chunks * tokens)
             if group not in windows:
-                whole.append(make_offload_key(block_hash, group))
+                whole[block_hash + group.to_bytes(4)] = places
             elif 0 <= loadable // tokens - chunks < windows[group]:
-                last_windows.append(make_offload_key(block_hash, group))
-    return masked([*whole, *last_windows], layout.weights)
+                last_windows[block_hash + group.to_bytes(4)] = places
+    keys = whole | last_windows
+    return dict(zip(masked([*keys], layout.weights), keys.values(), strict=True))
+
+
+def _hashes(
+    token_ids: Sequence[int],
+    salt: str,
+    hash: Callable[[object], bytes],
+    last: bytes,
+    size: int,
+    lookahead: int,
+) -> Iterator[bytes]:
+    for end in range(size, len(token_ids) - lookahead + 1, size):
+        extra: object = (("cache_salt", salt),) if salt and end == size else None
+        if lookahead:
+            extra = (extra, *token_ids[end : end + lookahead])
+        yield (last := hash((last, tuple(token_ids[end - size : end]), extra)))
 
 
 class _Geometry(NamedTuple):
@@ -145,13 +163,3 @@ def _number(text: str, at_least: int) -> int:
     if not at_least <= int(text) < 1 << 32:
         raise ValueError(text)
     return int(text)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Importing vLLM logs about GPUs and kernels, on stdout, which may have to be JSON."""
-    logging.disable(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

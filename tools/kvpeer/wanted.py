@@ -9,7 +9,7 @@ from kvpeer.files.keyfile import read_keys
 from kvpeer.files.promptfile import read_prompt
 from kvpeer.flags import GivenSettings
 from kvpeer.models import tokenize
-from kvpeer.peers import Deadline, open_node
+from kvpeer.peers import open_node
 from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
 from p2p import Layout, PeerInfo
 from tiering import Model, Tier
@@ -51,12 +51,10 @@ def choose_model(
     choice: Choice,
     wanted: Wanted,
     settings: GivenSettings,
-    deadline: Deadline,
 ) -> tuple[Layout, list[bytes]]:
     """One model, and its keys. Of several that fit, it is the latest to have the first block."""
     layouts = choice.held_by([peer], peer.address) or [peer.layout]
-    with deadline.paused():
-        candidates = [(layout, keys_for(wanted, peer.address, layout)) for layout in layouts]
+    candidates = [(layout, keys_for(wanted, peer.address, layout)) for layout in layouts]
     if len(candidates) > 1:
         with open_node(address, max(layout.block_bytes for layout in layouts), settings) as node:
             for layout, keys in candidates:
@@ -66,18 +64,24 @@ def choose_model(
     return candidates[0]
 
 
+def prompt_keys(
+    token_ids: list[int], salt: str, holder: str, layout: Layout, flags: VllmFlags
+) -> dict[bytes, range]:
+    """Each with the places of its tokens. A layout is enough, with no weights."""
+    if is_vllm(layout):
+        return vllm_keys(token_ids, salt, holder, layout, flags)
+    try:
+        model = Model.from_layout(layout)
+    except ValueError:
+        raise Failure(f"{holder} does not say which model it serves; use --keys") from None
+    keys, size = model.keys(token_ids, salt), model.block_tokens
+    return {key: range(at * size, (at + 1) * size) for at, key in enumerate(keys)}
+
+
 def keys_for(wanted: Wanted, holder: str, layout: Layout) -> list[bytes]:
-    """A layout states its model's identity, so a prompt's keys need no weights."""
     if not isinstance(wanted, Prompt):
         return wanted
-    if is_vllm(layout):
-        keys = vllm_keys(wanted.token_ids, wanted.salt, holder, layout, wanted.vllm)
-    else:
-        try:
-            model = Model.from_layout(layout)
-        except ValueError:
-            raise Failure(f"{holder} does not say which model it serves; use --keys") from None
-        keys = model.keys(wanted.token_ids, wanted.salt)
+    keys = list(prompt_keys(wanted.token_ids, wanted.salt, holder, layout, wanted.vllm))
     if not keys:
         raise BadInput(f"{wanted.path}: its {len(wanted.token_ids)} tokens do not fill one block")
     return keys

@@ -43,7 +43,7 @@ def _choose_package() -> str:
     # `nixl` brings the CUDA variants to every machine, and prefers them even on an AMD one.
     if importlib.util.find_spec("nixl_rocm") and not _torch_build().get("cuda"):
         return "nixl_rocm"
-    if _nixl_would_import_torch():
+    if _nixl_would_import_torch() or not importlib.util.find_spec("nixl"):
         for variant in _VARIANTS:
             if importlib.util.find_spec(variant):
                 return variant

@@ -20,7 +20,7 @@ from p2p.core.effects import Context, Send
 from p2p.core.health import Trouble
 from p2p.core.keyspace import KeySpace
 from p2p.core.layout import NO_MODEL, Layout, in_words
-from p2p.core.log import printable
+from p2p.core.log import logger, printable
 from p2p.core.messages import MAX_NUMBER, Connect, ConnectAck, Disconnect, Hello, Message
 from p2p.core.reasons import Cause, Reason
 from p2p.core.session.contacts import Contacts
@@ -265,6 +265,7 @@ class Sessions:
         peer = self._context.health.get(session.address)
         if peer and peer.trouble:
             peer.trouble = None
+            logger.info("the peer %s is back", printable(peer.address))
             for each in self.contacts.at(session.address):
                 self._on_change(each)
 
@@ -295,6 +296,8 @@ class Sessions:
     def _maybe_ready(self, session: Session) -> None:
         if session.state is State.HANDSHAKE and session.theirs and session.acknowledged:
             session.state = State.READY
+            if len(self.contacts.at(session.address)) == 1:
+                logger.info("connected to the peer %s", printable(session.address))
             if peer := self._context.health.get(session.address):
                 peer.lacks = ""
             if session.is_stock:

@@ -29,6 +29,7 @@ class Section(StrEnum):
     HOST = "host"
     DISK = "disk"
     MOVING = "moving"
+    ROUTE = "route"
     VLLM = "vllm"
     SGLANG = "sglang"
     MODEL = "model"
@@ -132,6 +133,7 @@ def bench(
     host     An attached engine's hits
     disk     The disk, in TMPDIR, against a plain read, and a restart
     moving   A load beside a copy, and a rolling restart
+    route    How long a router waits to hear who holds a prompt
     vllm     PeerConnector and PeerTier against the stock tier (needs vLLM)
     sglang   PeerStorage against the file back end and a copy (needs SGLang)
     model    Time to first token against recomputing (needs transformers)

@@ -25,7 +25,7 @@ from p2p.core.sizes import format_size
 @with_settings
 def fetch(
     out: Annotated[Path, typer.Option(metavar="SNAPSHOT", help="Where to save the blocks.")],
-    peer: Annotated[
+    fleet: Annotated[
         str | None,
         typer.Argument(metavar="PEER", help="HOST:PORT,... or dns://NAME:PORT or redis://..."),
     ] = None,
@@ -55,11 +55,11 @@ def fetch(
     from kvpeer.peers import parse_peers, status_of
     from kvpeer.wanted import read_wanted
 
-    if peer and needs_discovery(peer):
+    if fleet and needs_discovery(fleet):
         if "peers" in settings:
             raise BadInput("name the fleet once: as PEER, or with --peers")
-        settings, peer = {**settings, "peers": peer.strip()}, None
-    peers = [] if peer is None and "peers" in settings else parse_peers(peer or "")
+        settings, fleet = {**settings, "peers": fleet.strip()}, None
+    peers = [] if fleet is None and "peers" in settings else parse_peers(fleet or "")
     check_output(out, inputs=[keys, prompt_file])
     vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
     wanted = read_wanted(keys, model, prompt_file, salt, vllm)

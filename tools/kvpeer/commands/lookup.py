@@ -65,7 +65,7 @@ def lookup(
     try:
         info, [address] = meet(peers, settings, deadline)
         choice = Choice(model, reads_prompt=keys is None)
-        layout, asked = choose_model(info, address, choice, wanted, settings, deadline)
+        layout, asked = choose_model(info, address, choice, wanted, settings)
         namespace = layout.namespace
         with open_tier(info, layout, address, 1, settings) as tier:
             hits = _ask(tier, address, asked, deadline)

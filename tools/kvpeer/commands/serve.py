@@ -10,19 +10,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from kvpeer.console import BadInput, note, progress_bar, say, starting_node
+from kvpeer.console import BadInput, progress_bar, say, starting_node
 from kvpeer.flags import GivenSettings, Salt, size_of, with_settings
+from kvpeer.logs import LogFormat, LogLevel, log_to_stderr
+from p2p.core.log import logger
 from p2p.core.sizes import format_size
 from transports.pages import total_bytes
 
 if TYPE_CHECKING:
     from kvpeer.files.snapshot import Snapshot
     from p2p import Status
-    from tiering import Tier
+    from tiering.node.local import LocalClient
     from tiering.node.node import Node
 
 MODELS_SHOWN = 8  # A disk may hold thousands. `kvpeer status` has them all.
@@ -57,7 +59,9 @@ def serve(
     salt: Salt = "",
     metrics: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Serve /metrics, /livez and /readyz here."),
+        typer.Option(
+            metavar="HOST:PORT", help="Serve /metrics, /livez, /readyz and /holders here."
+        ),
     ] = None,
     socket: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Let this host's engines attach here.")
@@ -66,6 +70,8 @@ def serve(
         str | None,
         typer.Option(metavar="OCTAL", help="Who may attach, as for chmod.  [default: 600]"),
     ] = None,
+    log_format: Annotated[LogFormat, typer.Option(help="How to write the log.")] = LogFormat.TEXT,
+    log_level: Annotated[LogLevel, typer.Option(help="The least to log.")] = LogLevel.INFO,
     *,
     settings: GivenSettings,
 ) -> None:
@@ -96,10 +102,11 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         from kvpeer.exporter import Exporter
+        from kvpeer.holders import Holders
 
+        log_to_stderr(log_format, log_level)
         exporter = None if metrics is None else Exporter(metrics)
         with ExitStack() as stack:
-            node: Node | Tier
             if model is not None:
                 prompts = prompt_file or []
                 node = stack.enter_context(
@@ -112,13 +119,14 @@ def serve(
                     node = _open(stack, capacity_bytes, settings, socket, mode, snapshots, size)
             _describe(node.status(), node.settings.disk)
             if socket:
-                note(f"engines can attach at {socket}")
+                logger.info("engines can attach at %s", socket)
             if exporter:
-                exporter.export(node.status)
-                note(f"metrics are at {exporter.url}")
+                exporter.export(node.status, Holders(node))
+                logger.info("metrics are at %s", exporter.url)
             gc.freeze()  # Or each full collection would stop the node to walk all of torch.
             _serve_until_terminated(node.address)
             _evacuate(node)
+        logger.info("stopped")
 
 
 def _serve_until_terminated(address: str) -> None:
@@ -135,10 +143,10 @@ def _serve_until_terminated(address: str) -> None:
             time.sleep(0.5)
 
 
-def _evacuate(node: "Node | Tier") -> None:
+def _evacuate(node: "Node") -> None:
     if node.settings.peers and (limit_s := node.settings.evacuate_timeout_s):
-        note(f"evacuating for up to {limit_s:g} s; a second signal stops at once")
-        note(node.evacuate())
+        logger.info("evacuating for up to %g s; a second signal stops at once", limit_s)
+        logger.info("%s", node.evacuate())
 
 
 def _check_snapshots(paths: list[Path], capacity: int) -> list["Snapshot"]:
@@ -184,7 +192,7 @@ def _open(
 @contextmanager
 def _from_prompts(
     name: str, dtype: str, paths: list[Path], salt: str, capacity: int, settings: GivenSettings
-) -> Generator["Tier", None, None]:
+) -> Generator["Node", None, None]:
     from kvpeer.files.promptfile import read_prompt
     from kvpeer.models import check_prompt, load_model, tokenize
 
@@ -205,7 +213,7 @@ def _from_prompts(
             for count, (token_ids, own_salt) in enumerate(prompts, start=1):
                 cache.save(token_ids, cache.prefill(token_ids), salt=own_salt)
                 show(count)
-        yield cache.tier
+        yield cast("LocalClient", cache.tier.client).node
 
 
 def _check_fit(whose: str, num_blocks: int, needed: int, capacity: int) -> None:
@@ -217,11 +225,10 @@ def _check_fit(whose: str, num_blocks: int, needed: int, capacity: int) -> None:
 
 
 def _describe(status: "Status", folder: str | None) -> None:
+    room = format_size(status.pool.bytes)
+    logger.info("kvpeer %s is at %s, with a pool of %s", status.version, status.address, room)
     for model in status.models[:MODELS_SHOWN]:
-        size, slots = model.layout.block_bytes, status.pool.bytes // model.layout.block_bytes
-        note(
-            f"holding {model.stored} blocks of {format_size(size)}, in a pool of {slots} slots, "
-            f"for the model {model.id} {model.name}".rstrip()
-        )
+        size = format_size(model.layout.block_bytes)
+        logger.info("holding %s blocks of %s, of %s", model.stored, size, model.layout.title)
     if status.disk:
-        note(f"{status.disk.stored} blocks are in {folder}")
+        logger.info("%d blocks are in %s", status.disk.stored, folder)

@@ -25,7 +25,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 @with_settings
 def status(
-    peer: Annotated[
+    fleet: Annotated[
         str,
         typer.Argument(
             metavar="PEER",
@@ -50,11 +50,11 @@ def status(
 
     if "peers" in settings:
         raise BadInput("name the fleet as PEER, not with --peers")
-    if is_one_node(peer):
-        readings = _read_node(peer, settings, timeout)
+    if is_one_node(fleet):
+        readings = _read_node(fleet, settings, timeout)
     else:
         settings = {"peer_timeout_s": timeout or MEMBER_TIMEOUT_S, **settings}
-        readings = _read_fleet(peer, settings, timeout)
+        readings = _read_fleet(fleet, settings, timeout)
     readings = (_only(Choice(model, namespace), reading) for reading in readings)
 
     if watch:

@@ -13,6 +13,7 @@ from typing import TextIO
 from kvpeer.console import BadInput, cause
 
 _GZIP_MARK = b"\x1f\x8b"
+_LFS_MARK = b"version https://git-lfs."
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -57,7 +58,8 @@ def _open_text(path: Path) -> Iterator[TextIO]:
     try:
         with path.open("rb") as file:
             data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MARK) else file
-            start = data.peek(4)
+            if (start := data.peek(len(_LFS_MARK))).startswith(_LFS_MARK):
+                raise BadInput(f"{path}: a Git LFS pointer, not the file itself; run git lfs pull")
             names = (name for mark, name in _MARKS.items() if start.startswith(mark))
             yield io.TextIOWrapper(data, next(names, "utf-8-sig"), "surrogateescape")
     except UnicodeDecodeError as error:

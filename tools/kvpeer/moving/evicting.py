@@ -38,8 +38,7 @@ def evict_from(
         errors += nodes.errors
         names, layouts = [node.address for node in nodes.able], choice.held_by(nodes.able, fleet)
         if not isinstance(what, Evict):
-            with deadline.paused():
-                what = Evict("", [m.id + key for m in layouts for key in keys_for(what, fleet, m)])
+            what = Evict("", [m.id + key for m in layouts for key in keys_for(what, fleet, m)])
         elif choice:
             what.models = [layout.id for layout in layouts]
         with open_node(names[0], 1, settings) as node:

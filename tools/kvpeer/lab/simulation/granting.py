@@ -31,7 +31,7 @@ class GrantingEngine(Engine):
 
     def _start_claim(self, remote: Remote, keys: Sequence[bytes]) -> Load:
         timeout_s = self.tier.settings.handoff_timeout_s
-        return _Request(self, keys, timeout_s, (), remote._claim(self.client.model.space)).load
+        return _Request(self, keys, timeout_s, (), remote.claim_in(self.client.model.space)).load
 
     def _expect_load(self, name: str, load: Load, timeout_s: float) -> None:
         within_s = timeout_s + 4 * MOST_GRANTS * STEP_S  # Its clock stops while it awaits slots.
