@@ -1,13 +1,17 @@
-# One image for the node and its engines, since they must speak the same version over the socket.
-# Build it from the root of a clone: docker build --file deploy/Dockerfile --tag kvpeer .
-ARG BASE=vllm/vllm-openai:v0.36.0
-FROM ${BASE}
-
+# The node, with no engine. From the root of a clone: docker build -f deploy/Dockerfile -t kvpeer .
+FROM python:3.12-slim AS build
 COPY pyproject.toml README.md /src/
 COPY transports /src/transports
 COPY p2p /src/p2p
 COPY tiering /src/tiering
 COPY tools /src/tools
-RUN python3 -m pip install --no-cache-dir '/src[redis]'
+COPY deploy/install-node.sh /src/deploy/
+RUN /src/deploy/install-node.sh /opt/kvpeer
 
+FROM python:3.12-slim
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build /opt/kvpeer /opt/kvpeer
+ENV PATH=/opt/kvpeer/bin:$PATH
+USER 5710:5710
 ENTRYPOINT ["kvpeer"]

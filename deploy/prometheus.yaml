@@ -1,10 +1,7 @@
-# Add these to your Prometheus. The rules and the dashboard look for the job "kvpeer".
-rule_files: [alerts.yaml]
+# For a Prometheus that has no operator. The rules and the dashboard look for the job "kvpeer".
+rule_files: [chart/alerts.yaml]
 scrape_configs:
   - job_name: kvpeer
     scrape_interval: 15s
-    dns_sd_configs:
-      - names: [kvpeer-metrics.default.svc.cluster.local]  # EDIT: the namespace.
-        type: A
-        port: 9710
-        refresh_interval: 15s
+    static_configs:
+      - targets: [10.0.0.5:9710, 10.0.0.6:9710]  # Each node's --metrics.

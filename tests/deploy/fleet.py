@@ -1,9 +1,9 @@
-"""The manifest's nodes on loopback, an engine on each, and a real Prometheus that scrapes them."""
+"""Nodes with the example config on loopback, their engines, and a real Prometheus."""
 
 import itertools
 import json
-import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -11,14 +11,13 @@ from contextlib import suppress
 from threading import Event, Thread
 from urllib.parse import urlencode
 
-from p2p.parts import SECRET_VARIABLE
-from tests.deploy.files import ALERTS, FLAGS, NODE, program
+from tests.deploy.files import ALERTS, DEPLOY, program
 from tests.support.command import KVPEER
 from tests.support.http import get
 from tests.support.waiting import wait_until
 from tiering import Model
 
-MODEL = Model("tiny", block_bytes=1024, block_tokens=16)
+MODEL = Model("tiny", block_bytes=1024, block_tokens=16, fields={"label.weights": "old"})
 
 
 class Node:
@@ -26,22 +25,26 @@ class Node:
         self.address, self.metrics, self.socket = address, metrics, folder / "node"
         folder.mkdir()
         here = {"--listen": address, "--metrics": metrics, "--peers": ",".join(peers)}
-        here |= {"--socket": self.socket, "--capacity": "1MiB", "--allow": "127.0.0.1"}
-        assert here.keys() <= FLAGS.keys()
-        flags = FLAGS | here | {"--disk": folder / "disk", "--disk-capacity": "4MiB"}
-        self._command = [*KVPEER, *NODE["command"][1:], *(f"{f}={v}" for f, v in flags.items())]
+        here |= {"--socket": self.socket, "--capacity": "128KiB"}
+        here |= {"--disk": folder / "disk", "--disk-capacity": "4MiB"}
+        config = shutil.copy(DEPLOY / "kvpeer.toml", folder)
+        (folder / "secret").write_text("only for this test")
+        self._command = [
+            *KVPEER,
+            "serve",
+            "--config",
+            config,
+            *(f"{f}={v}" for f, v in here.items()),
+        ]
         self.start()
 
     def start(self):
-        environment = {**os.environ, SECRET_VARIABLE: "only for this test"}
-        self.process = subprocess.Popen(self._command, env=environment)
+        self.process = subprocess.Popen(self._command)
 
     def wait_until_ready(self):
         def passes_both_probes():
             assert self.process.poll() is None
-            paths = (
-                NODE[probe]["httpGet"]["path"] for probe in ("livenessProbe", "readinessProbe")
-            )
+            paths = ("/livez", "/readyz")
             with suppress(OSError):
                 return all(get(f"http://{self.metrics}{path}") == "serving\n" for path in paths)
 
@@ -75,8 +78,8 @@ class Traffic:
 
     def _run(self):
         for number in itertools.count():
-            keys = MODEL.keys([0] * 32 + [number] * 32)
-            for engine in self._engines:
+            for engine in list(self._engines):
+                keys = Model.from_layout(engine.layout).keys([0] * 32 + [number] * 32)
                 if self._is_over.wait(0.02):  # The pace of the requests.
                     return
                 engine.record_prefill(64, 60)

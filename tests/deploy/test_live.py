@@ -15,6 +15,7 @@ from tiering import attach
 pytestmark = pytest.mark.slow
 
 SELECTOR = re.compile(r"\w+\{[^}]*\}")
+OF_VLLM = "kvpeer_attached{}"  # tests/vllm reads it from a real server.
 
 
 @pytest.fixture
@@ -34,10 +35,10 @@ def fleet(tmp_path_factory):
             engines.append(stack.enter_context(attach(MODEL, node.socket)))
         stack.callback(Traffic(engines).stop)
         poll(prometheus.is_up)
-        yield SimpleNamespace(nodes=nodes, prometheus=prometheus)
+        yield SimpleNamespace(nodes=nodes, engines=engines, stack=stack, prometheus=prometheus)
 
 
-def test_every_query_answers_a_rolling_restart_is_quiet_and_a_freeze_is_not(fleet):
+def test_every_query_answers_rollouts_are_quiet_and_a_frozen_or_killed_node_is_not(fleet):
     """One test, since each part needs the fleet as the part before left it."""
     prometheus, frozen = fleet.prometheus, fleet.nodes[0]
     poll(lambda: prometheus.query('sum(kvpeer_blocks_found_total{source="peer"}) > 0'))
@@ -47,8 +48,15 @@ def test_every_query_answers_a_rolling_restart_is_quiet_and_a_freeze_is_not(flee
             query = re.sub(r"\$__(rate_interval|range)", "1m", target["expr"])
             poll(lambda query=query: prometheus.query(query))
     for rule in RULES:  # A rule that is quiet gives nothing, but all that it reads must be there.
-        for selector in SELECTOR.findall(rule["expr"]):
+        for selector in set(SELECTOR.findall(rule["expr"])) - {OF_VLLM}:
             poll(lambda selector=selector: prometheus.query(selector))
+
+    new = MODEL.layout.with_weights("new")
+    for at, node in enumerate(fleet.nodes):  # A host at a time, while the traffic goes on.
+        fleet.engines[at] = fleet.stack.enter_context(attach(new, node.socket))
+        holders = f'count(kvpeer_model_pool_bytes{{model="{new.short_id}"}} > 0) == {at + 1}'
+        poll(lambda holders=holders: prometheus.query(holders))
+    assert prometheus.query("count_over_time(ALERTS[1h])") == []  # Not even pending.
 
     for node in fleet.nodes:
         node.restart()
@@ -62,3 +70,5 @@ def test_every_query_answers_a_rolling_restart_is_quiet_and_a_freeze_is_not(flee
     firing = 'ALERTS{{alertstate="firing",alertname="{}",{}="{}"}}'.format
     poll(lambda: prometheus.query(firing("KvpeerPeerUnhealthy", "peer", frozen.address)))
     poll(lambda: prometheus.query(firing("KvpeerNodeDown", "instance", frozen.metrics)))
+    (killed := fleet.nodes[1]).kill()
+    poll(lambda: prometheus.query(firing("KvpeerNodeDown", "instance", killed.metrics)))

@@ -10,6 +10,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is frozen or gone, so its engines recompute."
 
+      - alert: KvpeerEngineHasNoNode
+        expr: kvpeer_attached{} == 0  # From vLLM's own /metrics, under whatever job scrapes that.
+        for: 3m  # It also pins the pool again, which takes a minute if that is large.
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine {{ $labels.instance }} serves with no cache. Its log says why."
+
       - alert: KvpeerPeerUnhealthy
         expr: count by (peer) (kvpeer_peer_healthy{job="kvpeer"} == 0)
         for: 2m
