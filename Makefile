@@ -25,6 +25,13 @@ $(VENV)/installed: pyproject.toml constraints.txt
 test: install
 	$(BIN)/pytest $(NO_ENGINES) $(ON_TWO_CORES) -m "not slow and not long"
 
+# Debian's kernel, unpacked, for the guests that have software RDMA.
+.kernel:
+	mkdir -p $@.part && cd $@.part && apt-get update -qq && \
+	apt-get download $$(apt-cache depends linux-image-amd64 | awk '/Depends/ {print $$2}') && \
+	dpkg --extract linux-image-*.deb . && rm linux-image-*.deb
+	mv $@.part $@
+
 test-slow: install
 	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --numprocesses 2 --dist loadgroup -m "slow and not long"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from p2p.checksums import UNKNOWN, completed, on_the_wire
+from p2p.checksums import UNKNOWN, completed, on_the_wire, sums_of
 from p2p.core.admin import Host
 from p2p.core.clock import Action, Clock, Timer
 from p2p.core.core import Core
@@ -25,7 +25,9 @@ from p2p.core.effects import (
     FenceWrites,
     Find,
     HangUp,
+    IssueTicket,
     ReuseWindow,
+    RevokeTicket,
     Send,
 )
 from p2p.core.log import logger
@@ -34,6 +36,7 @@ from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
 from transports.data import BLANK
 from transports.ordered import OrderedTransport, Receive
+from transports.paths import Expect, TicketedTransport
 
 # Each kind of work gets this long in a step, so none of them can hold up another.
 TURN_S = 0.004
@@ -73,6 +76,9 @@ class Driver(ABC):
         ordered = isinstance(transport, OrderedTransport)
         clocks = Clock(self.now()), Clock(self.now())
         context = Context(link.address, incarnation, settings, endpoint, ordered, *clocks)
+        if isinstance(transport, TicketedTransport):
+            self._tickets = transport
+            context.reach = transport.listen(link.address, link.admission)
         context.needs_new_window = lambda: transport.needs_new_window
         self.core = Core(context)
         self._retry = Timer(context.clock)
@@ -183,6 +189,10 @@ class Driver(ABC):
             case Receive():
                 assert isinstance(self.transport, OrderedTransport)
                 self.transport.receive(effect)
+            case IssueTicket():
+                self._issue(effect)
+            case RevokeTicket(id):
+                self._tickets.revoke(id)
             case HangUp(peer):
                 self.link.hang_up(peer)
             case Detach(target):
@@ -220,11 +230,24 @@ class Driver(ABC):
             news = replace(news, outcome=Outcome.BROKEN)
         self.core.completed(news)
 
+    def _issue(self, ticket: IssueTicket) -> None:
+        space, slots, sums = ticket.space, ticket.slots, ticket.sums
+
+        def landed(start: int, count: int) -> None:
+            if sums is not None:
+                span = slice(start, start + count)
+                keys = space.outward(ticket.keys[span])
+                sums[span] = sums_of(self._pool, space.block_bytes, keys, slots[span])
+
+        self._tickets.expect(Expect(ticket.id, slots, space.block_bytes, landed))
+
     def _sum(self, request: Checksum) -> None:
         """The slots are pinned or taken until the reply, so their sums are ours to set."""
         space, slots, block_bytes = request.space, request.slots, request.space.block_bytes
         kept = None if BLANK in slots else space.owner.sums
-        known = [kept[s] for s in slots] if kept and request.is_stored else [UNKNOWN] * len(slots)
+        known = request.known or [UNKNOWN] * len(slots)
+        if kept and request.is_stored:
+            known = [kept[slot] for slot in slots]
         unknown = known.count(UNKNOWN)
 
         def compute() -> bytes | None:
@@ -234,7 +257,7 @@ class Driver(ABC):
             except Exception as error:
                 self.call(partial(self.report_bug, error))
                 return None
-            if kept and unknown:
+            if kept and (unknown or not request.is_stored):
                 for slot, sum in zip(slots, sums, strict=True):
                     kept[slot] = sum
             return on_the_wire(sums)

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from p2p.core.settings import Settings
 from p2p.discovery import is_directory
@@ -10,6 +11,9 @@ from transports import ControlLink, DataTransport
 from transports.address import Address, find_ips, resolve_with_system
 from transports.admission import Admission
 from transports.interfaces import interface_of
+
+if TYPE_CHECKING:
+    from transports.nixl import NixlTransport
 
 SECRET_VARIABLE = "KVPEER_SECRET"
 SECOND_SECRET_VARIABLE = "KVPEER_SECOND_SECRET"
@@ -40,6 +44,21 @@ def admission_for(settings: Settings, is_command: bool = False) -> Admission:
 def open_transport(
     pool: memoryview, block_bytes: int, settings: Settings, touch_pool: bool = True
 ) -> DataTransport:
+    from transports.plane import DataPlane
+
+    return DataPlane(
+        pool,
+        open_nixl(pool, block_bytes, settings, touch_pool),
+        listen=settings.listen,
+        port_offset=settings.data_port_offset,
+        encrypt=settings.encrypt,
+        timeout_s=settings.peer_timeout_s,
+    )
+
+
+def open_nixl(
+    pool: memoryview, block_bytes: int, settings: Settings, touch_pool: bool = True
+) -> "NixlTransport":
     from transports.nixl import NixlTransport
 
     interface = data_interface(settings)
@@ -49,6 +68,7 @@ def open_transport(
         backends=settings.backends,
         num_threads=settings.num_threads,
         allow_cma=settings.allow_cma,
+        allow_tcp=settings.stock_peers,
         loopback=interface == "lo",
         interface=interface,
         touch_pool=touch_pool,

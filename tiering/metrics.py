@@ -126,6 +126,11 @@ def _fences(status: Status) -> Values:
     return {("receiver",): counts.get("fences", 0), ("sender",): counts.get("write_fences", 0)}
 
 
+def _paths(status: Status) -> Values:
+    peers = [peer for peer in _labelled_peers(status) if peer.path]
+    return {(printable(peer.address), printable(peer.path)): 1 for peer in peers}
+
+
 def _peers(status: Status) -> Values:
     counts = Counter(peer.state for peer in status.peers)
     return {(state,): counts[state] for state in PEER_STATES}
@@ -208,6 +213,7 @@ METRICS = (
     _peer_gauge(
         "kvpeer_peer_latency_seconds", "The peer's time to answer.", lambda peer: peer.latency_s
     ),
+    Metric("kvpeer_peer_path", "gauge", "1 for the path last taken.", ("peer", "path"), _paths),
     _peer_gauge("kvpeer_peer_bytes_per_second", "The peer's speed.", lambda peer: peer.bytes_per_s),
 )
 

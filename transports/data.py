@@ -8,7 +8,7 @@ and the two fences make sure that they are not.
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol
+from typing import Literal, Protocol
 
 # As all of a write's sources: a block of zeros from outside the pool, for testing a path without
 # sending anyone's KV. A transport that has no such block refuses it, as any slot out of range.
@@ -28,10 +28,33 @@ class Endpoint:
     num_blocks: int
     block_len: int
 
-    @property
-    def window(self) -> tuple[bytes, int]:
-        """What the endpoints of one window have in common."""
-        return self.metadata, self.base_addr
+
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """How a node can be sent blocks. See `transports.paths`."""
+
+    port: int  # For TCP.
+    host: str = ""  # The same for processes that can copy into each other's memory.
+    no_rdma: str = ""  # Why it has none, if it has none.
+    probe_addr: int = 0  # Of a byte outside the pool that NIXL may write.
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    name: Literal["tcp", "cma", "rdma"]
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """The node at `address` expects these blocks under `id`, from position `start` of its list."""
+
+    address: str
+    reach: Reach
+    id: str
+    start: int = 0
+    tcp_only: bool = False
+    origin: str = ""  # The IP that it called from, for when `address` is not admitted.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +68,7 @@ class Write:
     target: Endpoint
     sources: Sequence[int]
     destinations: Sequence[int]
+    ticket: Ticket | None = None
 
 
 class Outcome(Enum):
@@ -64,6 +88,7 @@ class Completion:
     write_id: int
     outcome: Outcome
     detail: str = ""
+    path: Path | None = None  # The one that a write with a ticket took.
 
 
 class DataTransport(Protocol):

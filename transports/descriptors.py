@@ -18,6 +18,7 @@ import ctypes
 import fcntl
 import os
 import re
+from itertools import islice
 
 from transports.control import OUT_OF_DESCRIPTORS
 
@@ -41,17 +42,18 @@ _libc.read.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
 _libc.readlink.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t]
 
 
-def room_for_peers(num_threads: int) -> int:
-    """How many more fit in the process's limit. At 0, an idle peer should make way for a new one.
+def room_for_peers(num_threads: int, most: int = 1) -> int:
+    """How many more fit, up to `most`. At 0, an idle peer should make way for a new one.
 
     A peer opens its descriptors over its first loads, and closes them a second after it is hung up.
     """
-    return max(0, (_free() - KEPT_FREE) // (_PER_LINK + 2 * num_threads))
+    each = _PER_LINK + 2 * num_threads
+    return max(0, (_free(KEPT_FREE + most * each) - KEPT_FREE) // each)
 
 
 def shortage(needed: int) -> str | None:
     """Says so if fewer than `needed` descriptors are free."""
-    if (free := _free()) >= needed:
+    if (free := _free(needed)) >= needed:
         return None
     return (
         f"this process is {OUT_OF_DESCRIPTORS} ({free} of {_limit()} are free): "
@@ -85,8 +87,10 @@ def watched_by(epoll: int) -> dict[int, str]:
     return found
 
 
-def _free() -> int:
-    return _limit() - len(_open_numbers())
+def _free(most: int) -> int:
+    """The kernel gives out the lowest free number, so counting from the top ends soonest."""
+    free = (fd for fd in reversed(range(_limit())) if _libc.fcntl(fd, fcntl.F_GETFD) < 0)
+    return len(list(islice(free, most)))
 
 
 def _limit() -> int:

@@ -1,7 +1,5 @@
 """This machine's network interfaces and RDMA ports."""
 
-import ctypes
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -10,23 +8,12 @@ from functools import lru_cache
 from ipaddress import ip_address
 from pathlib import Path
 
-from transports.address import IP
+import psutil
+
+from transports.address import IP, Address, Resolve, find_ips
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 _MAX_RDMA_PORTS = 62  # UCX aborts on a list of over 64 devices.
-# Where the IP is in a `sockaddr_in` and a `sockaddr_in6`, and its length.
-_IP_FIELDS: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
-
-
-class _Entry(ctypes.Structure):
-    """The leading fields of `struct ifaddrs`."""
-
-    _fields_ = (
-        ("next", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("flags", ctypes.c_uint),
-        ("address", ctypes.c_void_p),
-    )
 
 
 def interface_of(ip: IP) -> str | None:
@@ -54,19 +41,20 @@ def rdma_ports() -> list[str]:
     return ports[:_MAX_RDMA_PORTS]
 
 
+def source_ips(listen: IP, public: Address, resolve: Resolve) -> list[IP | None]:
+    """The IPs to call from, in turn. Peers know a host with several by the one that they dial."""
+    if not listen.is_unspecified:
+        return [None if listen.is_loopback else listen]
+    with suppress(OSError):  # An advertised name need only resolve elsewhere.
+        if is_here(ip := find_ips(public, resolve)[0]) and not ip.is_loopback:
+            return [ip, None]
+    return [None]
+
+
 def _addresses() -> Iterator[tuple[IP, str]]:
-    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
-    if libc.getifaddrs(ctypes.byref(first)):
-        return
-    try:
-        at = first.value
-        while at:
-            entry = _Entry.from_address(at)
-            family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
-            if family in _IP_FIELDS:
-                offset, size = _IP_FIELDS[family]
-                ip = ip_address(ctypes.string_at(entry.address + offset, size))
-                yield ip, os.fsdecode(entry.name).partition(":")[0]  # An alias is `eth0:1`.
-            at = entry.next
-    finally:
-        libc.freeifaddrs(first)
+    with suppress(OSError):  # Descriptors have run out.
+        for name, entries in psutil.net_if_addrs().items():
+            for entry in entries:
+                if entry.family in (socket.AF_INET, socket.AF_INET6):
+                    # An IP may end in a zone, and an alias is named like `eth0:1`.
+                    yield ip_address(entry.address.partition("%")[0]), name.partition(":")[0]

@@ -9,11 +9,13 @@ import functools
 import os
 import socket
 import struct
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 
-from transports.address import IP
+from transports.address import IP, Address
 
 End = tuple[IP, int]
 
@@ -27,6 +29,43 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
 _REQUEST = struct.Struct("=IHH8x BB2xi 2s2s16s16s4xq")
 _ANSWER = struct.Struct("=4xH10x 4x 2x2s44x 12xII")
 _TRAFFIC = struct.Struct("=120xQQ")  # Of `struct tcp_info`.
+# Its state, the bytes acknowledged, and the packets delivered, even those after a lost one.
+_DELIVERY = struct.Struct("=B119xQ64xI")
+_SYN_SENT = 2
+_SYN_REPEATED_S = 1.0  # TCP repeats a lost SYN after this long. Until then, a dial is moving.
+MOVING_INTERVAL_S = 0.05
+_BACKLOG = 1024
+
+
+class Progress:
+    """Whether bytes are reaching one host, by the kernel's counts. A write tells only its end."""
+
+    def __init__(self) -> None:
+        self._made_at = self._read_at = time.monotonic()
+        self._counts: list[tuple[int, ...]] = []
+
+    def is_moving(self, fds: Iterable[int]) -> bool:
+        """It reads them at most once in an interval, and says no in between."""
+        now = time.monotonic()
+        if now < self._read_at + MOVING_INTERVAL_S:
+            return False
+        before, self._read_at = self._counts, now
+        self._counts = counts = [info for fd in fds if (info := _tcp_info(fd, _DELIVERY))]
+        is_dialling = any(state == _SYN_SENT for state, _, _ in counts)
+        has_moved = bool(before and counts) and before != counts
+        return has_moved or (is_dialling and now < self._made_at + _SYN_REPEATED_S)
+
+
+def open_listener(listen: Address, ip: IP) -> socket.socket:
+    family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
+    both = ip.version == 6 and socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server(
+            (str(ip), listen.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
+        )
+    except OSError as error:
+        code = error.errno or 0
+        raise OSError(code, f"cannot listen on {listen}: {os.strerror(code)}") from None
 
 
 def ends_of(fd: int) -> tuple[End, End] | None:
@@ -44,11 +83,15 @@ def ends_of(fd: int) -> tuple[End, End] | None:
     return ends[0], ends[1]
 
 
-def traffic_of(fd: int) -> tuple[int, int] | None:
+def traffic_of(fd: int) -> tuple[int, ...] | None:
     """The bytes that it has delivered, and those that it has received, if the kernel tells."""
-    info, size = ctypes.create_string_buffer(_TRAFFIC.size), ctypes.c_uint(_TRAFFIC.size)
+    return _tcp_info(fd, _TRAFFIC)
+
+
+def _tcp_info(fd: int, fields: struct.Struct) -> tuple[int, ...] | None:
+    info, size = ctypes.create_string_buffer(fields.size), ctypes.c_uint(fields.size)
     failed = _libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-    return None if failed or size.value < _TRAFFIC.size else _TRAFFIC.unpack(info.raw)
+    return None if failed or size.value < fields.size else fields.unpack(info.raw)
 
 
 def shut_down(fd: int, ends: tuple[End, End], spare: int, resting: int) -> None:

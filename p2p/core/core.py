@@ -220,6 +220,7 @@ class Core:
         elif isinstance(message, AdminRequest | AdminReply):
             self.admin.receive(self.host, Caller(sender, origin), message)
         elif session := self.sessions.receive(sender, message):
+            session.origin = origin
             self._route(session, message)
         elif isinstance(message, Announce):
             self._receives.announced_late(message)

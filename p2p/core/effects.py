@@ -14,6 +14,7 @@ from p2p.core.log import RateLimitedLog
 from p2p.core.messages import Message
 from p2p.core.settings import Settings
 from transports import Endpoint, Write
+from transports.data import Reach
 from transports.ordered import Receive
 
 P = ParamSpec("P")
@@ -57,6 +58,25 @@ class Checksum:
     slots: Sequence[int]
     reply: Callable[[bytes | None], None]
     is_stored: bool = False  # The sums that were kept when the blocks were stored will do.
+    known: list[int] | None = None  # Those that were taken as the blocks arrived, and 0 for others.
+
+
+@dataclass(slots=True)
+class IssueTicket:
+    """Let blocks come over TCP into these slots. Any that are summed on the way go in `sums`."""
+
+    id: str
+    space: KeySpace
+    keys: Sequence[bytes]
+    slots: Sequence[int]
+    sums: list[int] | None
+
+
+@dataclass(slots=True)
+class RevokeTicket:
+    """It takes effect before any later effect does."""
+
+    id: str
 
 
 @dataclass(slots=True)
@@ -97,6 +117,8 @@ Effect = (
     | Checksum
     | Write
     | Receive
+    | IssueTicket
+    | RevokeTicket
     | Detach
     | FenceWrites
     | FenceWindow
@@ -115,6 +137,7 @@ class Context:
     clock: Clock = field(default_factory=Clock)
     # This one stands still while the node is paused. It times the waits that end by blaming a peer.
     awake: Clock = field(default_factory=Clock)
+    reach: Reach | None = None  # None if the transport takes no tickets.
     is_behind: bool = False  # Messages have arrived that are yet to be read.
     fence_by: float = math.inf  # During a reset, when to stop waiting for writes to end.
     foreground_at: float = -math.inf  # When blocks last moved for anything but a background copy.

@@ -14,6 +14,7 @@ from p2p.core.log import printable
 from p2p.core.reasons import Cause, Reason
 from transports import Endpoint
 from transports.control import MAX_FRAME_BYTES
+from transports.data import Path, Reach
 
 VERSION = 1
 MAX_KEYS = 1 << 20
@@ -63,6 +64,7 @@ class Hello(Struct, omit_defaults=True):
     answers: Number = 0  # The token of the `connect` that this one replies to.
     doubts: bool = False  # The sender has another session with us, and wants an answer first.
     inquiry: bool = False  # The sender wants a description, not a session.
+    reach: Reach | None = None  # Without it, blocks go only through windows.
 
 
 class Connect(Message, tag="connect"):
@@ -130,12 +132,14 @@ class FetchBlocks(RoundMessage, tag="fetch"):
     offer: Id | None = None  # Wait for this hand-off's blocks, if they are not there yet.
     window: Window | None = None  # Replaces the one in `connect`, after a fence.
     background: bool = False  # A copy, which does not count as a use of the blocks.
+    tcp_only: bool = False  # The client will not fence its window for this round.
 
 
 class SliceDone(RoundMessage, tag="slice_done"):
     start: Number
     count: Size
     checksums: bytes = b""
+    path: Path | None = None
 
 
 class Ending(RoundMessage, kw_only=True):

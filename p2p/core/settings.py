@@ -24,7 +24,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     peers: str | tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     secret_file: str | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
+    encrypt: bool = True
     stock_peers: bool = False
+    data_port_offset: Annotated[int, msgspec.Meta(ge=1, le=32_000)] = 1000
 
     stall_timeout_s: Seconds = 0.75
     load_timeout_s: Seconds = 10.0

@@ -62,6 +62,8 @@ class PeerStatus(Struct):
     latency_s: float | None = None
     bytes_per_s: float | None = None
     detail: str = ""  # How its nearest model differs from one of ours that it lacks.
+    path: str = ""  # The one that its latest blocks took: "tcp", "cma" or "rdma".
+    path_reason: str = ""
 
 
 class Failure(Struct):

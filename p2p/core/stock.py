@@ -2,8 +2,8 @@
 
 It offers no extensions, and the roles make up for that with the rules here.
 
-- It cannot state its weights, so it is loaded from only with `stock_peers`. Its keys say nothing
-  of them either, so its session translates ours.
+- It cannot state its weights, and needs UCX's TCP, so it takes `stock_peers`. Its keys say
+  nothing of weights either, so its session translates ours.
 - It has one session with a node, which is therefore about only one of that node's models.
 - It confirms nothing before a round's end, so a pull is cut into rounds, each with a fresh id.
   It serves a pull only from blocks that a lookup has pinned.
@@ -40,7 +40,7 @@ def distrust(session: Session) -> Cause | None:
     """Why nothing may be loaded from this peer, if that is so."""
     if not session.is_stock or session.context.settings.stock_peers:
         return None
-    why = "is a stock peer, which cannot state its weights: set stock_peers=true to trust it"
+    why = "is a stock peer, which cannot state its weights: set stock_peers=true to share with it"
     return Cause(Reason.INCOMPATIBLE, f"{session.address} {why}")
 
 

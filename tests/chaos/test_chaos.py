@@ -25,7 +25,8 @@ MUTANT = Path(__file__).with_name("mutant")
 
 def without(safeguard, *flags):
     """Returns the exit status and the reports."""
-    environment = os.environ | {"PYTHONPATH": str(MUTANT), "REMOVED_SAFEGUARD": safeguard}
+    folders = filter(None, [str(MUTANT), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": ":".join(folders), "REMOVED_SAFEGUARD": safeguard}
     run = kvpeer("chaos", "--json", *flags, env=environment)
     return run.returncode, json.loads(run.stdout)["scenarios"]
 
@@ -101,6 +102,7 @@ def test_a_replaced_process_leaves_the_harness_no_descriptor():
     [
         (["--scenario", "hold-expired"], "did you mean 'hold-expires'"),
         (["--soak", "--scenario", "corrupt"], "not both"),
+        (["--device", "eth0"], "not an RDMA port"),
         (["--minutes", "1"], "goes with --soak"),
         (["--soak", "--minutes", "nan"], "must be above 0"),
     ],
@@ -187,22 +189,17 @@ def test_the_soak_fails_without(safeguard, complaint):
 @pytest.mark.parametrize(
     ("safeguard", "scenario"),
     [
-        ("quarantine", "frozen-server-resumes-early"),
-        ("fence", "client-resets"),
+        ("quarantine", "frozen-server-resumes-early/cma"),
+        ("fence", "client-resets/cma"),
+        ("cover", "client-resets/cma"),
+        ("revocation", "frozen-server-resumes-early/tcp"),
         ("checksum", "corrupt/flipped-bit"),
     ],
 )
-def test_wrong_bytes_are_found_on_both_paths_without(safeguard, scenario):
+def test_wrong_bytes_are_found_without(safeguard, scenario):
     status, reports = without(safeguard, "--scenario", scenario)
     assert status == 1
-    assert [(r["passed"], r["wrong_bytes"] > 0) for r in reports] == [(False, True)] * 2
-
-
-@pytest.mark.slow
-def test_only_cma_needs_the_cover():
-    """This also shows that the two paths of a scenario really differ."""
-    _, (on_cma, on_tcp) = without("cover", "--scenario", "client-resets")
-    assert on_cma["wrong_bytes"] and not on_tcp["wrong_bytes"]
+    assert {(r["passed"], r["wrong_bytes"] > 0) for r in reports} == {(False, True)}
 
 
 @pytest.mark.slow
@@ -214,6 +211,6 @@ def test_a_round_that_ends_twice_is_found():
 
 @pytest.mark.slow
 def test_a_leaked_handle_is_found():
-    status, [report] = without("handle_release", "--scenario", "poll-raises-once/tcp")
+    status, [report] = without("handle_release", "--scenario", "poll-raises-once/cma")
     assert status == 1
     assert report["leaks"]["handles"]

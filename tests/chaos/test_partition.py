@@ -24,7 +24,7 @@ DROP_ALL = """nft 'add table inet cut;
 def trial():
     if not shutil.which("nft"):
         pytest.skip("needs nftables")
-    trial = Trial(Peer, allow_cma=False, seed=0)
+    trial = Trial(Peer, "tcp", seed=0)
     with trial.cleanup:
         yield trial
 

@@ -11,7 +11,7 @@ from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 from tiering import Reason, Remote
 from transports import allow
-from transports.nixl.agent import AgentOptions
+from transports.nixl.options import AgentOptions
 
 KEYS = [b"key"]
 TCP_LISTEN = "0A"
@@ -39,7 +39,7 @@ def test_by_default_ucx_is_told_to_stay_on_loopback(tier, monkeypatch):
     configs, real = [], AgentOptions.ucx_config
     monkeypatch.setattr(AgentOptions, "ucx_config", lambda o: configs.append(real(o)) or real(o))
 
-    tier()
+    tier(stock_peers=True)
 
     assert configs and all("NET_DEVICES=lo" in config for config in configs)
 

@@ -18,7 +18,7 @@ SLOTS = 64
 
 class Server(BlockSide):
     def open_handles(self):
-        return self.transport._inner.open_handles
+        return self.transport._inner.nixl.open_handles
 
 
 @pytest.fixture
@@ -99,6 +99,12 @@ def test_a_failed_submission_ends_the_load_with_no_timeout_and_leaks_nothing(ser
         client.tier.clear()
 
 
+def assert_quarantine_unless_tcp(client, load):
+    if not client.tier.settings.allow_cma:
+        assert load.wait_until_retired(WAIT_S)
+    assert client.status().pool.quarantined == (7 if client.tier.settings.allow_cma else 0)
+
+
 @pytest.mark.slow
 def test_a_dead_peer_leaves_its_prefix_and_its_successor_is_picked_up(serve, connect):
     keys = prompt("a")
@@ -107,7 +113,7 @@ def test_a_dead_peer_leaves_its_prefix_and_its_successor_is_picked_up(serve, con
         server.kill()
         result = load.result(WAIT_S)
     assert (result.reason, result.usable, client.intact(keys)) == (Reason.UNREACHABLE, 1, 1)
-    assert client.status().pool.quarantined == 7
+    assert_quarantine_unless_tcp(client, load)
 
     successor = serve(keys, listen=server.address)
     assert pull(client, keys, successor).reason is Reason.COMPLETE
@@ -121,7 +127,7 @@ def test_a_frozen_peer_leaves_its_prefix_and_its_slots_wait_for_evidence(serve, 
         server.freeze()
         result = load.result(WAIT_S)
         assert (result.reason, result.usable, client.intact(keys)) == (Reason.STALLED, 1, 1)
-        assert client.status().pool.quarantined == 7
+        assert_quarantine_unless_tcp(client, load)
         assert pull(client, keys, server).reason is Reason.PEER_DOWN
 
         server.thaw()

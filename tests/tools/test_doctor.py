@@ -52,13 +52,14 @@ def test_a_healthy_peer_passes_and_two_that_differ_fail():
         assert f" {step} " in alone.stdout
     assert "UCX picked cma" in alone.stdout
     assert both.returncode == 1
-    assert both.stdout.count("it wrote a test block") == 2
+    assert both.stdout.count("it wrote a test block into this process by cma") == 2
     assert "'float16' on the first, and 'float32' on the second" in both.stdout
     assert "fix: start both with the same dtype" in both.stdout
 
 
 def test_it_names_tcp_when_cma_is_refused():
-    found = by_check(check_machine(Settings(allow_cma=False)))
+    assert "use TCP" in by_check(check_machine(Settings(allow_cma=False)))["path"].text
+    found = by_check(check_machine(Settings(allow_cma=False, stock_peers=True)))
 
     assert "tcp/lo" in found["path"].text
     assert found["fence"].verdict is OK

@@ -11,6 +11,7 @@ from tiering.loading import loader
 from tiering.metrics import METRICS, PEER_STATES
 from tiering.node import handoffs
 from transports.control import MAX_FRAME_BYTES
+from transports.tcp import receiver
 from transports.zmq.dealers import MAX_QUEUED_FRAMES
 from transports.zmq.gate import MAX_WAITING
 
@@ -55,6 +56,8 @@ def test_the_stated_limits_are_those_enforced():
         "Bytes in a message": MAX_FRAME_BYTES,
         "Keys in a request": messages.MAX_KEYS,
         "Connections waiting to be admitted": MAX_WAITING,
+        "Connections to the data port": receiver.MAX_CONNECTIONS,
+        "Of those, waiting to be admitted": receiver.MAX_WAITING,
         "Clients of the metrics port": MAX_CLIENTS,
         "Bytes in a key": messages.MAX_KEY_BYTES,
         "Rounds of one peer": messages.MAX_ROUNDS_PER_PEER,

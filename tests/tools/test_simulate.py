@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from kvpeer.cli import app
 from kvpeer.console import BadInput, Failure
+from kvpeer.lab.memory.ticketed import MemoryTicketedTransport
 from kvpeer.lab.simulation import transcript
 from kvpeer.lab.simulation.run import BURST_EVERY, run_seed
 from kvpeer.lab.simulation.work_meter import WorkMeter
@@ -70,6 +71,10 @@ def without_the_fence(patch):
     patch.setattr(driver.Driver, "_fence_window", keep_the_window)
 
 
+def without_revoking_tickets(patch):
+    patch.setattr(MemoryTicketedTransport, "revoke", lambda self, ticket: None)
+
+
 def without_checksums(patch):
     patch.setattr(driver, "on_the_wire", lambda sums: bytes(8 * len(sums)))
 
@@ -121,6 +126,7 @@ def without_releasing(patch):
         (without_quarantine, "which is not taken for it"),
         (without_waiting_for_workers, "an engine"),
         (without_the_fence, "which is not taken for it"),
+        (without_revoking_tickets, "which is not taken for it"),
         (without_checksums, "with the wrong bytes"),
         (without_finalize_once, "was ended twice"),
         (without_waiting_for_writes, "after it was unpinned"),

@@ -149,7 +149,7 @@ class Counting:
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
     def room(self):
-        return descriptors.room_for_peers(self._tier.settings.num_threads)
+        return descriptors.room_for_peers(self._tier.settings.num_threads, most=100)
 
     def address(self):
         return self._tier.address

@@ -90,17 +90,17 @@ def test_the_data_plane_follows_the_control_link(hosts, settings):
 
     assert client.call("load", address, settings(1)) is Reason.COMPLETE
     interface, last = client.call("doctor", address, settings(1))
-    assert (interface.text, last.verdict) == ("TCP moves blocks on eth0", Verdict.OK)
+    assert (interface.text, last.verdict) == ("stock peers' blocks move on eth0", Verdict.OK)
 
 
-def test_left_to_itself_ucx_takes_the_dead_interface(hosts):
+def test_ucxs_devices_do_not_matter_between_kvpeer_nodes(hosts):
     server, client = hosts
     for host in hosts:
-        host.call("choose_devices", "all")
+        host.call("choose_devices", "docker0")
 
     address = server.call("serve", listening(0))
 
-    assert client.call("load", address, listening(1)) is not Reason.COMPLETE
+    assert client.call("load", address, listening(1)) is Reason.COMPLETE
 
 
 def test_a_node_on_loopback_still_loads_from_one_on_its_hosts_interface(hosts):
@@ -129,12 +129,23 @@ def test_doctor_names_the_interface_at_fault(hosts):
     client.call("shell", "ip link set nowhere up")
     client.call("await_state", "docker0", True)
     client.call("choose_devices", "docker0")
-    elsewhere, last = client.call("doctor", address, listening(1))
+    elsewhere, _ = client.call("doctor", address, listening(1))
 
     assert down.verdict is Verdict.FAILED and "docker0" in down.text
     assert elsewhere.verdict is Verdict.WARNING
+    assert "dialled on eth0, but UCX_NET_DEVICES moves blocks on docker0" in elsewhere.text
+
+
+def test_doctor_names_a_data_port_that_a_firewall_shuts(hosts):
+    server, client = hosts
+    rules = "table ip t { chain in { type filter hook input priority 0; tcp dport 6710 reject; }; }"
+    client.call("shell", f"nft 'add {rules}'")
+
+    settings = {**listening(1), "listen": f"{IPS[1]}:5710"}
+    _, last = client.call("doctor", server.call("serve", listening(0)), settings)
+
     assert (last.check, last.verdict) == ("data path", Verdict.FAILED)
-    assert "dialled on eth0, but UCX_NET_DEVICES moves blocks on docker0" in last.text
+    assert f"the data port {IPS[1]}:6710" in last.text
 
 
 @pytest.mark.parametrize(("clients", "blocks", "block_len"), [(8, 3, 2 << 20), (1, 1, 32 << 20)])

@@ -50,7 +50,8 @@ def test_nothing_lands_after_drain_jobs(big_host, server_tier):
         client.end_request()
         client.reset()
 
-        assert client.status().counts["fences"] == fences + 1
+        has_window = all(peer.path != "tcp" for peer in client.status().peers)
+        assert client.status().counts.get("fences", 0) == fences + has_window
         assert bytes_that_land_late(server, client) == 0
     recover(server, client)
 
@@ -64,7 +65,8 @@ def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
     freeze_mid_write(server, client)
 
     assert client.finish() < BLOCKS
-    assert client.loads()[-1].is_deferred
+    has_window = all(peer.path != "tcp" for peer in client.status().peers)
+    assert client.loads()[-1].is_deferred or not has_window
     wait_until(lambda: not client.slots_in_use())
     assert bytes_that_land_late(server, client) == 0
     recover(server, client)
@@ -73,7 +75,7 @@ def test_the_load_is_reported_and_its_slots_return_while_the_server_is_frozen(
 @pytest.mark.parametrize("producer_tier", TIERS)
 @pytest.mark.patient
 def test_a_fence_spares_a_healthy_kvpeer_load_and_ends_a_stock_one(engine, producer_tier):
-    frozen, producer = engine(), engine(TIERS[producer_tier])
+    frozen, producer = engine(TRUSTING), engine(TIERS[producer_tier])
     client = engine({**TRUSTING, "drain_timeout_s": 0.5, "handoff_timeout_s": 600})
     meet(producer, client)
     tokens, (prefill, decode) = prompt(20), handoff_from(producer.address())

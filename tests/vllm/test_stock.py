@@ -80,7 +80,7 @@ def test_the_first_pull_from_a_stock_server_hits(engine):
 
 def test_the_first_request_of_a_stock_consumer_is_served(engine):
     """It sends its fetch as soon as it is acknowledged, which may be before its own ack."""
-    producer, consumer = engine(), engine(TIERS["stock"])
+    producer, consumer = engine(TRUSTING), engine(TIERS["stock"])
     tokens, (prefill, decode) = prompt(8), handoff_from(producer.address())
     producer.run(tokens, prefill)
     assert consumer.run(tokens, decode) == loadable(tokens)
@@ -131,7 +131,8 @@ def test_a_frozen_stock_producer_is_given_up_when_its_connection_drops(engine):
 
 
 def test_a_consumer_that_loads_nothing_releases_a_stock_producer(engine):
-    producer, consumer = engine({**TIERS["stock"], "unbound_store_timeout_s": 600}), engine()
+    producer = engine({**TIERS["stock"], "unbound_store_timeout_s": 600})
+    consumer = engine(TRUSTING)
     tokens, (prefill, decode) = prompt(8), handoff_from(producer.address())
     consumer.run(tokens)
     producer.run(tokens, prefill)

@@ -203,16 +203,16 @@ def test_an_adapter_is_known_by_its_contents(pair, tmp_path):
 
 
 @pytest.mark.parametrize("is_handoff", [False, True])
-def test_a_stock_peer_is_served_but_loaded_from_only_if_trusted(engine, is_handoff):
+def test_a_stock_peer_is_loaded_from_only_if_trusted(engine, is_handoff):
     stock, wary, trusting = engine(STOCK), engine(), engine(TRUSTING)
-    meet(wary, stock)
+    meet(trusting, stock)
     for client in (wary, trusting):
         pull = None, pull_from(stock.address())
         prefill, decode = handoff_from(stock.address()) if is_handoff else pull
         stock.run(tokens := prompt(4), prefill)
         assert client.run(tokens, decode) == (client is trusting) * loadable(tokens)
     assert "set stock_peers=true" in wary.status().failures[-1].detail
-    assert_idle(stock, wary)
+    assert_idle(wary, trusting)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -11,7 +11,15 @@ from functools import partial
 from typing import TypeVar
 
 from p2p import Settings, Status
-from p2p.interface import KeySpace, PeerStatus, PoolStatus, Promise, Trouble, installed_version
+from p2p.interface import (
+    KeySpace,
+    PeerStatus,
+    PoolStatus,
+    Promise,
+    Trouble,
+    installed_version,
+    printable,
+)
 from tiering.loading.loader import Loader
 from tiering.loading.sources import DISK, LocalSource, Sources
 from tiering.node.parts import Parts
@@ -147,6 +155,10 @@ class Peering:
             name, state = session.address, session.state.name.lower()
             state = "ready" if state == "refused" else state  # It answered, so it is healthy.
             rows[name] = PeerStatus(name, state, session.is_stock)
+        for session in sorted(self.core.sessions.all(), key=lambda each: each.used_at):
+            if path := session.path:
+                row = rows[session.address]
+                row.path, row.path_reason = path.name, printable(path.why)
         for name, row in rows.items():
             if peer := health.get(name):
                 row.latency_s, row.bytes_per_s = peer.latency_s, peer.bytes_per_s

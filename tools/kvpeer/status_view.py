@@ -134,12 +134,16 @@ def _show_peers(status: Status) -> None:
             f"{peer.state} (stock)" if peer.is_stock else peer.state,
             "-" if peer.latency_s is None else _milliseconds(peer.latency_s),
             "-" if peer.bytes_per_s is None else f"{format_size(peer.bytes_per_s)}/s",
+            peer.path or "-",
         )
         for peer in status.peers
     ]
     if rows:
         say("")
-        show_table(["peer", "state", "latency", "speed"], rows)
+        show_table(["peer", "state", "latency", "speed", "path"], rows)
+    for path, why in dict.fromkeys((peer.path, peer.path_reason) for peer in status.peers):
+        if path:
+            _line("path", f"{path}, since {why}")
     for peer in status.peers:
         if peer.detail:
             _line("differs", peer.detail)

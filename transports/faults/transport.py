@@ -11,6 +11,7 @@ from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
 from transports.faults.agenda import Agenda, Clock, Timer, real_timer
 from transports.faults.plan import WRITE_FAULTS, Dice, Fault, Plan, Rule
 from transports.ordered import OrderedTransport
+from transports.paths import TicketedTransport
 
 _REPOLL_S = 0.01
 
@@ -33,7 +34,7 @@ class _Victim:
 
 
 class FaultyTransport:
-    """It is an `OrderedTransport` if `inner` is one.
+    """It is an `OrderedTransport` or a `TicketedTransport` if `inner` is one.
 
     FLIP_BIT needs the `pool` and `spare_slots` in it that nothing else uses. It sends a corrupt
     copy from one of those, so the source is never touched. It cannot fire while all are in flight.
@@ -54,6 +55,8 @@ class FaultyTransport:
         self._ordered = isinstance(inner, OrderedTransport)
         if isinstance(inner, OrderedTransport):
             self.receive = inner.receive
+        if isinstance(inner, TicketedTransport):
+            self.listen, self.expect, self.revoke = inner.listen, inner.expect, inner.revoke
         self._pool = pool
         self._spare_slots = list(spare_slots)
         self._lock = threading.RLock()

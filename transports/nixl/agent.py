@@ -6,7 +6,6 @@ and logs to stdout.
 
 import contextlib
 import mmap
-import os
 import uuid
 from dataclasses import dataclass
 from typing import Any, NewType
@@ -17,8 +16,8 @@ from numpy.typing import NDArray
 from transports import forks
 from transports.data import BLANK, Endpoint
 from transports.descriptors import PER_AGENT, shortage
-from transports.interfaces import rdma_ports
 from transports.nixl.bindings import load_bindings
+from transports.nixl.options import AgentOptions
 from transports.nixl.ucx import Footprint
 from transports.pages import address_of
 
@@ -29,6 +28,7 @@ Handle = NewType("Handle", int)
 # LIBFABRIC's sleeps through them, so with any other back end the delay is NIXL's default of 0.
 _PROGRESS_SLEEP_US = 100_000
 MAX_SLOT_LISTS = 256  # One is made again in microseconds, so the oldest is simply dropped.
+PORTLESS = "kvpeer-portless"  # How the name of an agent with no TCP begins.
 _METADATA_HEADER = b"nixlSerDes|Agent"
 
 
@@ -38,53 +38,6 @@ class NixlError(RuntimeError):
 
 class Disconnected(NixlError):
     """The connection has failed, which is the one error known to end a write."""
-
-
-@dataclass(frozen=True, slots=True)
-class AgentOptions:
-    backends: tuple[str, ...] = ("UCX",)
-    allow_cma: bool = True
-    loopback: bool = False
-    interface: str | None = None
-
-    def ucx_settings(self) -> dict[str, str]:
-        settings = {"engine_config": self.ucx_config()}
-        if self.interface and not self.loopback and "UCX_NET_DEVICES" not in os.environ:
-            # Only this setting can hold commas. NIXL adds ":1" to it, which the NUL cuts off.
-            # Nodes of this host that listen on loopback have no other way here than `lo`.
-            settings["device_list"] = ",".join([self.interface, *rdma_ports(), "lo"]) + "\0"
-        return settings
-
-    def describe_devices(self) -> str:
-        if devices := os.environ.get("UCX_NET_DEVICES"):
-            return f"UCX_NET_DEVICES={devices}"
-        return "lo" if self.loopback else self.interface or "any interface"
-
-    def ucx_config(self) -> str:
-        """NIXL splits this at every comma, and skips a key that the environment sets as UCX_KEY."""
-        settings = [
-            "TLS=^rc_gda",  # These GPU lanes fail to reconnect after a peer is replaced.
-            "TCP_CONN_NB=y",  # Otherwise dialling a silent host blocks the calling thread.
-        ]
-        if self.loopback:
-            settings.append("NET_DEVICES=lo")
-        elif self.interface:
-            settings.append("TCP_BRIDGE_ENABLE=y")  # UCX skips a bridge, even one that is named.
-        if not self.allow_cma:
-            settings.append("SHM_DEVICES=")  # Unlike TLS=^cma, this holds under any UCX_TLS.
-        return ",".join(settings)
-
-
-def environment_excludes_cma() -> bool:
-    transports = os.environ.get("UCX_TLS", "all")
-    names_cma = not {"all", "sm", "shm", "cma"}.isdisjoint(
-        name.lstrip("\\").partition(":")[0] for name in transports.lstrip("^").split(",")
-    )
-    return names_cma if transports.startswith("^") else not names_cma
-
-
-def can_refuse_cma() -> bool:
-    return environment_excludes_cma() or not os.environ.get("UCX_SHM_DEVICES")
 
 
 def agent_name(metadata: bytes) -> bytes:
@@ -107,8 +60,11 @@ class RemoteAgent:
 class Agent:
     """One agent over a pool. One thread at a time may use it."""
 
-    def __init__(self, base_addr: int, pool_len: int, options: AgentOptions) -> None:
-        if cause := shortage(PER_AGENT):  # UCX may abort the process if it finds out for itself.
+    def __init__(
+        self, base_addr: int, pool_len: int, options: AgentOptions, probe_addr: int = 0
+    ) -> None:
+        # UCX may abort, hang or spin if it finds these out for itself.
+        if cause := shortage(PER_AGENT) or options.lacks_memory(pool_len) or options.lacks_port():
             raise NixlError(cause)
         self._api = api = load_bindings()
         self._handles: set[Handle] = set()
@@ -131,9 +87,12 @@ class Agent:
             with forks.held_off(), self._footprint.recording():
                 forks.keep_from_children(self, {})
                 # The name is new each time, because peers refuse a known name with a new address.
-                self._nixl = api.nixlAgent(f"kvpeer-{uuid.uuid4().hex}", config)
+                kind = "kvpeer" if options.allow_tcp else PORTLESS
+                self._nixl = api.nixlAgent(f"{kind}-{uuid.uuid4().hex}", config)
                 self._create_backends(options)
             self._register(base_addr, pool_len)
+            if probe_addr:
+                self._register(probe_addr, 1)
             self.metadata: bytes = self._call("getLocalMD")
         except BaseException:
             self._destroy()
@@ -146,6 +105,10 @@ class Agent:
     @property
     def is_deaf(self) -> bool:
         return self._footprint.is_deaf
+
+    @property
+    def has_rdma(self) -> bool:
+        return self._footprint.has_rdma
 
     def endpoint(self, block_len: int) -> Endpoint:
         return Endpoint(self.metadata, self._base_addr, self._pool_len // block_len, block_len)

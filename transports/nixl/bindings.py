@@ -14,6 +14,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from transports.interfaces import RDMA_DEVICES, rdma_ports
+
 # In the order that `nixl` tries them when it finds no CUDA.
 _VARIANTS = ("nixl_cu13", "nixl_cu12", "nixl_rocm")
 _REVEAL_CUDA_VERSION = ("torch", "cuda.bindings", "cupy")
@@ -22,7 +24,11 @@ _REVEAL_CUDA_VERSION = ("torch", "cuda.bindings", "cupy")
 @functools.cache
 def load_bindings() -> Any:
     _load_system_verbs()
-    return importlib.import_module(f"{_choose_package()}._bindings")
+    bindings = importlib.import_module(f"{_choose_package()}._bindings")
+    drivers = {link.resolve().name for link in RDMA_DEVICES.glob("*/device/driver")}
+    if rdma_ports() and "mlx5_core" not in drivers:
+        _prefer_system_verbs(Path(str(bindings.__file__)).parent)
+    return bindings
 
 
 def _load_system_verbs() -> None:
@@ -34,6 +40,17 @@ def _load_system_verbs() -> None:
     """
     with contextlib.suppress(OSError):  # Without it there is no second copy.
         ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_LOCAL)
+
+
+def _prefer_system_verbs(package: Path) -> None:
+    """The wheel's libibverbs knows only mlx5 cards, and cannot load the system's providers.
+
+    UCX takes whichever copy is global. The wheel's libnl must be bound to itself before that.
+    """
+    with contextlib.suppress(OSError):
+        for own in package.with_suffix(".libs").glob("libibverbs-*"):
+            ctypes.CDLL(str(own), ctypes.RTLD_LOCAL)
+        ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
 
 
 def _choose_package() -> str:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from transports.data import Endpoint, Write
-from transports.nixl.agent import Slots, agent_name
+from transports.nixl.agent import PORTLESS, Slots, agent_name
 from transports.slots import objection_to_write
 
 MAX_BLOCKS = 2**31 - 1  # NIXL narrows slots to int32 unchecked: slot 2**32 + 3 would write slot 3.
@@ -19,6 +19,11 @@ class Job:
     target_name: bytes
     sources: Slots
     destinations: Slots
+    may_wait: bool  # For a new agent. One that has a ticket can go over TCP instead.
+
+    @property
+    def is_portless(self) -> bool:
+        return self.target_name.startswith(PORTLESS.encode())
 
     @classmethod
     def check(cls, write: Write, pool_len: int) -> Self:
@@ -34,4 +39,5 @@ class Job:
             raise ValueError(f"the pool has too many slots of {target.block_len} bytes")
         sources = np.array(write.sources, np.int32)
         destinations = np.array(write.destinations, np.int32)
-        return cls(write.id, target, agent_name(target.metadata), sources, destinations)
+        name = agent_name(target.metadata)
+        return cls(write.id, target, name, sources, destinations, write.ticket is None)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from transports.data import Completion, Endpoint, Outcome
-from transports.descriptors import TO_ATTACH, shortage
+from transports.descriptors import TO_ATTACH, name_of, shortage
 from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, RemoteAgent
 from transports.nixl.job import Job
-from transports.nixl.ucx import delivered, is_dialling
+from transports.sockets import Progress
 
 logger = logging.getLogger("kvpeer")
 
@@ -25,6 +25,7 @@ FENCE_GRACE_S = 1.0
 # agent. Writes that follow at once do not get one each, or a dead target would delay the others.
 _SAME_AGENT_RETRY_S = 0.5
 _MAX_FAILED_ATTACHES = 16  # Each can leak a socket until the agent is destroyed.
+_MAX_DETACHES = 16  # UCX keeps each one's sockets and shared memory until then too.
 
 # NIXL has no completion event. Polling after an eighth of the time that a target has been quiet
 # notices a quick write quickly, and spends little on a stuck one.
@@ -34,10 +35,6 @@ _MAX_POLL_S = 0.025
 # A small write ends sooner than a thread can sleep and wake, so it is first polled without pause.
 _SMALL_WRITE_BYTES = 256 << 10
 _EAGER_POLL_S = 200e-6
-# NIXL reports only whole writes, so while a target has writes its TCP counters are read this often.
-MOVING_INTERVAL_S = 0.05
-# TCP repeats a lost SYN after this long. Until then, a write that awaits its connection is moving.
-_SYN_REPEATED_S = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -52,13 +49,11 @@ class _Flight:
 class _Target:
     endpoint: Endpoint
     remote: RemoteAgent
-    attached_at: float
+    progress: Progress = field(default_factory=Progress)
     flights: list[_Flight] = field(default_factory=list)  # Oldest first.
     active_at: float = 0.0
     eager_until: float = 0.0
     poll_at: float = 0.0
-    count_at: float = 0.0
-    delivered: bytes | None = None  # Unread until it has been busy for a whole interval.
     leaving: bool = False
     failed: bool = False  # Its next write must attach it again.
 
@@ -71,7 +66,7 @@ class Sender:
         self._busy: set[_Target] = set()  # Those with flights.
         self._half_posted: dict[int, str] = {}  # Why each failed. They end when the agent does.
         self._failed_attaches: dict[bytes, tuple[Endpoint, float]] = {}  # By name: what, and when.
-        self._attach_failures = 0
+        self._attach_failures = self._detaches = 0
         self._retired = False
         self._close_at = math.inf
 
@@ -88,15 +83,16 @@ class Sender:
         return min((target.poll_at for target in self._busy), default=math.inf)
 
     @property
-    def is_retired(self) -> bool:
-        return self._retired
+    def is_worn(self) -> bool:
+        """Whether it should give way, once another is ready."""
+        return self._retired or self._detaches >= max(_MAX_DETACHES, len(self._targets))
 
     def accepts(self, job: Job) -> bool:
         """An agent knows one connection per name, and cannot drop one that has writes on it."""
         if self._retired:
             return False
         if target := self._targets.get(job.target_name):
-            return target.endpoint.window == job.target.window and not target.failed
+            return target.endpoint.metadata == job.target.metadata and not target.failed
         if failure := self._failed_attaches.get(job.target_name):
             endpoint, failed_at = failure
             is_recent = time.monotonic() < failed_at + _SAME_AGENT_RETRY_S
@@ -122,8 +118,6 @@ class Sender:
             return
         target.leaving = False
         due_at = target.poll_at if target.flights else math.inf
-        if not target.flights:
-            target.count_at, target.delivered = time.monotonic() + MOVING_INTERVAL_S, None
         try:
             handle = self._agent.prepare(target.remote, job.target, job.sources, job.destinations)
         except Exception as error:
@@ -141,13 +135,13 @@ class Sender:
     def poll(self, now: float) -> None:
         for target in [target for target in self._busy if target.poll_at <= now]:
             self._poll_flights(target)
-            if target.flights and now >= target.count_at:
-                self._report_moving(target, now)
+            if target.flights:
+                self._report_moving(target)
             self._schedule(target)
 
     def detach(self, endpoint: Endpoint) -> None:
         for target in list(self._targets.values()):
-            if target.endpoint.window == endpoint.window:
+            if target.endpoint.metadata == endpoint.metadata:
                 target.leaving = True
                 self._schedule(target)
 
@@ -168,7 +162,7 @@ class Sender:
             self._report(Completion(write_id, Outcome.BROKEN, detail))
 
     def _attach(self, job: Job) -> _Target:
-        target = _Target(job.target, self._agent.attach(job.target), time.monotonic())
+        target = _Target(job.target, self._agent.attach(job.target))
         self._targets[job.target_name] = target
         self._failed_attaches.pop(job.target_name, None)
         return target
@@ -207,12 +201,9 @@ class Sender:
                     flight.troubled = True
                     self._report(Completion(flight.write_id, Outcome.UNKNOWN, str(error)))
 
-    def _report_moving(self, target: _Target, now: float) -> None:
-        before, target.delivered = target.delivered, delivered(target.remote.connections)
-        target.count_at = now + MOVING_INTERVAL_S
-        is_new = now < target.attached_at + _SYN_REPEATED_S
-        has_moved = before and target.delivered and before != target.delivered
-        if has_moved or (is_new and is_dialling(target.remote.connections)):
+    def _report_moving(self, target: _Target) -> None:
+        connections = target.remote.connections.items()
+        if target.progress.is_moving(fd for fd, name in connections if name_of(fd) == name):
             for flight in target.flights:
                 self._report(Completion(flight.write_id, Outcome.MOVING))
 
@@ -227,6 +218,7 @@ class Sender:
         # A retired agent may hold handles that point into the target's metadata.
         if (target.leaving or target.failed) and not self._retired:
             del self._targets[target.remote.name]
+            self._detaches += 1
             try:
                 self._agent.detach(target.remote)
             except NixlError as error:

@@ -1,15 +1,16 @@
 """`DataTransport` on NIXL: a receiver, and writer threads behind a queue."""
 
 import atexit
-import functools
 import logging
 import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
-from transports.data import Completion, Endpoint, Outcome, Write
+from transports.data import Completion, Endpoint, Outcome, Reach, Write
 from transports.forks import Home
-from transports.nixl.agent import Agent, AgentOptions
+from transports.nixl.agent import Agent, NixlError
 from transports.nixl.job import MAX_BLOCKS, Job
+from transports.nixl.options import AgentOptions, choose_rdma, host_id
 from transports.nixl.receiver import Receiver
 from transports.nixl.writers import CLOSED, WorkQueue, Writer
 from transports.pages import address_of
@@ -24,7 +25,8 @@ class NixlTransport:
     `allow_cma` is on. `loopback` keeps UCX on the loopback interface, and `interface` keeps TCP
     between hosts on that one. Where the environment sets `UCX_TLS` or `UCX_NET_DEVICES`, that
     setting wins, except that it cannot turn CMA back on. With `touch_pool`, the pool's pages are
-    made in the background, and not by the first writes.
+    made in the background, and not by the first writes. Without `allow_tcp` it opens no port, and
+    reaches only this host and those that have RDMA.
 
     UCX reports failed connections on stdout. A program that needs its stdout should set
     `UCX_LOG_FILE=stderr` before it starts a transport.
@@ -38,6 +40,7 @@ class NixlTransport:
         backends: Sequence[str] = ("UCX",),
         num_threads: int = 2,
         allow_cma: bool = True,
+        allow_tcp: bool = True,
         loopback: bool = False,
         interface: str | None = None,
         touch_pool: bool = False,
@@ -58,12 +61,16 @@ class NixlTransport:
         self._completions_lock = threading.Lock()
 
         memory = (address_of(pool), pool.nbytes)
-        options = AgentOptions(tuple(backends), allow_cma, loopback, interface)
+        rdma, self._no_rdma = choose_rdma(loopback)
+        options = AgentOptions(tuple(backends), allow_cma, loopback, interface, allow_tcp, rdma)
+        if lack := options.lacks_memory(pool.nbytes, agents=1 + num_threads):
+            logger.warning("not using RDMA: %s", lack)
+            options, self._no_rdma = replace(options, rdma=()), lack
         self._receiver = Receiver(*memory, block_len, options, touch_pool)
         self._queue = WorkQueue(num_threads)
-        open_agent = functools.partial(Agent, *memory, options)
         self._writers = [
-            Writer(index, self._queue, open_agent, self._report) for index in range(num_threads)
+            Writer(index, self._queue, lambda: Agent(*memory, self._receiver.options), self._report)
+            for index in range(num_threads)
         ]
 
     @property
@@ -87,7 +94,17 @@ class NixlTransport:
 
     @property
     def needs_new_window(self) -> bool:
-        return self._receiver.is_deaf
+        agent = self._receiver.agent
+        return agent is not None and agent.is_deaf
+
+    def reach(self, port: int) -> Reach:
+        """What was really opened, after `start`."""
+        agent, options = self._receiver.agent, self._receiver.options
+        takes_cma = self.cma_refusal is None and "UCX" in options.backends
+        unopened = f"NIXL did not open {', '.join(options.rdma)}: check its provider, and UCX_TLS"
+        no_rdma = "" if agent and agent.has_rdma else self._no_rdma or unopened
+        host = host_id(options.allow_tcp) if takes_cma else ""
+        return Reach(port, host, no_rdma, self._receiver.probe_addr)
 
     def reuse_window(self, endpoint: Endpoint) -> None:
         """Only on evidence that everyone who was given this fenced endpoint has done with it."""
@@ -98,7 +115,9 @@ class NixlTransport:
         self._home.require()
         self._wake = wake
         try:
-            endpoint = self._receiver.reopen()
+            endpoint = self._open_first_window()
+            if not self._receiver.options.reaches_anyone:
+                self._writers = []
             for writer in self._writers:
                 writer.open_sender()
         except BaseException:
@@ -114,6 +133,10 @@ class NixlTransport:
         self._home.require()
         try:
             job = Job.check(write, self._pool_len)
+            # UCX crashes a target that is reached through shared memory and cannot reach back.
+            is_alike = self._receiver.options.allow_tcp or job.is_portless
+            if not (self._writers and is_alike):
+                raise RuntimeError("the target's NIXL needs stock_peers=true on this node")
             if len(job.sources):
                 self._queue.put(job)
             else:
@@ -152,6 +175,19 @@ class NixlTransport:
             writer.close()  # It may never have started.
         self._receiver.close()
         self._pool.release()
+
+    def _open_first_window(self) -> Endpoint:
+        options = self._receiver.options
+        try:
+            return self._receiver.reopen()
+        except NixlError as error:
+            if options.allow_tcp or options.backends != ("UCX",):
+                raise
+            logger.warning("not using NIXL, which does not start: %s", error)
+            self._receiver.why_no_cma = why = f"NIXL does not start: {error}"
+        self._no_rdma = self._no_rdma or why
+        self._receiver.options = replace(options, allow_cma=False, rdma=())
+        return self._receiver.reopen()
 
     def _report(self, completion: Completion) -> None:
         with self._completions_lock:

@@ -13,9 +13,8 @@ import functools
 import os
 import re
 import select
-import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from transports import forks
@@ -24,13 +23,6 @@ from transports.descriptors import EPOLL, is_channel, name_of, open_descriptors,
 # UCX's numbers for the events, from ucs/sys/event_set.h.
 _EVENTS = {select.EPOLLIN: 1, select.EPOLLOUT: 2, select.EPOLLERR: 4}
 _LIBUCS = re.compile(rb" (/.*/libucs(?:-[0-9a-f]+)?\.so[.0-9]*)$", re.MULTILINE)
-
-# Fields of Linux's `struct tcp_info`. The second also counts what arrives after a lost packet.
-_BYTES_ACKED = slice(120, 128)
-_PACKETS_DELIVERED = slice(192, 196)
-_TCP_INFO_BYTES = 196
-_SYN_SENT = 2  # A value of its first byte.
-_libc = ctypes.PyDLL(None)  # It keeps the GIL.
 
 # Two agents that opened at once could not tell whose descriptors were whose.
 _one_at_a_time = forks.lock_per_process()
@@ -43,6 +35,7 @@ class Footprint:
         self._async_epoll: int | None = None
         self._epolls: list[int] = []
         self._listeners: dict[int, str] = {}
+        self.has_rdma = False  # UCX keeps open only the devices that it will use.
 
     @property
     def is_deaf(self) -> bool:
@@ -60,9 +53,11 @@ class Footprint:
             for parent in forks.inherited:
                 if isinstance(parent, Footprint) and parent._async_epoll is not None:
                     _stand_in(os.getpid(), parent._async_epoll)
-            before = _native_descriptors()
+            before = open_descriptors()
             yield
-            after = _native_descriptors()
+            opened = open_descriptors()
+            after = _native(opened)
+        self.has_rdma = any("/uverbs" in name for _, name in opened.items() - before.items())
         new = dict(after.items() - before.items())
         for epoll in (fd for fd, name in after.items() if name == EPOLL):
             watched = watched_by(epoll)
@@ -93,27 +88,10 @@ class Footprint:
         return [fd for fd, name in self._listeners.items() if name_of(fd) != name]
 
 
-def delivered(connections: Mapping[int, str]) -> bytes:
-    """The kernel's counts of what the other hosts have acknowledged. They change if bytes move."""
-    return b"".join(info[_BYTES_ACKED] + info[_PACKETS_DELIVERED] for info in _tcp(connections))
-
-
-def is_dialling(connections: Mapping[int, str]) -> bool:
-    return any(info[0] == _SYN_SENT for info in _tcp(connections))
-
-
-def _tcp(connections: Mapping[int, str]) -> Iterator[bytes]:
-    for fd, name in connections.items():
-        info, size = ctypes.create_string_buffer(_TCP_INFO_BYTES), ctypes.c_uint(_TCP_INFO_BYTES)
-        _libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-        if name_of(fd) == name:
-            yield info.raw
-
-
-def _native_descriptors() -> dict[int, str]:
+def _native(descriptors: dict[int, str]) -> dict[int, str]:
     """UCX's would survive an exec, unlike those of Python, libzmq and most other libraries."""
     found = {}
-    for fd, name in open_descriptors().items():
+    for fd, name in descriptors.items():
         with contextlib.suppress(OSError):
             if (name == EPOLL or is_channel(name)) and os.get_inheritable(fd):
                 found[fd] = name

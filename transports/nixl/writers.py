@@ -4,13 +4,13 @@ A CMA write is copied inside the call that posts it, so writes are posted on thr
 has an agent of its own, which is faster than sharing one and needs no lock around NIXL.
 """
 
-import contextlib
 import logging
 import math
 import threading
 import time
 from bisect import insort
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -88,8 +88,8 @@ class WorkQueue:
             if self._closed:
                 return None
             # A queued job would attach its target again, so that target's detach waits.
-            queued = {job.target.window for _, job in self._jobs} if orders.detach else ()
-            later = {target for target in orders.detach if target.window in queued}
+            queued = {job.target.metadata for _, job in self._jobs} if orders.detach else ()
+            later = {target for target in orders.detach if target.metadata in queued}
             self._orders[writer] = Orders(detach=later)
             orders.detach -= later
             if self._jobs:
@@ -112,13 +112,11 @@ class Writer(threading.Thread):
         self._open_agent = open_agent
         self._report = report
         self.senders: tuple[Sender, ...] = ()  # All but the last are retired.
-        self._could_not_open = False  # Then only a write is worth another try.
+        self._next_agent: Future[Agent] | None = None
 
     def open_sender(self) -> None:
-        """On RDMA this registers the whole pool, so it is done before a write needs it."""
-        self._could_not_open = True
-        self.senders += (Sender(self._open_agent(), self._report),)
-        self._could_not_open = False
+        opening, self._next_agent = self._next_agent, None
+        self.senders += (Sender(opening.result() if opening else self._open_agent(), self._report),)
         for sender in self.senders[:-1]:
             sender.retire()
 
@@ -129,13 +127,15 @@ class Writer(threading.Thread):
             except Exception as error:
                 logger.exception("a NIXL writer failed, and starts again with a new agent")
                 self._close(self.senders, f"the writer failed: {error!r}")
-            if not self._could_not_open and all(sender.is_retired for sender in self.senders):
-                with contextlib.suppress(Exception):  # The next write will say why.
-                    self.open_sender()
+            if self._next_agent is None and all(sender.is_worn for sender in self.senders):
+                self._next_agent = _in_background(self._open_agent)
         self.close()
 
     def close(self) -> None:
         self._close(self.senders, CLOSED)
+        opening, self._next_agent = self._next_agent, None
+        if opening and not opening.exception():
+            opening.result().close()
 
     def _next_poll_at(self) -> float:
         return min((sender.next_poll_at for sender in self.senders), default=math.inf)
@@ -157,7 +157,14 @@ class Writer(threading.Thread):
             self._close(finished, "its agent was destroyed to end a write")
 
     def _send(self, job: Job) -> None:
-        if not (self.senders and self.senders[-1].accepts(job)):
+        opening = self._next_agent
+        is_ready = opening is not None and opening.done() and not opening.exception()
+        if is_ready or not (self.senders and self.senders[-1].accepts(job)):
+            if opening is None or (opening.done() and not is_ready):
+                self._next_agent = _in_background(self._open_agent)
+            if not (is_ready or job.may_wait):
+                self._report(Completion(job.id, Outcome.REFUSED, "an agent is being replaced"))
+                return
             try:
                 self.open_sender()
             except Exception as error:
@@ -169,3 +176,17 @@ class Writer(threading.Thread):
         for sender in senders:
             sender.close(reason)
         self.senders = tuple(sender for sender in self.senders if sender not in senders)
+
+
+def _in_background(open_agent: Callable[[], Agent]) -> Future[Agent]:
+    """On RDMA an agent registers the whole pool, which no other write should wait for."""
+    opening: Future[Agent] = Future()
+
+    def run() -> None:
+        try:
+            opening.set_result(open_agent())
+        except Exception as error:
+            opening.set_exception(error)
+
+    threading.Thread(target=run, name="kvpeer-register", daemon=True).start()
+    return opening

@@ -14,10 +14,10 @@ import zmq
 
 from transports.address import IP, Address
 from transports.control import MAX_FRAME_BYTES, Received
+from transports.sockets import open_listener
 from transports.zmq.curve import Curve
 from transports.zmq.frames import Socket, try_receive
 
-_BACKLOG = 1024
 _BATCH_FRAMES = 256
 _BATCH_BYTES = 4 << 20
 _CURVE_OVERHEAD_BYTES = 64
@@ -25,16 +25,7 @@ _CURVE_OVERHEAD_BYTES = 64
 
 @contextlib.contextmanager
 def listening(listen: Address, ip: IP) -> Iterator[sockets.socket]:
-    family = sockets.AF_INET6 if ip.version == 6 else sockets.AF_INET
-    both = ip.version == 6 and sockets.has_dualstack_ipv6()
-    try:
-        listener = sockets.create_server(
-            (str(ip), listen.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
-        )
-    except OSError as error:
-        code = error.errno or 0
-        raise OSError(code, f"cannot listen on {listen}: {os.strerror(code)}") from None
-    with listener:
+    with open_listener(listen, ip) as listener:
         listener.setblocking(False)
         yield listener
         # This frees the port even if a child that has only just been forked still has a copy.

@@ -9,12 +9,12 @@ import weakref
 import zmq
 
 from transports import forks
-from transports.address import IP, Address, Resolve, find_ips, resolve_with_system
+from transports.address import Address, Resolve, find_ips, resolve_with_system
 from transports.admission import WAYS_IN, Admission
 from transports.alarm import Alarm
 from transports.control import Lost, Received
 from transports.descriptors import name_of, shortage
-from transports.interfaces import is_here
+from transports.interfaces import source_ips
 from transports.zmq.bell import Bell
 from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
@@ -58,7 +58,7 @@ class ZmqLink:
         ip = find_ips(local, resolve)[0]
         if not admission.may_listen(ip):
             raise ValueError(f"nothing says which other hosts to admit at {local}: {WAYS_IN}")
-        sources = _sources(ip, public, resolve)
+        sources = source_ips(ip, public, resolve)
 
         self._home = forks.Home()
         self._batches_before_losses = 0
@@ -166,16 +166,6 @@ class ZmqLink:
         losses = list(self._outbox.losses.values())
         self._outbox.losses.clear()
         return losses
-
-
-def _sources(listen: IP, public: Address, resolve: Resolve) -> list[IP | None]:
-    """The IPs to call from, in turn. Peers know a host with several by the one that they dial."""
-    if not listen.is_unspecified:
-        return [None if listen.is_loopback else listen]
-    with contextlib.suppress(OSError):  # An advertised name need only resolve elsewhere.
-        if is_here(ip := find_ips(public, resolve)[0]) and not ip.is_loopback:
-            return [ip, None]
-    return [None]
 
 
 def _public_address(local: Address, advertise: str | None) -> Address:

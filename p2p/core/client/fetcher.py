@@ -1,7 +1,7 @@
 """The client role's fetches. Each is one round with a kvpeer server, and several with a stock one.
 
-A fence closes the window that all peers write through. It abandons every round, and the fetches
-that were healthy ask for the rest of their blocks through the new window.
+A fence closes the window that peers write through. It abandons every round that may use it, and the
+fetches that were healthy ask for the rest of their blocks: over TCP, or through the new window.
 """
 
 import math
@@ -23,7 +23,7 @@ from p2p.core.client.round import (
 )
 from p2p.core.client.waitlist import Waiter, Waitlist
 from p2p.core.clock import Timer
-from p2p.core.effects import Checksum, Context, FenceWindow
+from p2p.core.effects import Checksum, Context, FenceWindow, IssueTicket, RevokeTicket
 from p2p.core.health import Meter
 from p2p.core.messages import (
     CHECKSUM_BYTES,
@@ -46,6 +46,7 @@ from p2p.core.session.session import Session
 from p2p.core.session.table import Sessions
 from p2p.core.tenants import plain_id
 from transports import Endpoint
+from transports.paths import best_path
 
 
 @dataclass(eq=False)
@@ -123,8 +124,9 @@ class Fetcher:
     def _send_rounds(self, fetch: Fetch, session: Session) -> None:
         context, progress = self._context, self._fetches[fetch]
         progress.waiter, size = None, len(progress.unsent)
-        if not self.window_is_open:
-            return  # The end of the fence brings it back here.
+        is_held = any(round.state in QUARANTINED for round in progress.rounds)
+        if not self.window_is_open and (is_held or not session.reach):
+            return  # The end of the fence, or of its own quarantine, brings it back here.
         if fetch.offer is None and progress.meter is None:  # A hand-off's pace is its producer's.
             progress.meter = Meter(context.clock, context.health.of(session.address))
         if not session.is_stock:
@@ -167,6 +169,13 @@ class Fetcher:
             message.background = fetch.is_background
             if session.window != window:
                 message.window = Window(window.metadata, window.base_addr)
+        if (ours := self._context.reach) and (theirs := session.reach):
+            is_tcp = not self.window_is_open or best_path(ours, theirs).name == "tcp"
+            round.tcp_only = message.tcp_only = is_tcp
+            round.sums = [0] * len(round.indexes) if round.verify else None
+            self._context.emit(
+                IssueTicket(round.id, fetch.space, message.keys, message.block_indexes, round.sums)
+            )
         session.send(message)
 
     # What the server says
@@ -181,6 +190,7 @@ class Fetcher:
             case LookupResp() if round.state is State.LOOKING:
                 self._on_lookup_resp(round, message)
             case SliceDone(start=start, count=count, checksums=checksums):
+                session.path = message.path
                 self._confirm(round, start, count, checksums)
             case TransferDone(success=True) if session.is_stock and round.state in RECEIVING:
                 self._confirm(round, 0, len(round.indexes), b"")
@@ -226,9 +236,9 @@ class Fetcher:
         if round.verify:
             round.checks += 1
             reply = partial(self._checked, round, indexes, checksums)
-            self._context.emit(
-                Checksum(round.fetch.space, *round.keys_and_slots(start, count), reply)
-            )
+            keys, slots = round.keys_and_slots(start, count)
+            known = round.sums and round.sums[start : start + count]
+            self._context.emit(Checksum(round.fetch.space, keys, slots, reply, known=known))
         else:
             self._arrived(round.fetch, indexes)
         if 0 not in round.confirmed:
@@ -271,8 +281,11 @@ class Fetcher:
 
     def _happen(self, round: ClientRound, event: Event) -> None:
         before = round.state
-        round.state = after = TRANSITIONS.get((before, event), before)
+        after = TRANSITIONS.get((before, event), before)
+        round.state = after = State.SETTLED if round.tcp_only and after in QUARANTINED else after
         if before in LIVE and after not in LIVE:
+            if round.session.reach:
+                self._context.emit(RevokeTicket(round.id))
             self._liveness.forget(round.session, round.id)
         if after in QUARANTINED and before not in QUARANTINED:
             self.quarantine.add(round)
@@ -304,7 +317,7 @@ class Fetcher:
             stock.close_id(round.session, round.id)
         if progress.unsent:
             has_room = len(progress.rounds) < stock.ROUNDS_IN_FLIGHT
-            if has_room and self.window_is_open and progress.waiter is None:
+            if has_room and progress.waiter is None:
                 admit, refuse = partial(self._send_rounds, fetch), partial(self.stop, fetch)
                 size, is_handoff = len(progress.unsent), fetch.offer is not None
                 progress.waiter = Waiter(fetch.space, fetch.peer, admit, refuse, size, is_handoff)
@@ -337,7 +350,7 @@ class Fetcher:
             self._context.soon(self._fence)
 
     def _set_aside(self, round: ClientRound) -> None:
-        if round.state in LIVE:
+        if round.state in LIVE and not round.tcp_only:
             progress = self._fetches[round.fetch]
             if progress.failure is None or progress.failure.reason is Reason.MISS:
                 progress.unsent = sorted([*round.unconfirmed(), *progress.unsent])

@@ -2,7 +2,8 @@
 
 A write cannot be cancelled, so giving up only ever *abandons* a round. Its slots then stay in
 quarantine until there is evidence: the server's word that its writes have ended, or a fence.
-A broken session is not evidence.
+A broken session is not evidence. Over TCP, revoking the round's ticket is the fence, so a round
+that may use nothing else skips the quarantine.
 """
 
 from collections.abc import Sequence
@@ -65,6 +66,8 @@ class ClientRound:
     confirmed: bytearray  # A flag for each of `indexes`.
     announced: dict[int, int] = field(default_factory=dict)  # On an ordered link: counts by start.
     checks: int = 0  # Confirmed slices that are being verified.
+    tcp_only: bool = False
+    sums: list[int] | None = None  # For `IssueTicket`.
 
     def unconfirmed(self) -> list[int]:
         return [i for i, done in zip(self.indexes, self.confirmed, strict=True) if not done]

@@ -22,6 +22,7 @@ from p2p.core.server.offers import Offers
 from p2p.core.server.supply import LOOKAHEAD_KEYS, Supply
 from p2p.core.session.session import Session
 from transports import Completion, Endpoint, Outcome, Write
+from transports.data import Ticket
 
 
 class State(Enum):
@@ -43,6 +44,7 @@ class Order:
     verify: bool
     offer: str | None
     is_background: bool = False
+    tcp_only: bool = False
 
 
 @dataclass(eq=False)
@@ -152,7 +154,8 @@ class ServerRound:
         self.slices.append(slice)
         if not order.is_background:
             context.foreground_at = context.now
-        context.emit(Write(write_id, order.target, sources, order.destinations[start : self._sent]))
+        destinations, ticket = order.destinations[start : self._sent], self._ticket(order, start)
+        context.emit(Write(write_id, order.target, sources, destinations, ticket))
         if order.verify:
             reply = partial(self._summed, slice)
             context.emit(Checksum(self.session.space, keys, sources, reply, is_stored=True))
@@ -164,11 +167,16 @@ class ServerRound:
     def completed(self, slice: Slice, completion: Completion) -> None:
         if completion.outcome is not Outcome.UNKNOWN:
             slice.outcome = completion.outcome
-        if completion.outcome is Outcome.BROKEN:
+        is_broken, path = completion.outcome is Outcome.BROKEN, completion.path
+        # The client fences TCP by itself, and breaks a write whenever it gives up.
+        is_cut = is_broken and path is not None and path.name == "tcp"
+        if is_broken and not is_cut:
             self._settled = False
+        self.session.path = path or self.session.path
         if completion.outcome is not Outcome.DONE and self.state is State.SENDING:
             detail = f"a write to {self.session.address} failed: {completion.detail}"
-            self._context.warn("write failed", detail)
+            if not is_cut:
+                self._context.warn("write failed", detail)
             self.stop_at(slice.start, Reason.TRANSFER_FAILED, detail)
         self._review_slice(slice)
 
@@ -177,6 +185,12 @@ class ServerRound:
         if self.state is State.SENDING and index < self._stop:
             self._stop, self._reason, self._detail = index, reason, detail[:400]
             self._advance()
+
+    def _ticket(self, order: Order, start: int) -> Ticket | None:
+        peer = self.session
+        if peer.reach is None:
+            return None
+        return Ticket(peer.address, peer.reach, self.id, start, order.tcp_only, peer.origin)
 
     def _summed(self, slice: Slice, checksums: bytes | None) -> None:
         if checksums is None:
@@ -193,7 +207,10 @@ class ServerRound:
             num_bytes = slice.count * self.session.space.block_bytes
             self._context.counts.update(blocks_sent=slice.count, bytes_sent=num_bytes)
             if not self.session.is_stock:
-                self.session.send(SliceDone(self.id, slice.start, slice.count, slice.checksums))
+                path = self.session.path
+                self.session.send(
+                    SliceDone(self.id, slice.start, slice.count, slice.checksums, path)
+                )
         self._advance()
 
     def _advance(self) -> None:

@@ -48,7 +48,7 @@ class Server:
         self.rounds = self.queued_bytes = 0
         self._backlog_bytes = 0  # As `queued_bytes`, but no client counts for more than its half.
         self._announcer = Announcer()
-        self._users: Counter[tuple[bytes, int]] = Counter()  # Of each window.
+        self._users: Counter[bytes] = Counter()  # Of each window.
         self._clients: dict[Session, Account] = {}
         self._busy: dict[Account, None] = {}  # Those with rounds.
         self._writes: dict[int, Slice] = {}
@@ -111,8 +111,8 @@ class Server:
             timeout_s = self._context.settings.handoff_timeout_s
         else:
             timeout_s += self._context.settings.stall_timeout_s  # The client's deadline goes first.
-        slots = fetch.block_indexes
-        return Order(fetch.keys, slots, target, timeout_s, fetch.verify, offer, fetch.background)
+        slots, manner = fetch.block_indexes, (fetch.background, fetch.tcp_only)
+        return Order(fetch.keys, slots, target, timeout_s, fetch.verify, offer, *manner)
 
     def _close_id(self, client: Account, id: str) -> None:
         """A stock client has finished with an id: with its lookups, or with a hand-off."""
@@ -264,11 +264,11 @@ class Server:
     def _retarget(self, client: Account, target: Endpoint | None) -> None:
         """A peer's models share its window. Attaching to it again would cost UCX new sockets."""
         if target:
-            self._users[target.window] += 1
+            self._users[target.metadata] += 1
         if old := client.target:
-            self._users[old.window] -= 1
-            if not self._users[old.window]:
-                del self._users[old.window]
+            self._users[old.metadata] -= 1
+            if not self._users[old.metadata]:
+                del self._users[old.metadata]
                 self._context.emit(Detach(old))
         client.target = target
 

@@ -37,6 +37,7 @@ def greeting(
     layout, stall_s = space.layout, context.settings.stall_timeout_s
     hello = Hello(VERSION, context.incarnation, token, stall_s, dict(layout.fields))
     hello.answers, hello.doubts, hello.fingerprint = answers, doubts, layout.fingerprint
+    hello.reach = context.reach
     return Connect(
         peer_id=context.address,
         agent_metadata=window.metadata,

@@ -11,6 +11,7 @@ from p2p.core.layout import masked
 from p2p.core.messages import Connect, FetchBlocks, Hello, Lookup, LookupResp, Message, Push
 from p2p.core.reasons import Cause
 from transports import Endpoint
+from transports.data import Path, Reach
 
 _WITH_KEYS = (Lookup, LookupResp, FetchBlocks, Push)
 
@@ -35,6 +36,8 @@ class Session:
     theirs: Connect | None = None
     window: Endpoint | None = None  # The one that our `connect` named.
     weights: str = ""  # Those that a stock peer is taken to have.
+    origin: str = ""  # The IP that it last called from.
+    path: Path | None = None  # The one that the latest blocks took, either way.
     acknowledged: bool = False
     failure: Cause | None = None  # Set when dialling again would not help.
     predecessor: "Session | None" = None  # A stock session that still needs its `disconnect`.
@@ -57,6 +60,11 @@ class Session:
     @property
     def is_stock(self) -> bool:
         return self.theirs is not None and self.theirs.kvpeer is None
+
+    @property
+    def reach(self) -> Reach | None:
+        """The peer's, if both take tickets."""
+        return self.hello.reach if self.hello and self.context.reach else None
 
     def carry_on_from(self, old: "Session") -> None:
         """This session has the token of `old`, and the peer remembers what went with that."""

@@ -111,6 +111,7 @@ class Sessions:
             elif session.hello:
                 self._remove(session)
             elif session.state is not State.REFUSED:
+                session.failure = stock.distrust(session)  # Then its NIXL cannot reach ours.
                 self._rest(session, owes_disconnect=False)
             return None
         self._heard(session)
@@ -172,6 +173,8 @@ class Sessions:
     def _accept(self, session: Session, connect: Connect, repeated: bool) -> None:
         session.theirs = connect
         hello = connect.kvpeer
+        if distrust := stock.distrust(session):
+            self._context.warn("stock peer", distrust.detail)
         # A second `connect` is fatal to a stock peer, and an answer needs no answer.
         if session.window is None or (hello and (hello.doubts or hello.answers != session.token)):
             self._greet(session)

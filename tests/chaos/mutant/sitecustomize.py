@@ -24,6 +24,13 @@ def fence():
     NixlTransport.start = start_for_good
 
 
+def revocation():
+    """A ticket stays good after its round."""
+    from transports.plane import DataPlane
+
+    DataPlane.revoke = lambda self, ticket: None
+
+
 def cover():
     """The fence destroys the agent, and leaves the window's addresses on the pool."""
     from transports.nixl.window import Window

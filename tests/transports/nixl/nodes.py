@@ -15,7 +15,8 @@ from kvpeer.child import Child
 from tests.support.waiting import wait_until
 from transports import Outcome, Write
 from transports.nixl import NixlTransport
-from transports.nixl.agent import Agent, AgentOptions, NixlError
+from transports.nixl.agent import Agent, NixlError
+from transports.nixl.options import AgentOptions
 
 BLOCK_LEN = 256 << 10
 

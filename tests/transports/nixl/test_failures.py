@@ -116,9 +116,9 @@ def test_agents_register_the_pool_before_a_write_needs_them(nixl, node, peer):
     registered = []
     nixl.faults["registerMem"] = lambda call: registered.append(call())
     writer = node(num_threads=3)
-    assert len(registered) == 4  # The receiver's too.
+    assert len(registered) == 5  # The receiver's too, and its page for probes.
     assert {writer.write(peer.endpoint) for _ in range(12)} == {DONE}
-    assert len(registered) == 4
+    assert len(registered) == 5
 
     nixl.fail("postXferReq")
     assert writer.write(peer.endpoint) is BROKEN

@@ -8,15 +8,31 @@ from p2p import Settings
 from p2p.parts import data_interface
 from transports import interfaces
 from transports.nixl import bindings
-from transports.nixl.agent import AgentOptions
+from transports.nixl.options import AgentOptions, choose_rdma
 
 
-def test_rdma_ports_that_are_up_stay_usable_beside_the_interface(tmp_path, monkeypatch):
-    for port, state in [("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/2", "1: DOWN")]:
-        (tmp_path / port).mkdir(parents=True)
-        (tmp_path / port / "state").write_text(state)
+@pytest.mark.parametrize(
+    ("named", "loopback", "chosen"),
+    [
+        ("all", False, ("mlx5_0:1", "mlx5_2:1")),
+        ("eth0,mlx5_2:1", True, ("mlx5_2:1",)),
+        ("^mlx5_2", False, ("mlx5_0:1",)),
+        ("eth0", False, ()),
+        ("all", True, ()),
+    ],
+)
+def test_which_rdma_ports_are_used(tmp_path, monkeypatch, named, loopback, chosen):
+    for device, state in enumerate(["4: ACTIVE", "1: DOWN", "4: ACTIVE"]):
+        (port := tmp_path / f"mlx5_{device}/ports/1").mkdir(parents=True)
+        (port / "state").write_text(state)
     monkeypatch.setattr(interfaces, "RDMA_DEVICES", tmp_path)
-    options = AgentOptions(interface="eth0")
+    monkeypatch.setenv("UCX_NET_DEVICES", named)
+    devices, why_none = choose_rdma(loopback)
+    assert (devices, bool(why_none)) == (chosen, not chosen)
+
+
+def test_rdma_ports_stay_usable_beside_the_interface(monkeypatch):
+    options = AgentOptions(interface="eth0", rdma=("mlx5_0:1",))
     assert "device_list" not in options.ucx_settings()  # The environment has the last word.
 
     monkeypatch.delenv("UCX_NET_DEVICES")

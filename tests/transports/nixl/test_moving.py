@@ -1,17 +1,18 @@
 """When MOVING is said. `test_networks.py` has really slow links."""
 
+import itertools
+
 import pytest
 
 from tests.support.waiting import wait_until
-from transports import Outcome
+from transports import Outcome, sockets
 from transports.faults import FaultyTransport, Plan
-from transports.nixl import sender
 
 
 @pytest.fixture
 def readings(monkeypatch):
-    taken, delivered = [], sender.delivered
-    monkeypatch.setattr(sender, "delivered", lambda of: taken.append(delivered(of)) or taken[-1])
+    taken, read = [], sockets._tcp_info
+    monkeypatch.setattr(sockets, "_tcp_info", lambda *of: taken.append(read(*of)) or taken[-1])
     return taken
 
 
@@ -33,8 +34,8 @@ def test_a_frozen_target_is_not_moving_while_another_on_its_host_is(node, peer, 
 
 
 def test_a_slow_write_is_said_to_move_for_as_long_as_it_does(node, peer, monkeypatch):
-    ticks = []
-    monkeypatch.setattr(sender, "delivered", lambda _: ticks.append(1) or b"%d" % len(ticks))
+    ticks = itertools.count()
+    monkeypatch.setattr(sockets, "_tcp_info", lambda *_: (1, next(ticks), 0))
     writer = node(allow_cma=False)
     writer.transport = FaultyTransport(writer.transport, Plan())
     peer.freeze()

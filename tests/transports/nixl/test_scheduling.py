@@ -14,7 +14,7 @@ TARGET = Endpoint(b"", 0, 1024, 1 << 20)
 
 def job(id, blocks=1):
     slots = np.arange(blocks, dtype=np.int32)
-    return Job(id, TARGET, b"target", slots, slots)
+    return Job(id, TARGET, b"target", slots, slots, may_wait=True)
 
 
 def test_a_stream_of_writes_does_not_put_off_polling_an_earlier_one(monkeypatch):

@@ -245,3 +245,11 @@ for write_id in range(1000):
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+
+def test_an_agent_with_no_ports_does_not_write_to_one_that_could_not_answer(node, peer):
+    """UCX would crash that target."""
+    writer = node(allow_tcp=False)
+    assert writer.write(peer.endpoint) is Outcome.REFUSED
+    assert writer.write(node(allow_tcp=False).endpoint) is Outcome.DONE
+    assert peer.is_blank()

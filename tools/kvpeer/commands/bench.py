@@ -23,6 +23,8 @@ SMALLEST_BYTES = 2 << 20
 
 class Section(StrEnum):
     SWEEP = "sweep"
+    RIVALS = "rivals"
+    LINKS = "links"
     LATENCY = "latency"
     SHARING = "sharing"
     SCALE = "scale"
@@ -38,8 +40,8 @@ class Section(StrEnum):
 
 
 class DataPath(StrEnum):
-    CMA = "CMA"
     TCP = "TCP"
+    CMA = "CMA"
 
 
 class Contestant(StrEnum):
@@ -52,6 +54,7 @@ class Contestant(StrEnum):
 
 _MODULES = {Section.VLLM: "engine", Section.MODEL: "first_token"}
 _NEEDS = {
+    Section.RIVALS: "mooncake or lmcache",
     Section.VLLM: "vllm",
     Section.SGLANG: "sglang",
     Section.MODEL: "transformers",
@@ -84,14 +87,15 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="COUNTxSIZE",
-            help="Loads such as 512x2MiB alone, in sweep, latency, disk and vllm. May be repeated.",
+            help="Loads such as 512x2MiB alone, in sweep, rivals, latency, disk and vllm. "
+            "May be repeated.",
         ),
     ] = None,
     path: Annotated[
         DataPath | None,
         typer.Option(
             case_sensitive=False,
-            help="This data path alone, in sweep, latency and vllm. CMA is UCX's path within a "
+            help="This data path alone, in sweep, latency and vllm. CMA is the path within a "
             "host, and TCP that between hosts without RDMA.",
         ),
     ] = None,
@@ -119,7 +123,7 @@ def bench(
         typer.Option(metavar="FILE", help="Draw the headlines' speeds (.png, .svg or .pdf)."),
     ] = None,
 ) -> None:
-    """Compare kvpeer with memcpy, bare NIXL, vLLM's stock tier and recomputing, in one run.
+    """Compare kvpeer with its rivals, memcpy, bare NIXL and recomputing, in one run.
 
     Contestants take turns, source slots are scattered, and every block is checked. The report opens
     with headlines for the largest load of each block size. All of it takes over 20 minutes, which
@@ -127,6 +131,8 @@ def bench(
 
     \b
     sweep    Tier against memcpy, and bare NIXL at its best slicing
+    rivals   Tier against Mooncake Store and LMCache (needs either, and root)
+    links    How much of 1 Gbit/s a load fills, near and far (needs root)
     latency  One warm block, first contact, an idle node, a first load
     sharing  Several loads at once, and one load from two holders
     scale    Ten times the blocks, slots, peers or loads, and a fence's stall
@@ -226,10 +232,19 @@ def _local_modules(only: list[Section] | None) -> list[str]:
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     modules = []
     for section in dict.fromkeys(only or (s for s in Section if s not in _ON_REQUEST)):
-        if section not in _NEEDS or find_spec(_NEEDS[section]):
+        if not (lack := _lack(section)):
             modules.append(_MODULES.get(section, section.value))
         elif only:
-            raise BadInput(f"the {section} section needs {_NEEDS[section]}, which is not installed")
+            raise BadInput(f"the {section} section cannot run: {lack}")
         else:
-            note(f"leaving out the {section} section: {_NEEDS[section]} is not installed")
+            note(f"leaving out the {section} section: {lack}")
     return modules
+
+
+def _lack(section: Section) -> str | None:
+    from kvpeer.lab.namespaces import obstacle
+
+    packages = _NEEDS.get(section, "")
+    if packages and not any(map(find_spec, packages.split(" or "))):
+        return f"it needs {packages}, which is not installed"
+    return obstacle() if section in (Section.RIVALS, Section.LINKS) else None

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from difflib import get_close_matches
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +11,7 @@ import typer
 
 from kvpeer.console import BadInput, Failure, note, say, say_beside, show_table
 from kvpeer.flags import Json
+from transports.interfaces import rdma_ports
 
 if TYPE_CHECKING:
     from kvpeer.lab.chaos.runner import Report
@@ -36,6 +37,10 @@ def chaos(
     ] = False,
     minutes: Annotated[
         float | None, typer.Option(metavar="M", help=f"How long to soak [{SOAK_MINUTES:g}].")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Run the /cma forms over this RDMA device, as /rdma."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -73,6 +78,8 @@ def chaos(
     from kvpeer.lab.chaos.runner import Runner
 
     scenarios = [soaking.soak(minutes or SOAK_MINUTES)] if soak else _choose(names or [])
+    if device:
+        scenarios = _over_rdma(scenarios, device)
     if list_only:
         _show_list(scenarios, as_json)
         return
@@ -96,6 +103,19 @@ def chaos(
         note(f"left out {name}: {why}")
     if failed := [report.name for report in reports if not report.passed]:
         raise Failure(f"{len(failed)} of {len(reports)} scenarios failed: {', '.join(failed)}")
+
+
+def _over_rdma(scenarios: list["Scenario"], device: str) -> list["Scenario"]:
+    from kvpeer.lab.chaos.process import ENVIRONMENT
+
+    if device not in (ports := rdma_ports()):
+        raise BadInput(
+            f"{device!r} is not an RDMA port that is up: {', '.join(ports) or 'none is'}"
+        )
+    if not (chosen := [s for s in scenarios if s.name.endswith("/cma")]):
+        raise BadInput("--device needs a scenario that has a /cma form")
+    ENVIRONMENT["UCX_NET_DEVICES"] = device
+    return [replace(s, name=s.name.removesuffix("cma") + "rdma", path="rdma") for s in chosen]
 
 
 def _choose(names: list[str]) -> list["Scenario"]:

@@ -15,13 +15,15 @@ from kvpeer.child import Child
 from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, failed, ok, warning
 from kvpeer.doctor.writer import BLOCK_BYTES, FILL, NUM_BLOCKS, Writer
-from p2p import Settings, open_link, open_transport
+from p2p import Settings, open_link
 from p2p.core.sizes import format_size
-from p2p.parts import admission_for, data_interface
+from p2p.parts import admission_for, data_interface, open_nixl
 from transports import DataTransport, Endpoint
 from transports.address import Address, find_ips, resolve_with_system
 from transports.admission import WAYS_IN
-from transports.interfaces import RDMA_DEVICES
+from transports.interfaces import rdma_ports
+from transports.nixl import NixlTransport
+from transports.nixl.options import choose_rdma
 
 INTERFACES = Path("/sys/class/net")
 
@@ -35,18 +37,32 @@ _UCX_FIX = "unset UCX_TLS and UCX_NET_DEVICES, or name transports and devices th
 
 def check_machine(settings: Settings) -> Iterator[Finding]:
     yield _check_listening(settings)
-    yield check_interface(settings)
+    if settings.stock_peers:
+        yield check_interface(settings)
     yield from _check_data_plane(settings)
-    devices = sorted(path.name for path in RDMA_DEVICES.glob("*"))
-    if devices:
-        yield ok("RDMA", f"UCX may use {', '.join(devices)} between hosts")
-    else:
-        yield ok("RDMA", "no device, so blocks travel between hosts by TCP")
-    yield check_locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], bool(devices))
+    yield check_rdma(settings)
+    yield check_locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], bool(rdma_ports()))
+
+
+def check_rdma(settings: Settings) -> Finding:
+    """What a node opens if it listens beyond loopback."""
+    if not rdma_ports():
+        return ok("RDMA", "no device is up, so blocks travel between hosts by TCP")
+    pool = memoryview(mmap.mmap(-1, BLOCK_BYTES))
+    try:
+        nixl = NixlTransport(pool, BLOCK_BYTES, backends=settings.backends, allow_tcp=False)
+        with closing(nixl):
+            nixl.start(lambda: None)
+            why = nixl.reach(0).no_rdma
+    except (ImportError, RuntimeError, OSError) as error:
+        why = cause(error)
+    if why:
+        return warning("RDMA", f"blocks travel between hosts by TCP, since {why}")
+    return ok("RDMA", f"NIXL opened {', '.join(choose_rdma(loopback=False)[0])}")
 
 
 def check_interface(settings: Settings) -> Finding:
-    """Which interface TCP moves blocks on."""
+    """Which interface UCX's TCP uses, for stock peers."""
     interface, chosen = data_interface(settings), os.environ.get("UCX_NET_DEVICES")
     if chosen:
         others = [name for name in chosen.split(",") if (INTERFACES / name).exists()]
@@ -67,7 +83,7 @@ def check_interface(settings: Settings) -> Finding:
     if state.exists() and state.read_text().strip().endswith("down"):
         fix = "bring it up, or listen on the IP of another"
         return failed("interface", f"{interface}, which this node listens on, is down", fix)
-    return ok("interface", f"TCP moves blocks on {interface}")
+    return ok("interface", f"stock peers' blocks move on {interface}")
 
 
 def check_locked_memory(limit: int, has_rdma: bool) -> Finding:
@@ -99,7 +115,7 @@ def _check_data_plane(settings: Settings) -> Iterator[Finding]:
     pool = mmap.mmap(-1, NUM_BLOCKS * BLOCK_BYTES)
     try:
         name = f"version {version('nixl')}"
-        receiver = open_transport(memoryview(pool), BLOCK_BYTES, settings)
+        receiver = open_nixl(memoryview(pool), BLOCK_BYTES, settings)
         window = receiver.start(lambda: None)
     except ImportError as error:
         yield failed("NIXL", f"it does not load: {cause(error)}", "pip install --upgrade nixl")
@@ -109,6 +125,9 @@ def _check_data_plane(settings: Settings) -> Iterator[Finding]:
         return
 
     with closing(receiver), tempfile.NamedTemporaryFile(prefix="kvpeer-ucx-") as log:
+        if receiver.cma_refusal and not settings.stock_peers:
+            yield ok("path", f"two processes here use TCP, since {receiver.cma_refusal}")
+            return
         yield ok("NIXL", f"{name}, with {', '.join(settings.backends)}")
         # The fence makes a write fail on purpose, which NIXL would log as an error.
         environment = {"UCX_PROTO_INFO": "y", "UCX_LOG_FILE": log.name, "NIXL_LOG_LEVEL": "FATAL"}
@@ -140,7 +159,7 @@ def _check_fence(
     writer: Child, receiver: DataTransport, window: Endpoint, pool: mmap.mmap, timeout_s: float
 ) -> Finding:
     """Freeze the writer in the middle of a write, fence, clear the pool, and let it finish."""
-    fix = "try --no-allow-cma, then UCX_TLS=tcp; give the node whichever passes here"
+    fix = "give the node --no-allow-cma"
     try:
         _clear(pool)
         writer.call("start_flood", window)

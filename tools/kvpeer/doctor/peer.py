@@ -1,11 +1,11 @@
 """The steps to a peer, in the order that a load takes them. The first to fail ends the check."""
 
 import os
+import time
 from collections.abc import Iterator
 
 from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, Verdict, failed, ok, warning
-from kvpeer.doctor.machine import check_interface
 from kvpeer.flags import GivenSettings
 from kvpeer.peers import GIVE_PORT, Deadline, meet, open_tier
 from p2p import Layout, PeerError, PeerInfo, Reason, Settings
@@ -15,10 +15,12 @@ from p2p.parts import SECRET_VARIABLE, admission_for
 from tiering import Tier
 from transports.address import Address, find_ips, parse_ip, resolve_with_system
 from transports.interfaces import is_here
+from transports.paths import UNPROBED
 from transports.zmq import local_address_towards
 from transports.zmq.knock import Door, Forbidden, knock
 
 _GIVE_SECRET = f"give the peer's secret with --secret-file or {SECRET_VARIABLE}"
+_PROBE_S = 3.0  # Blocks go by TCP until RDMA has carried a probe.
 _BE_ITS_USER = "run as the peer's user or as root, or give both a secret"
 
 
@@ -134,20 +136,25 @@ def _shake_hands(tier: Tier, info: PeerInfo, address: str) -> Finding:
 def _move_a_block(tier: Tier, info: PeerInfo, address: str) -> Finding:
     if info.is_stock:
         return warning("data path", "cannot be checked: a stock peer has no test block to send")
-    tier.memory[:] = 255
-    with tier.load([PING_KEY], address) as load:
-        result = load.result()
-        if result.reason is Reason.COMPLETE and not tier.memory.any():
-            return ok("data path", "it wrote a test block into this process")
-    if result.reason is Reason.COMPLETE:
-        fix = "do not load from it with `verify` off; try UCX_TLS=tcp on both, to find the bad path"
-        return failed("data path", "its test block arrived with wrong bytes", fix)
-    fix = (
-        "UCX uses ports of its own: open them (UCX_TCP_PORT_RANGE picks which), and give both "
-        "nodes a UCX_TLS and UCX_NET_DEVICES that reach each other"
-    )
-    text = f"{result.reason}: {result.detail}; here, {check_interface(tier.settings).text}"
-    return failed("data path", text, _overload_or(result.reason, fix))
+    give_up_at = time.monotonic() + _PROBE_S
+    while True:
+        tier.clear()
+        tier.memory[:] = 255
+        with tier.load([PING_KEY], address) as load:
+            result, is_right = load.result(), not tier.memory.any()
+        if result.reason is not Reason.COMPLETE:
+            fix = "let it reach our data port, which is --data-port-offset above --listen"
+            text = f"{result.reason}: {result.detail}"
+            return failed("data path", text, _overload_or(result.reason, fix))
+        if not is_right:
+            fix = "do not load from it with `verify` off; try --no-allow-cma, to find the bad path"
+            return failed("data path", "its test block arrived with wrong bytes", fix)
+        peer = max(tier.status().peers, key=lambda peer: peer.path)
+        text = f"it wrote a test block into this process by {peer.path}: {peer.path_reason}"
+        if peer.path_reason != UNPROBED:
+            return ok("data path", text)
+        if time.monotonic() > give_up_at:
+            return warning("data path", text, "check that RDMA is routed between the two hosts")
 
 
 def _overload_or(reason: Reason, fix: str) -> str:

@@ -6,7 +6,8 @@ import mmap
 import threading
 import time
 
-from p2p import Settings, open_transport
+from p2p import Settings
+from p2p.parts import open_nixl
 from transports import Endpoint, Outcome, Write
 
 NUM_BLOCKS = 8
@@ -21,7 +22,7 @@ class Writer:
         self._timeout_s = settings.load_timeout_s
         self._ids = itertools.count()
         self._has_news = threading.Event()
-        self._transport = open_transport(memoryview(pool), BLOCK_BYTES, settings)
+        self._transport = open_nixl(memoryview(pool), BLOCK_BYTES, settings)
         self._transport.start(self._has_news.set)
         self._writes_left = math.inf
 

@@ -8,7 +8,9 @@ import os
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from kvpeer.child import Child
@@ -70,6 +72,14 @@ class Host:
         self.bring_up("docker0", f"{ip}/16")
 
 
+def build_beside(pid: int, factory: Callable[..., object], *arguments: object) -> object:
+    """For a `Child`, which joins the network of the `Host` with that process id."""
+    with Path(f"/proc/{pid}/ns/net").open() as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), "cannot join a namespace")
+    return factory(*arguments)
+
+
 class _Switch(Host):
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -114,7 +124,8 @@ class Network:
         if wire.loss:  # Or the kernel would send up to 64 KiB as one packet.
             host.call("shell", "ip link set eth0 gso_max_segs 1")
         if wire.uplink_mbit:
-            shaper = f"tbf rate {wire.uplink_mbit}mbit burst 64kb limit 512kb"
+            mbit = wire.uplink_mbit  # The queue holds 40 ms.
+            shaper = f"tbf rate {mbit}mbit burst {max(64, mbit // 4)}kb limit {mbit * 512 // 100}kb"
             host.call("shell", f"tc qdisc add dev eth0 root {shaper}")
         return ip
 

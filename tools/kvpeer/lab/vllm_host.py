@@ -9,13 +9,13 @@ import uuid
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from kvpeer import contents
 from kvpeer.lab.bench.scheduler import Scheduler, no_engine, offloading_spec
+from kvpeer.lab.nixl_wrapper import set_sleeping
 from kvpeer.ports import free_port as free_port
 
 STOCK = {"type": "p2p"}
@@ -110,18 +110,7 @@ class VllmHost(Scheduler):
 def set_nixl_wrapper_sleeping(sleeps: bool) -> None:
     """Stock makes its agents through NIXL's Python wrapper, whose progress thread spins."""
     import_module("vllm.v1.kv_offload.tiering.p2p.data.nixl")  # It sets UCX's variables first.
-    import nixl
-
-    from transports.nixl.bindings import load_bindings
-
-    bindings = load_bindings()
-
-    def sleeping_agent(name: str, config: Any) -> Any:
-        config.pthrDelay = 100_000
-        return bindings.nixlAgent(name, config)
-
-    patched = SimpleNamespace(**{**vars(bindings), "nixlAgent": sleeping_agent})
-    nixl.nixl_agent.__init__.__globals__["nixlBind"] = patched if sleeps else bindings
+    set_sleeping(sleeps)
 
 
 def _build_manager(

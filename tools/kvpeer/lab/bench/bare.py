@@ -17,7 +17,8 @@ from kvpeer.lab.bench.results import take_turns
 from p2p import Settings
 from p2p.core.server import pace
 from transports import Endpoint
-from transports.nixl.agent import Agent, AgentOptions, Handle
+from transports.nixl.agent import Agent, Handle
+from transports.nixl.options import AgentOptions
 
 # More threads than cores can still win, since each one sleeps while it waits.
 THREADS = sorted({1, 2, 4, min(os.cpu_count() or 1, 8), Settings().num_threads})

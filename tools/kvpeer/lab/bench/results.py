@@ -19,7 +19,7 @@ class Options:
     model: str
     peer: str | None = None
     settings: Mapping[str, object] = field(default_factory=dict)  # For the link to `peer`.
-    paths: Sequence[str] = ("CMA", "TCP")  # The headlines are for the first.
+    paths: Sequence[str] = ("TCP", "CMA")  # The headlines are for the first.
     shapes: Collection[tuple[int, int]] = ()  # Each is a count of blocks and their size.
     contestants: Collection[str] = ()
     against: Path | None = None

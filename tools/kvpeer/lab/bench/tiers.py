@@ -28,12 +28,19 @@ class Holder:
     """A server with `count` blocks in scattered slots. Runs in a child."""
 
     def __init__(
-        self, count: int, block_bytes: int, slots: int = 0, is_throttled: bool = False
+        self,
+        count: int,
+        block_bytes: int,
+        slots: int = 0,
+        is_throttled: bool = False,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         link = Throttle()
         self.throttle = link.set
         parts = link.parts if is_throttled else None
-        self._tier = Tier(Layout(block_bytes), (slots or count) * block_bytes, parts=parts)
+        self._tier = Tier(
+            Layout(block_bytes), (slots or count) * block_bytes, parts=parts, **settings or {}
+        )
         keys = contents.keys_of(count)
         for number in contents.scattered(count):
             with_parent = keys[max(number - 1, 0) : number + 1]  # They are one prompt.

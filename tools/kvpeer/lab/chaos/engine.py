@@ -235,6 +235,9 @@ class Engine(Watched):
     def writes_posted(self) -> int:
         return self._spy.posts
 
+    def paths(self) -> dict[str, str]:
+        return {peer.address: peer.path for peer in self._tier.status().peers}
+
     def is_writing(self) -> bool:
         return bool(self._rig.transport.writes_under_way)
 

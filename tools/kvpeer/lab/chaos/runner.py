@@ -50,7 +50,7 @@ class Runner:
 
     def run(self, scenario: Scenario) -> Report:
         started_at = time.monotonic()
-        trial = Trial(self._take_peer, scenario.allow_cma, self._seed)
+        trial = Trial(self._take_peer, scenario.path, self._seed)
         found, passed = trial.findings, False
         try:
             with trial.cleanup:
@@ -85,7 +85,7 @@ class Runner:
             self._spare.append(Peer())
         peer = self._spare[-1]
         if peer.usage_when_closed is None:
-            peer.start(LAYOUT, 1, {"allow_cma": False}).stop()  # Libraries set themselves up once.
+            peer.start(LAYOUT, 1, {}).stop()  # Libraries set themselves up once.
             peer.usage_when_closed = peer.usage()
         return self._spare.pop()
 

@@ -18,7 +18,7 @@ class Scenario:
     name: str
     summary: str
     play: Callable[[Trial], None]
-    allow_cma: bool = True
+    path: str = "cma"
     needs_hosts: bool = False  # It makes network namespaces.
 
 
@@ -37,7 +37,7 @@ class Table(list[Scenario]):
             for label, variant in (bound or {"": partial(play)}).items():
                 for path in paths:
                     name = "/".join(filter(None, (stem, label, path)))
-                    self.append(Scenario(name, summary, variant, path != "tcp", self._needs_hosts))
+                    self.append(Scenario(name, summary, variant, path or "cma", self._needs_hosts))
             return play
 
         return declare

@@ -1,4 +1,4 @@
-"""Stands between the transport and NIXL's own bindings, to count handles and to make calls fail.
+"""Stands between the transport and NIXL or a socket, to count handles and to make calls fail.
 
 The fault wrappers sit above a transport, so they cannot show what it does when NIXL lets it down.
 """
@@ -11,13 +11,13 @@ from enum import StrEnum, auto
 from typing import Any
 
 from transports.nixl.bindings import load_bindings
+from transports.tcp.connection import Connection
 
 
 class Mishap(StrEnum):
     PREPARE_RAISES = auto()  # Before the write has a handle.
     POST_RAISES = auto()
     POST_RETURNS_ERROR = auto()
-    POLL_RAISES = auto()
     RELEASE_RAISES = auto()
     FREEZE_BEFORE_POST = auto()  # The whole process stops, with every byte of the write to come.
     FREEZE_AFTER_POST = auto()  # On TCP, with part of it sent.
@@ -35,6 +35,17 @@ class NixlSpy:
         self._pending: Counter[Mishap] = Counter()
         self._open_real_agent = self.api.nixlAgent
         self.api.nixlAgent = self._open_agent
+        send_write = Connection.send_write
+
+        def send_or_freeze(self_: Connection, header: bytes, buffers: list[memoryview]) -> None:
+            self.posts += 1
+            self.freeze_on(Mishap.FREEZE_BEFORE_POST)
+            half = len(buffers) // 2
+            send_write(self_, header, buffers[:half])
+            self.freeze_on(Mishap.FREEZE_AFTER_POST)
+            send_write(self_, b"", buffers[half:])
+
+        Connection.send_write = send_or_freeze  # type: ignore[method-assign,assignment]
 
     @property
     def open_handles(self) -> int:
@@ -53,6 +64,10 @@ class NixlSpy:
             self._pending[mishap] -= 1
             self.fired[mishap] += 1
             return True
+
+    def freeze_on(self, mishap: Mishap) -> None:
+        if self.strikes(mishap):
+            signal.raise_signal(signal.SIGSTOP)
 
     def _open_agent(self, *arguments: object) -> "_Agent":
         agent = _Agent(self, self._open_real_agent(*arguments))
@@ -83,15 +98,11 @@ class _Agent:
         if self._spy.strikes(Mishap.POST_RETURNS_ERROR):
             return self._spy.api.NIXL_ERR_BACKEND
         self._spy.posts += 1
-        self._freeze_on(Mishap.FREEZE_BEFORE_POST)
+        self._spy.freeze_on(Mishap.FREEZE_BEFORE_POST)
         try:
             return self._real.postXferReq(*arguments)
         finally:
-            self._freeze_on(Mishap.FREEZE_AFTER_POST)
-
-    def getXferStatus(self, handle: int) -> Any:
-        self._raise_on(Mishap.POLL_RAISES)
-        return self._real.getXferStatus(handle)
+            self._spy.freeze_on(Mishap.FREEZE_AFTER_POST)
 
     def releaseXferReq(self, handle: int) -> None:
         self._raise_on(Mishap.RELEASE_RAISES)
@@ -101,7 +112,3 @@ class _Agent:
     def _raise_on(self, mishap: Mishap) -> None:
         if self._spy.strikes(mishap):
             raise RuntimeError(f"injected fault: {mishap}")
-
-    def _freeze_on(self, mishap: Mishap) -> None:
-        if self._spy.strikes(mishap):
-            signal.raise_signal(signal.SIGSTOP)

@@ -57,11 +57,11 @@ class Findings:
 
 
 class Trial:
-    def __init__(self, new_peer: Callable[[], Peer], allow_cma: bool, seed: int) -> None:
+    def __init__(self, new_peer: Callable[[], Peer], path: str, seed: int) -> None:
         self.random = random.Random(seed)
         self.findings = Findings()
         self.peers: list[Peer] = []
-        self.allow_cma = allow_cma
+        self.path = path  # "cma", "tcp" or "rdma".
         self.cleanup = ExitStack()  # Closed when the scenario is over.
         self._new_peer = new_peer
         self._started_at = time.monotonic()
@@ -76,9 +76,8 @@ class Trial:
         default_timeouts: bool = False,
         **settings: object,
     ) -> Peer:
-        settings = (
-            ({} if default_timeouts else UNHURRIED) | {"allow_cma": self.allow_cma} | settings
-        )
+        timeouts = {} if default_timeouts else UNHURRIED
+        settings = timeouts | {"allow_cma": self.path == "cma"} | settings
         self.peers.append(peer := self._new_peer())
         return peer.start(layout, slots, settings)
 
@@ -89,7 +88,7 @@ class Trial:
         server, client = (self.node(LAYOUT, SLOTS, default_timeouts, **settings) for _ in range(2))
         self._pairs.append((server, client))
         if warm:
-            self.fetch_works(server, client)
+            self.path_works(server, client)
         return server, client
 
     @cached_property
@@ -216,6 +215,15 @@ class Trial:
             return outcome.result.reason is Reason.COMPLETE
 
         wait_for("a fetch to work", is_loaded, 2 * PATIENCE_S)
+
+    def path_works(self, server: Peer, client: Peer) -> None:
+        """Another may carry the first loads, or those after a failure."""
+
+        def is_taken() -> bool:
+            self.fetch_works(server, client)
+            return client.paths().get(server.address) == self.path
+
+        wait_for(f"blocks to go by {self.path}", is_taken)
 
     def conclude(self) -> None:
         """What must hold after every scenario, once its faults stop."""

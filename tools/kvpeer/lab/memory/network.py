@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from kvpeer.lab.memory.link import MemoryLink
 from kvpeer.lab.memory.ordered import MemoryOrderedTransport
 from kvpeer.lab.memory.steps import Step, Steps
+from kvpeer.lab.memory.ticketed import MemoryTicketedTransport
 from kvpeer.lab.memory.transport import MemoryTransport
 
 
@@ -24,6 +25,10 @@ class MemoryNetwork:
 
     def transport(self, pool: memoryview, block_len: int) -> MemoryTransport:
         return MemoryTransport(self._steps, self._transports, self._new_name(), pool, block_len)
+
+    def ticketed_transport(self, pool: memoryview, block_len: int) -> MemoryTicketedTransport:
+        name = self._new_name()
+        return MemoryTicketedTransport(self._steps, self._transports, name, pool, block_len)
 
     def ordered_transport(self, pool: memoryview, block_len: int) -> MemoryOrderedTransport:
         name = self._new_name()

@@ -110,14 +110,17 @@ class MemoryTransport(DataTransport):
             self._end(write, Outcome.BROKEN, "the target has gone")
             return
         # A fenced window swallows the block, and the writer cannot tell.
-        if write.target.window == owner._endpoint().window and self.may_land(write, index):
+        if write.target.metadata == owner._endpoint().metadata and self.may_land(write, index):
             owner._slot(write.destinations[index], len(block))[:] = block
         self._next(write, partial(self._read, write, index + 1))
 
     def _end(self, write: Write, outcome: Outcome, detail: str = "") -> None:
         if self._writes.get(write.id) is write:
             del self._writes[write.id]
-            self._report(Completion(write.id, outcome, detail))
+            self._report(self._ending(write, outcome, detail))
+
+    def _ending(self, write: Write, outcome: Outcome, detail: str) -> Completion:
+        return Completion(write.id, outcome, detail)
 
     def _report(self, completion: Completion) -> None:
         self._completions.append(completion)

@@ -24,8 +24,8 @@ class Ask:
         return self.pool.takings.get(self.taking.slot) is self.taking
 
 
-# The latest ask for each window, block size and slot. A world's audits share one of these.
-Asks = dict[tuple[bytes, int, int], Ask]
+# The latest ask for each window or ticket, block size and slot. A world's audits share one.
+Asks = dict[tuple[bytes | str, int, int], Ask]
 
 
 @dataclass(slots=True)
@@ -70,7 +70,8 @@ class Audit:
         for key, slot in zip(fetch.keys, fetch.block_indexes, strict=True):
             if taking := pool.takings.get(slot):
                 ask = Ask(fetch.kv_request_id, layout.id + key, taking, pool)
-                self._asks[window.metadata, pool.block_bytes, slot] = ask
+                for way in (window.metadata, fetch.kv_request_id):
+                    self._asks[way, pool.block_bytes, slot] = ask
             else:
                 self.fail(f"a fetch names slot {slot}, which is not taken")
 
@@ -85,9 +86,10 @@ class Audit:
     # Writes
 
     def submitted(self, write: Write) -> None:
-        window, size = write.target.metadata, write.target.block_len
+        way = write.ticket.id if write.ticket else write.target.metadata
+        size = write.target.block_len
         keys = [self._pools[size].key_in.get(slot) for slot in write.sources]
-        asks = [self._asks.get((window, size, slot)) for slot in write.destinations]
+        asks = [self._asks.get((way, size, slot)) for slot in write.destinations]
         self._writes[write.id] = self._unended[write.id] = _Posted(keys, asks)
 
     def write_ended(self, id: int, outcome: Outcome) -> None:

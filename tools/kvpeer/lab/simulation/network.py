@@ -15,6 +15,7 @@ class Wires:
     jitter: float = 0.0  # Every delay is off by up to this share of itself.
     writes_need_target: bool = False  # As on TCP. With CMA or RDMA a frozen node is written to.
     is_ordered: bool = False  # Every write needs a receive, as on `torch.distributed`.
+    hosts: int = 0  # With any, writes have tickets, and go between hosts as over TCP.
     line_s: float = 0.0  # What each line that a driver runs costs its node.
 
 

@@ -91,6 +91,9 @@ class Process:
         if self._network.wires.is_ordered:
             inner = self._network.memory.ordered_transport(pool, block_bytes)
             inner.on_landing = self.audit.landing
+        elif hosts := self._network.wires.hosts:
+            inner = self._network.memory.ticketed_transport(pool, block_bytes)
+            inner.host = f"host {ord(self.name[0]) % hosts}"
         else:
             inner = self._network.memory.transport(pool, block_bytes)
         inner.on_read, inner.may_land = self._on_read, self.audit.may_land
@@ -215,6 +218,7 @@ class Process:
         """What keeps it from being idle."""
         held = {
             "pinned": sum(len(pool.pin_counts) for pool in self.pools.values()),
+            "tickets": getattr(self._data_plane, "open_tickets", 0),
             "taken_slots": sum(len(pool.takings) for pool in self.pools.values()) - 1,
         }
         return {name: size for name, size in (self.node.describe().tables | held).items() if size}

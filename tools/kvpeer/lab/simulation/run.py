@@ -43,6 +43,7 @@ def run_seed(seed: int) -> SeedResult:
         jitter=0.9,
         writes_need_target=dice.random() < 0.5,
         is_ordered=dice.random() < ORDERED_SHARE,
+        hosts=seed % 4,
     )
     is_burst = seed % BURST_EVERY == BURST_EVERY - 1
     with World(burst.WIRES if is_burst else wires, dice.getrandbits(64)) as world:

@@ -162,7 +162,7 @@ def handoff_aborted_in_queue(trial: Trial) -> None:
 
 @table.add(BOTH_PATHS)
 def handoff_aborted_while_moving(trial: Trial) -> None:
-    """A moving hand-off is aborted. It ends at once, but retires only when its writes have."""
+    """A moving hand-off is aborted. It ends at once, and retires when nothing more can land."""
     producer, consumer = trial.pair(drain_timeout_s=60)
     remote, keys = sealed_offer(trial, producer)
     load = trial.catch_midway(producer, consumer, lambda: consumer.claim(remote, keys))
@@ -170,7 +170,8 @@ def handoff_aborted_while_moving(trial: Trial) -> None:
     consumer.cancel(load)
     trial.falls_back(consumer, load, Reason.CANCELLED, since=aborted_at, keeps=A_PREFIX)
     consumer.squat()
-    require(not consumer.is_retired(load), "it retired with writes still to land")
+    is_early = trial.path != "tcp" and consumer.is_retired(load)
+    require(not is_early, "it retired with writes still to land")
     trial.late_writes_are_harmless(producer, consumer)
     wait_for("the load to retire", lambda: consumer.is_retired(load))
 

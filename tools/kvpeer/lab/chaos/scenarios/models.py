@@ -41,7 +41,7 @@ class _Rival:
 @contextmanager
 def _staged(trial: Trial) -> Iterator[tuple[EngineProcess, _Rival]]:
     with Machine(SLOTS) as machine:
-        node = machine.start_node(allow_cma=trial.allow_cma, **UNHURRIED)
+        node = machine.start_node(allow_cma=trial.path == "cma", **UNHURRIED)
         engine, rival = machine.start_engine(), _Rival(trial, machine.start_engine(layout=OTHER))
         wait_for("an engine to attach", partial(engine.put, trial.prompt(blocks=1)))
         yield engine, rival

@@ -13,9 +13,8 @@ FOR_EVER = 1 << 30
 
 
 @table.add(
-    BOTH_PATHS,
+    ("cma",),
     {
-        "no-handle": {Mishap.PREPARE_RAISES: 1},
         "with-handle": {Mishap.POST_RAISES: 1},
         "error-status": {Mishap.POST_RETURNS_ERROR: 1},
         "release-too": {Mishap.POST_RAISES: 1, Mishap.RELEASE_RAISES: FOR_EVER},
@@ -33,6 +32,17 @@ def nixl_submit_fails(trial: Trial, case: dict[Mishap, int]) -> None:
     server.heal()
     trial.fetch_works(server, client)
     require(len(client.said("connect")) == greetings, "the session did not survive")
+
+
+@table.add(("cma",))
+def nixl_refuses(trial: Trial) -> None:
+    """NIXL cannot begin a write. The load completes over TCP, and later ones go back to NIXL."""
+    server, client = trial.pair()
+    trial.inject(server, mishaps={Mishap.PREPARE_RAISES: FOR_EVER})
+    trial.completes(client, client.load(trial.prompt(server), [server.address]))
+    require(client.paths() == {server.address: "tcp"}, f"the load took {client.paths()}")
+    server.heal()
+    trial.path_works(server, client)
 
 
 @table.add(
@@ -84,27 +94,17 @@ def poll_raises_for_ever(trial: Trial) -> None:
     require(server.squat(), "the server unpinned blocks that it may still be sending")
 
 
-@table.add(("tcp",), {"once": 1, "for-ever": FOR_EVER})
-def nixl_poll_raises(trial: Trial, case: int) -> None:
-    """NIXL raises when asked about a running write. On CMA there is never one to ask about."""
-    server, client = trial.pair()
-    trial.inject(server, mishaps={Mishap.POLL_RAISES: case})
-    load = client.load(trial.prompt(server), [server.address])
-    trial.falls_back(client, load, Reason.TRANSFER_FAILED)
-    trial.slots_come_back(client)
-    trial.slots_come_back(server)
-
-
 @table.add(BOTH_PATHS)
 def slice_fails_among_live_ones(trial: Trial) -> None:
-    """One slice fails while later ones are still to land. Neither side frees their slots."""
+    """One slice fails while later ones are still to land. Their slots are not misused."""
     server, client = trial.pair(drain_timeout_s=60)
     trial.inject(server, Rule(Fault.REFUSE, skip=1, times=1), Rule(Fault.STALL, skip=2))
     load = client.load(trial.prompt(server), [server.address])
     trial.falls_back(client, load, Reason.TRANSFER_FAILED, keeps=A_PREFIX)
-    held = client.squat(), server.squat()
+    kept, pinned = client.squat(), server.squat()
     trial.late_writes_are_harmless(server, client)
-    require(all(held), f"slots held by the client and the server, with writes to come: {held}")
+    require(pinned, "the server unpinned blocks that it had yet to send")
+    require(kept or trial.path == "tcp", "the client freed slots that its window still exposed")
 
 
 @table.add(BOTH_PATHS)
