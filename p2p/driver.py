@@ -30,11 +30,11 @@ from p2p.core.effects import (
     RevokeTicket,
     Send,
 )
-from p2p.core.log import logger
 from p2p.core.messages import PING_KEY, encode
 from p2p.core.settings import Settings
 from transports import Completion, ControlLink, DataTransport, Endpoint, Lost, Outcome, Write
 from transports.data import BLANK
+from transports.log import logger
 from transports.ordered import OrderedTransport, Receive
 from transports.paths import Expect, TicketedTransport
 

@@ -26,7 +26,6 @@ from p2p.core.layout import (
     masked,
     table,
 )
-from p2p.core.log import RateLimitedLog, logger, printable
 from p2p.core.messages import (
     LONGEST_S,
     MAX_ENTRIES,
@@ -62,6 +61,7 @@ from p2p.driver import Driver
 from p2p.promise import Promise
 from p2p.threaded import ThreadedDriver
 from p2p.workers import Workers
+from transports.log import RateLimitedLog, logger, printable
 
 __all__ = [
     "CANCELLED",

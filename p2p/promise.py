@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from p2p.core.log import logger
+from transports.log import logger
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import count
 from queue import SimpleQueue
 
-from p2p.core.log import logger
+from transports.log import logger
 
 
 class Workers:

@@ -14,9 +14,9 @@ from functools import partial
 from typing import Literal, TypeVar
 
 from transports.address import IP, Address, find_ips, resolve_with_system
-from transports.alarm import Alarm
 from transports.allow import AllowList
 from transports.interfaces import is_here
+from transports.log import RateLimitedLog
 from transports.members import Fleet, Members
 from transports.sockets import End, owner_of
 
@@ -71,7 +71,7 @@ class Admission:
         self._users = {os.geteuid(), ROOT}
         self._dialled: set[IP] = set()
         self._members: Members | None = None
-        self._alarms = {"in": Alarm(), "out": Alarm()}
+        self._log = RateLimitedLog()
 
     def follow(self, fleet: Fleet) -> None:
         """Where its peers come from. Finding them needs the node's address, so this comes late."""
@@ -143,8 +143,8 @@ class Admission:
 
     def refused(self, direction: Literal["in", "out"], who: object, why: str) -> None:
         self.counts["connections_refused" if direction == "in" else "dials_refused"] += 1
-        what = "refused a connection from" if direction == "in" else "did not dial"
-        self._alarms[direction].sound(f"{what} {who}", why)
+        what = "refused a connection" if direction == "in" else "did not dial"
+        self._log.warn(time.monotonic(), what, f"{who}: {why}")
 
 
 def awaited(ask: Callable[[float], T | None]) -> T:

@@ -102,7 +102,7 @@ def held_off() -> Iterator[None]:
         done.set()
 
 
-def _survey() -> tuple[set[int], set[str]]:
+def _owned() -> tuple[set[int], set[str]]:
     """The owners' epoll sets, and the names of their sockets and pipes."""
     known = [item for descriptors in list(_owners.values()) for item in descriptors.items()]
     own = {name for _, name in known if is_channel(name)}
@@ -121,7 +121,7 @@ def _before_fork() -> None:
         done.wait(_LONGEST_WAIT_S)
     # The child looks too, but by then the parent may have taken a socket out of their shared set.
     _channels_at_fork.clear()
-    _channels_at_fork.update(_survey()[1])
+    _channels_at_fork.update(_owned()[1])
 
 
 def _in_child() -> None:
@@ -138,19 +138,19 @@ def _in_child() -> None:
     while _locked_files:
         os.close(_locked_files.popitem()[1])
     if _owners:
-        epolls, channels = _survey()
+        epolls, channels = _owned()
         _owners.clear()
         _give_up(epolls, channels | _channels_at_fork)
 
 
 def _give_up(epolls: set[int], channels: set[str]) -> None:
-    doomed = [fd for fd, name in open_descriptors().items() if fd in epolls or name in channels]
-    if doomed:
-        os.close(doomed[0])  # The process may have no descriptor to spare.
+    ours = [fd for fd, name in open_descriptors().items() if fd in epolls or name in channels]
+    if ours:
+        os.close(ours[0])  # The process may have no descriptor to spare.
         nothing = os.open(os.devnull, os.O_RDWR)
-        for fd in set(doomed) - {nothing}:
+        for fd in set(ours) - {nothing}:
             os.dup2(nothing, fd, inheritable=False)
-        if nothing not in doomed:
+        if nothing not in ours:
             os.close(nothing)
 
 

@@ -5,7 +5,6 @@ later. RDMA must first carry a probe, so a blocked fabric costs no load.
 """
 
 import itertools
-import logging
 import math
 import socket
 import time
@@ -18,6 +17,7 @@ from transports.admission import Admission
 from transports.data import BLANK, Completion, Endpoint, Outcome, Path, Reach, Ticket, Write
 from transports.forks import Home
 from transports.interfaces import source_ips
+from transports.log import logger
 from transports.nixl import NixlTransport
 from transports.paths import UNPROBED, Expect, best_path
 from transports.slots import objection_to_write
@@ -25,8 +25,6 @@ from transports.sockets import open_listener
 from transports.tcp.connection import Terms
 from transports.tcp.receiver import TcpReceiver
 from transports.tcp.sender import TcpSender
-
-logger = logging.getLogger("kvpeer")
 
 RETRY_DIRECT_S = 10.0
 STUCK_S = 0.5  # New writes do not join ones that RDMA has held this long.

@@ -10,11 +10,11 @@ from typing import ParamSpec
 from p2p.core.clock import Action, Clock
 from p2p.core.health import Health
 from p2p.core.keyspace import KeySpace
-from p2p.core.log import RateLimitedLog
 from p2p.core.messages import Message
 from p2p.core.settings import Settings
 from transports import Endpoint, Write
 from transports.data import Reach
+from transports.log import RateLimitedLog
 from transports.ordered import Receive
 
 P = ParamSpec("P")

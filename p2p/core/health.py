@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from p2p.core.clock import Clock
-from p2p.core.log import logger, printable
 from p2p.core.reasons import Reason
+from transports.log import logger, printable
 
 # Eight times the default `max_peers`, so that a peer's record outlasts its session.
 MAX_NAMES = 1024

@@ -10,7 +10,7 @@ from functools import cached_property
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from p2p.core.log import printable
+from transports.log import printable
 
 # A field with a name like "config.*" is a `table`, and a mismatch names the entry that differs.
 TABLE_SUFFIX = ".*"

@@ -10,11 +10,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from p2p.core.layout import ID_BYTES, MAX_FIELD_CHARS, MAX_FIELDS, Layout
-from p2p.core.log import printable
 from p2p.core.reasons import Cause, Reason
 from transports import Endpoint
 from transports.control import MAX_FRAME_BYTES
 from transports.data import Path, Reach
+from transports.log import printable
 
 VERSION = 1
 MAX_KEYS = 1 << 20
@@ -118,7 +118,7 @@ class LookupResp(RoundMessage, tag="lookup_resp"):
     hits: Annotated[list[bool], Meta(max_length=MAX_KEYS)]
 
 
-class Window(Struct):
+class NewWindow(Struct):
     metadata: Metadata
     base_addr: Number
 
@@ -130,7 +130,7 @@ class FetchBlocks(RoundMessage, tag="fetch"):
     timeout_s: Seconds = 0.0
     verify: bool = False
     offer: Id | None = None  # Wait for this hand-off's blocks, if they are not there yet.
-    window: Window | None = None  # Replaces the one in `connect`, after a fence.
+    window: NewWindow | None = None  # Replaces the one in `connect`, after a fence.
     background: bool = False  # A copy, which does not count as a use of the blocks.
     tcp_only: bool = False  # The client will not fence its window for this round.
 
@@ -275,7 +275,7 @@ class WireError(ValueError):
     """The peer's mistake, never ours."""
 
 
-class _Header(Struct):
+class _Envelope(Struct):
     type: str
     kv_request_id: Id
     round_seq: Number
@@ -312,7 +312,7 @@ def decode(frame: bytes) -> Message:
     except _UNDECODABLE as error:
         problem = str(error)[:200]
     try:
-        header = msgspec.msgpack.decode(frame, type=_Header)
+        header = msgspec.msgpack.decode(frame, type=_Envelope)
     except _UNDECODABLE:
         raise WireError(problem) from None
     if header.type not in ("lookup", "fetch"):

@@ -1,6 +1,5 @@
 """Peers behind one DNS name, such as a Kubernetes headless service. All of them are asked."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -8,8 +7,7 @@ from contextlib import suppress
 
 from p2p.discovery.contract import StaticDiscovery
 from transports.address import Address, resolve_with_system
-
-log = logging.getLogger("kvpeer")
+from transports.log import logger
 
 Resolver = Callable[[str], list[str]]
 
@@ -55,7 +53,7 @@ class DnsDiscovery(StaticDiscovery):
                 self._seen_at = lately | dict.fromkeys(self._members, now)
             except (OSError, ValueError) as error:
                 if not failing:
-                    log.warning(
+                    logger.warning(
                         "cannot resolve %s, so the peers stay as they were: %s",
                         self._name,
                         error,

@@ -15,7 +15,7 @@ from p2p.discovery.contract import Discovery, StaticDiscovery
 from p2p.parts import admission_for
 from transports.address import Address
 from transports.admission import Admission
-from transports.zmq.knock import Door, Forbidden, knock
+from transports.zmq.knock import Forbidden, Greeting, knock
 
 LOOK_EVERY_S = 2.0  # As often as DNS is read, and a refusal costs only two packets.
 KNOCK_TIMEOUT_S = 0.5  # Two round trips between regions. A replica that is late is tried again.
@@ -95,8 +95,8 @@ class ReplicaDiscovery(StaticDiscovery):
             if address in self._answered or self._closed.is_set():
                 continue
             try:
-                door = knock(str(address), self._admission, KNOCK_TIMEOUT_S)
-                if door in (Door.OPEN, Door.LOCKED):
+                greeting = knock(str(address), self._admission, KNOCK_TIMEOUT_S)
+                if greeting in (Greeting.NO_SECRET, Greeting.SECRET):
                     self._answered.add(address)
             except ConnectionRefusedError:
                 continue

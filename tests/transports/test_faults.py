@@ -219,25 +219,18 @@ def test_a_delay_wakes_the_link_on_real_time():
     assert wait_until(lambda: link.wait(None) or link.receive())[0].frame == b"hello"
 
 
-def test_a_plan_survives_json():
-    plan = Plan([Rule(Fault.DELAY, 1, 2, 0.5, "fetch", 0.25), Rule(Fault.STALL)], seed=3)
-    assert Plan.from_json(plan.to_json()) == plan
-
-
 @pytest.mark.parametrize(
-    ("rule", "cause"),
+    ("fault", "options", "cause"),
     [
-        ('{"fault": "gremlin"}', "gremlin"),
-        ('{"fault": "drop", "tiems": 1}', "tiems"),
-        ('{"fault": "drop", "probability": 2}', "probability"),
-        ('{"fault": "drop", "skip": -1}', "negative"),
-        ('{"fault": "throttle"}', "bytes_per_s"),
-        ('{"fault": "stall", "message_type": "fetch"}', "message_type"),
+        (Fault.DROP, {"probability": 2}, "probability"),
+        (Fault.DROP, {"skip": -1}, "negative"),
+        (Fault.THROTTLE, {}, "bytes_per_s"),
+        (Fault.STALL, {"message_type": "fetch"}, "message_type"),
     ],
 )
-def test_a_bad_plan_names_its_cause(rule, cause):
+def test_a_bad_rule_names_its_cause(fault, options, cause):
     with pytest.raises(ValueError, match=cause):
-        Plan.from_json(f'{{"rules": [{rule}]}}')
+        Rule(fault, **options)
 
 
 def test_flipping_needs_the_pool():

@@ -76,10 +76,7 @@ def descriptors():
     return len(list(Path("/proc/self/fd").iterdir()))
 
 
-@pytest.mark.parametrize("through_pyzmq", [False, True])
-def test_frames_arrive_in_order_under_the_advertised_name(link, monkeypatch, through_pyzmq):
-    if through_pyzmq:
-        monkeypatch.setattr(frames, "_libzmq", None)
+def test_frames_arrive_in_order_under_the_advertised_name(link):
     a, b = link("localhost:0"), link()
     assert a.address.startswith("localhost:")
     sent = [b"", b"\0" * (1 << 20), *(b"%d" % n for n in range(3000))]
@@ -248,12 +245,7 @@ def test_an_oversized_frame_is_a_loss(link):
     assert "over the limit" in loss(a).detail
 
 
-@pytest.mark.parametrize("through_pyzmq", [False, True])
-def test_frames_of_the_wrong_shape_or_from_a_bad_identity_are_dropped(
-    link, dealer, monkeypatch, through_pyzmq
-):
-    if through_pyzmq:
-        monkeypatch.setattr(frames, "_libzmq", None)
+def test_frames_of_the_wrong_shape_or_from_a_bad_identity_are_dropped(link, dealer):
     a = link()
     for identity in [None, b"no-port", b"host:0", b"\xff:1"]:
         stranger = dealer(identity, a.address)

@@ -21,7 +21,7 @@ from p2p import Layout, Reason
 from p2p.interface import Cause, Promise, logger, printable
 from tiering.host import messages as m
 from tiering.host.channel import PACKET_BYTES, Channel, new_socket
-from tiering.host.connection import Connection
+from tiering.host.connection import NodeConnection
 from transports import forks, pages
 from transports.descriptors import name_of
 
@@ -73,7 +73,7 @@ class Attachment:
         """Raises `ValueError` for a wrong setting. Otherwise it attaches as soon as it can."""
         self._path, self.hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
         self.home = forks.Home()
-        self.connection: Connection | None = None  # The latest, which may be in trouble.
+        self.connection: NodeConnection | None = None  # The latest, which may be in trouble.
         self.mismatch: Cause | None = None  # While a node runs that it cannot speak to.
         self._restating = threading.Lock()
         self._closing = threading.Event()
@@ -166,7 +166,7 @@ class Attachment:
             if self.hello.is_worker:
                 calls.send(m.encode(m.Mapped(0)))
             events = Channel(socket.socket(fileno=os.dup(fds[1])))
-            connection = Connection(calls, events, greeting)
+            connection = NodeConnection(calls, events, greeting)
             with self._restating:
                 if self.hello.layout is not stated:
                     connection.post(m.NameWeights(0, self.hello.layout.weights))

@@ -9,7 +9,7 @@ from p2p import Layout, Reason, Settings, Status
 from p2p.interface import Cause, Promise
 from tiering.host import messages as m
 from tiering.host.attachment import Attachment, View
-from tiering.host.connection import NO_NODE, Connection, Handle
+from tiering.host.connection import NO_NODE, Handle, NodeConnection
 from tiering.loading.gain import Reuse
 from tiering.loading.request import too_large
 from tiering.node.client import Client
@@ -191,7 +191,7 @@ class SocketClient(Client[Handle]):
 
     def _each(
         self,
-        connection: Connection | None,
+        connection: NodeConnection | None,
         keys: Sequence[bytes],
         request: Callable[[list[bytes]], m.Request],
     ) -> list[int | None]:

@@ -37,11 +37,11 @@ class Handle:
 
     __slots__ = ("__weakref__", "connection", "id")
 
-    def __init__(self, connection: "Connection | None", id: int = 0) -> None:
+    def __init__(self, connection: "NodeConnection | None", id: int = 0) -> None:
         self.connection, self.id = connection, id
 
 
-class Connection:
+class NodeConnection:
     def __init__(self, calls: Channel, events: Channel, welcome: m.Welcome) -> None:
         self._calls, self._events, self.welcome = calls, events, welcome
         self._stall_s = welcome.settings.stall_timeout_s

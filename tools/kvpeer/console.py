@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 
+from transports.log import printable
+
 _COLUMN_GAP = 3  # What rich leaves between two columns.
 _FILE_WIDTH = 200  # A file or a pipe has no edge, so only a long detail wraps there.
 
@@ -34,7 +36,7 @@ class BadInput(Failure):
 
 def plain(text: object) -> str:
     """One line that a terminal only displays: control characters become visible escapes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return printable(str(text), limit=None)
 
 
 def cause(error: BaseException) -> str:

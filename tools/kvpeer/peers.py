@@ -22,7 +22,7 @@ from tiering import Layout, Parts, Reason, Tier
 from tiering.node.node import Node
 from transports.address import Address
 from transports.zmq import local_address_towards
-from transports.zmq.knock import Door, Forbidden, knock
+from transports.zmq.knock import Forbidden, Greeting, knock
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ def _inquire(peer: str, settings: GivenSettings, deadline: Deadline) -> PeerInfo
 def _refuse_other_services(peer: str, settings: Settings) -> None:
     """ZMQ would wait on one until its timeout. Any other trouble is the inquiry's to report."""
     with suppress(OSError, Forbidden):
-        if knock(peer, admission_for(settings, is_command=True), _KNOCK_S) is Door.FOREIGN:
+        if knock(peer, admission_for(settings, is_command=True), _KNOCK_S) is Greeting.FOREIGN:
             raise PeerError(
                 Reason.UNREACHABLE, f"what listens at {peer} is not a KV peer; {GIVE_PORT}"
             )

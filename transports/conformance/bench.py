@@ -26,7 +26,7 @@ def require(condition: bool, breach: str) -> None:
         raise ConformanceError(breach)
 
 
-class Node:
+class Side:
     def __init__(self, transport: DataTransport, pool: memoryview, bench: "Bench") -> None:
         self.transport = transport
         self.pool = pool
@@ -91,7 +91,7 @@ class Move:
     """Blocks on their way: a write, and its receive if the transport needs one."""
 
     def __init__(
-        self, writer: Node, target: Node, sources: Sequence[int], destinations: Sequence[int]
+        self, writer: Side, target: Side, sources: Sequence[int], destinations: Sequence[int]
     ) -> None:
         self._writer, self._target, self._destinations = writer, target, destinations
         self._blocks = writer.blocks(sources)
@@ -112,16 +112,16 @@ class Bench:
     def __init__(self, factory: Factory, timeout_s: float) -> None:
         self._factory = factory
         self.timeout_s = timeout_s
-        self.woken: queue.SimpleQueue[Node] = queue.SimpleQueue()
+        self.woken: queue.SimpleQueue[Side] = queue.SimpleQueue()
         self._random = random.Random(0)
-        self._nodes: list[Node] = []
+        self._nodes: list[Side] = []
 
-    def start(self, count: int) -> list[Node]:
+    def start(self, count: int) -> list[Side]:
         pools = [memoryview(mmap.mmap(-1, NUM_BLOCKS * BLOCK_LEN)) for _ in range(count)]
         for pool in pools:
             self.scramble(pool)
         for transport, pool in zip(self._factory(pools, BLOCK_LEN), pools, strict=True):
-            self._nodes.append(Node(transport, pool, self))
+            self._nodes.append(Side(transport, pool, self))
         return self._nodes[-count:]
 
     def poll_next_woken(self, give_up_at: float) -> None:

@@ -20,7 +20,7 @@ PIECE_BYTES = 4 << 20
 
 
 @dataclass(slots=True)
-class Transfer:
+class Operation:
     id: int
     count: int
     slots: Sequence[int] | None  # None drains into the staging buffer.
@@ -29,7 +29,7 @@ class Transfer:
 
 @dataclass(slots=True)
 class _Lane:
-    transfers: deque[Transfer] = field(default_factory=deque)  # The first is moving.
+    transfers: deque[Operation] = field(default_factory=deque)  # The first is moving.
     moved_at: float = 0.0
 
 
@@ -60,10 +60,10 @@ class Pairing:
         for thread in self._threads:
             thread.start()
 
-    def write(self, transfer: Transfer) -> None:
+    def write(self, transfer: Operation) -> None:
         self._enqueue(self._writes, transfer)
 
-    def receive(self, transfer: Transfer) -> None:
+    def receive(self, transfer: Operation) -> None:
         self._enqueue(self._receives, transfer)
 
     def fence_writes(self, write_ids: Collection[int]) -> None:
@@ -100,7 +100,7 @@ class Pairing:
         for thread in self._threads:
             thread.join(max(0.0, until - time.monotonic()))
 
-    def _enqueue(self, lane: _Lane, transfer: Transfer) -> None:
+    def _enqueue(self, lane: _Lane, transfer: Operation) -> None:
         with self._lock:
             if self._broken_by is not None:
                 self._end(transfer, Outcome.REFUSED, self._broken_by)
@@ -110,12 +110,12 @@ class Pairing:
             lane.transfers.append(transfer)
             self._lock.notify_all()
 
-    def _end(self, transfer: Transfer, outcome: Outcome, detail: str = "") -> None:
+    def _end(self, transfer: Operation, outcome: Outcome, detail: str = "") -> None:
         if not transfer.ended:
             transfer.ended = True
             self._report(Completion(transfer.id, outcome, detail))
 
-    def _serve(self, lane: _Lane, move: Callable[[Transfer, Bytes], None]) -> None:
+    def _serve(self, lane: _Lane, move: Callable[[Operation, Bytes], None]) -> None:
         try:
             block_len = self._blocks.shape[1]
             staging = np.empty((max(1, PIECE_BYTES // block_len), block_len), np.uint8)
@@ -129,12 +129,12 @@ class Pairing:
         except Exception as error:
             self.fail(str(error).partition("\n")[0])
 
-    def _next_in(self, lane: _Lane) -> Transfer | None:
+    def _next_in(self, lane: _Lane) -> Operation | None:
         with self._lock:
             self._lock.wait_for(lambda: lane.transfers or self._broken_by is not None)
             return lane.transfers[0] if lane.transfers else None
 
-    def _send(self, transfer: Transfer, staging: Bytes) -> None:
+    def _send(self, transfer: Operation, staging: Bytes) -> None:
         assert transfer.slots is not None
         self._wire.send(self._rank, _header(transfer, staging))
         for span, piece in self._pieces(self._writes, transfer, staging):
@@ -145,7 +145,7 @@ class Pairing:
                 np.take(self._blocks, transfer.slots[span], axis=0, out=piece, mode="clip")
             self._wire.send(self._rank, piece)
 
-    def _receive(self, transfer: Transfer, staging: Bytes) -> None:
+    def _receive(self, transfer: Operation, staging: Bytes) -> None:
         # Gloo aborts the process on a message longer than its buffer, so sizes are agreed first.
         expected = _header(transfer, staging)
         header = np.empty_like(expected)
@@ -159,7 +159,7 @@ class Pairing:
                     self._blocks[np.asarray(transfer.slots[span])] = piece
 
     def _pieces(
-        self, lane: _Lane, transfer: Transfer, staging: Bytes
+        self, lane: _Lane, transfer: Operation, staging: Bytes
     ) -> Iterator[tuple[slice, Bytes]]:
         for first in range(0, transfer.count, len(staging)):
             lane.moved_at = time.monotonic()
@@ -171,7 +171,7 @@ class Pairing:
             self.fail("the peer gave it up", tell_peer=False)
 
 
-def _header(transfer: Transfer, staging: Bytes) -> Bytes:
+def _header(transfer: Operation, staging: Bytes) -> Bytes:
     return np.array([transfer.count, *staging.shape], "<u8").view(np.uint8)
 
 

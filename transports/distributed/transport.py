@@ -10,7 +10,7 @@ import numpy as np
 from torch.distributed import ProcessGroup
 
 from transports.data import Completion, DataTransport, Endpoint, Outcome, Write
-from transports.distributed.pairing import Pairing, Transfer
+from transports.distributed.pairing import Operation, Pairing
 from transports.distributed.wire import open_wire
 from transports.ordered import Receive
 from transports.slots import (
@@ -59,7 +59,7 @@ class DistributedTransport(DataTransport):
     def submit(self, write: Write) -> None:
         objection = objection_to_sources(write.sources, self._endpoint.num_blocks)
         if pairing := self._admit(write.id, write.target, objection):
-            pairing.write(Transfer(write.id, len(write.sources), write.sources))
+            pairing.write(Operation(write.id, len(write.sources), write.sources))
 
     def receive(self, receive: Receive) -> None:
         objection = None
@@ -69,7 +69,7 @@ class DistributedTransport(DataTransport):
             num_blocks = self._endpoint.num_blocks
             objection = objection_to_destinations(receive.slots, receive.count, num_blocks)
         if pairing := self._admit(receive.id, receive.source, objection):
-            pairing.receive(Transfer(receive.id, receive.count, receive.slots))
+            pairing.receive(Operation(receive.id, receive.count, receive.slots))
 
     def poll(self) -> list[Completion]:
         return [self._completions.popleft() for _ in range(len(self._completions))]

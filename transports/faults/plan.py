@@ -72,16 +72,6 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     def has(self, fault: Fault) -> bool:
         return any(rule.fault == fault for rule in self.rules)
 
-    def to_json(self) -> str:
-        return msgspec.json.encode(self).decode()
-
-    @staticmethod
-    def from_json(text: str | bytes) -> "Plan":
-        try:
-            return msgspec.json.decode(text, type=Plan)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"bad fault plan: {error}") from None
-
 
 class Dice:
     """One run through a plan. It adds what fires to `fired`."""

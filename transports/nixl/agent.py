@@ -18,7 +18,7 @@ from transports.data import BLANK, Endpoint
 from transports.descriptors import PER_AGENT, shortage
 from transports.nixl.bindings import load_bindings
 from transports.nixl.options import AgentOptions
-from transports.nixl.ucx import Footprint
+from transports.nixl.ucx import AgentDescriptors
 from transports.pages import address_of
 
 Slots = NDArray[np.int32]
@@ -81,10 +81,10 @@ class Agent:
         config.pthrDelay = _PROGRESS_SLEEP_US if set(options.backends) == {"UCX"} else 0
         # NIXL destroys an agent when its last reference goes, so this must stay the only one.
         self._nixl: Any = None
-        self._footprint = Footprint()
+        self._descriptors = AgentDescriptors()
         self._options = options
         try:
-            with forks.held_off(), self._footprint.recording():
+            with forks.held_off(), self._descriptors.recording():
                 forks.keep_from_children(self, {})
                 # The name is new each time, because peers refuse a known name with a new address.
                 kind = "kvpeer" if options.allow_tcp else PORTLESS
@@ -104,20 +104,20 @@ class Agent:
 
     @property
     def is_deaf(self) -> bool:
-        return self._footprint.is_deaf
+        return self._descriptors.is_deaf
 
     @property
     def has_rdma(self) -> bool:
-        return self._footprint.has_rdma
+        return self._descriptors.has_rdma
 
     def endpoint(self, block_len: int) -> Endpoint:
         return Endpoint(self.metadata, self._base_addr, self._pool_len // block_len, block_len)
 
     def attach(self, target: Endpoint) -> RemoteAgent:
         """After a failure, this agent may refuse the target's name for good."""
-        before = self._footprint.connections()
+        before = self._descriptors.connections()
         name = self._call("loadRemoteMD", target.metadata)
-        dialled = dict(self._footprint.connections().items() - before.items())
+        dialled = dict(self._descriptors.connections().items() - before.items())
         try:
             self._slot_list(name, target.base_addr, target.num_blocks, target.block_len)
             return RemoteAgent(name, dialled)
@@ -174,7 +174,7 @@ class Agent:
         self._slot_lists.clear()
 
     def _destroy(self) -> None:
-        with forks.held_off(), self._footprint.erasing():
+        with forks.held_off(), self._descriptors.erasing():
             self._nixl = None
             forks.forget(self)
 

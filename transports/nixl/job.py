@@ -13,7 +13,7 @@ MAX_BLOCKS = 2**31 - 1  # NIXL narrows slots to int32 unchecked: slot 2**32 + 3 
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Job:
+class WriteJob:
     id: int
     target: Endpoint
     target_name: bytes

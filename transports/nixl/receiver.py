@@ -1,6 +1,5 @@
 """The receiving side: one agent that peers write to, replaced at every fence."""
 
-import logging
 import mmap
 import threading
 import time
@@ -8,12 +7,11 @@ import uuid
 from dataclasses import dataclass, replace
 
 from transports.data import Endpoint
+from transports.log import logger
 from transports.nixl.agent import Agent, NixlError
 from transports.nixl.options import AgentOptions, can_refuse_cma, environment_excludes_cma
 from transports.nixl.window import NoWindow, Sweeper, Window, windows_left
 from transports.pages import address_of
-
-logger = logging.getLogger("kvpeer")
 
 # A CMA write pins up to 4 MiB of our pages and then copies into them, and covering the window
 # does not stop that copy. Linux has no call that waits for it. It takes about a millisecond, plus

@@ -5,7 +5,6 @@ NIXL cannot cancel a write, so a write that must end takes its agent with it. Th
 An agent that a failure may have left in a bad state is retired in the same way.
 """
 
-import logging
 import math
 import time
 from collections.abc import Callable, Collection
@@ -13,11 +12,10 @@ from dataclasses import dataclass, field
 
 from transports.data import Completion, Endpoint, Outcome
 from transports.descriptors import TO_ATTACH, name_of, shortage
+from transports.log import logger
 from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, RemoteAgent
-from transports.nixl.job import Job
+from transports.nixl.job import WriteJob
 from transports.sockets import Progress
-
-logger = logging.getLogger("kvpeer")
 
 FENCE_GRACE_S = 1.0
 
@@ -46,7 +44,7 @@ class _Flight:
 
 
 @dataclass(slots=True, eq=False)
-class _Target:
+class _RemoteWindow:
     endpoint: Endpoint
     remote: RemoteAgent
     progress: Progress = field(default_factory=Progress)
@@ -62,8 +60,8 @@ class Sender:
     def __init__(self, agent: Agent, report: Callable[[Completion], None]) -> None:
         self._agent = agent
         self._report = report
-        self._targets: dict[bytes, _Target] = {}
-        self._busy: set[_Target] = set()  # Those with flights.
+        self._targets: dict[bytes, _RemoteWindow] = {}
+        self._busy: set[_RemoteWindow] = set()  # Those with flights.
         self._half_posted: dict[int, str] = {}  # Why each failed. They end when the agent does.
         self._failed_attaches: dict[bytes, tuple[Endpoint, float]] = {}  # By name: what, and when.
         self._attach_failures = self._detaches = 0
@@ -87,7 +85,7 @@ class Sender:
         """Whether it should give way, once another is ready."""
         return self._retired or self._detaches >= max(_MAX_DETACHES, len(self._targets))
 
-    def accepts(self, job: Job) -> bool:
+    def accepts(self, job: WriteJob) -> bool:
         """An agent knows one connection per name, and cannot drop one that has writes on it."""
         if self._retired:
             return False
@@ -106,7 +104,7 @@ class Sender:
         """Whether it is time to close this sender."""
         return self._retired and (now >= self._close_at or not self._has_unfenced_flights())
 
-    def send(self, job: Job) -> None:
+    def send(self, job: WriteJob) -> None:
         if job.target_name not in self._targets and (cause := shortage(TO_ATTACH)):
             self._report(Completion(job.id, Outcome.REFUSED, cause))
             return
@@ -161,19 +159,19 @@ class Sender:
         for write_id, detail in (unended | self._half_posted).items():
             self._report(Completion(write_id, Outcome.BROKEN, detail))
 
-    def _attach(self, job: Job) -> _Target:
-        target = _Target(job.target, self._agent.attach(job.target))
+    def _attach(self, job: WriteJob) -> _RemoteWindow:
+        target = _RemoteWindow(job.target, self._agent.attach(job.target))
         self._targets[job.target_name] = target
         self._failed_attaches.pop(job.target_name, None)
         return target
 
-    def _note_failed_attach(self, job: Job) -> None:
+    def _note_failed_attach(self, job: WriteJob) -> None:
         self._failed_attaches.setdefault(job.target_name, (job.target, time.monotonic()))
         self._attach_failures += 1
         if self._attach_failures >= _MAX_FAILED_ATTACHES:
             self.retire()
 
-    def _post(self, target: _Target, flight: _Flight) -> None:
+    def _post(self, target: _RemoteWindow, flight: _Flight) -> None:
         target.flights.append(flight)
         self._busy.add(target)
         try:
@@ -184,7 +182,7 @@ class Sender:
         except NixlError as error:
             self._abandon_post(target, flight, error)
 
-    def _poll_flights(self, target: _Target) -> None:
+    def _poll_flights(self, target: _RemoteWindow) -> None:
         for flight in list(target.flights):
             try:
                 if self._agent.is_done(flight.handle):
@@ -201,13 +199,13 @@ class Sender:
                     flight.troubled = True
                     self._report(Completion(flight.write_id, Outcome.UNKNOWN, str(error)))
 
-    def _report_moving(self, target: _Target) -> None:
+    def _report_moving(self, target: _RemoteWindow) -> None:
         connections = target.remote.connections.items()
         if target.progress.is_moving(fd for fd, name in connections if name_of(fd) == name):
             for flight in target.flights:
                 self._report(Completion(flight.write_id, Outcome.MOVING))
 
-    def _schedule(self, target: _Target) -> None:
+    def _schedule(self, target: _RemoteWindow) -> None:
         """Set the target's next poll, or let go of it if that is due."""
         if target.flights:
             now = time.monotonic()
@@ -225,7 +223,9 @@ class Sender:
                 logger.debug("replacing a NIXL agent that could not detach: %s", error)
                 self.retire()
 
-    def _end(self, target: _Target, flight: _Flight, outcome: Outcome, detail: str = "") -> None:
+    def _end(
+        self, target: _RemoteWindow, flight: _Flight, outcome: Outcome, detail: str = ""
+    ) -> None:
         try:
             self._agent.release(flight.handle)
         except NixlError as error:
@@ -234,11 +234,11 @@ class Sender:
         target.flights.remove(flight)
         self._report(Completion(flight.write_id, outcome, detail))
 
-    def _disconnect(self, target: _Target, flight: _Flight, error: Disconnected) -> None:
+    def _disconnect(self, target: _RemoteWindow, flight: _Flight, error: Disconnected) -> None:
         target.failed = True
         self._end(target, flight, Outcome.BROKEN, str(error))
 
-    def _abandon_post(self, target: _Target, flight: _Flight, error: NixlError) -> None:
+    def _abandon_post(self, target: _RemoteWindow, flight: _Flight, error: NixlError) -> None:
         """Part of the write may be running, and its handle's status no longer tells."""
         target.flights.remove(flight)
         self._half_posted[flight.write_id] = str(error)

@@ -1,21 +1,19 @@
 """`DataTransport` on NIXL: a receiver, and writer threads behind a queue."""
 
 import atexit
-import logging
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from transports.data import Completion, Endpoint, Outcome, Reach, Write
 from transports.forks import Home
+from transports.log import logger
 from transports.nixl.agent import Agent, NixlError
-from transports.nixl.job import MAX_BLOCKS, Job
+from transports.nixl.job import MAX_BLOCKS, WriteJob
 from transports.nixl.options import AgentOptions, choose_rdma, host_id
 from transports.nixl.receiver import Receiver
 from transports.nixl.writers import CLOSED, WorkQueue, Writer
 from transports.pages import address_of
-
-logger = logging.getLogger("kvpeer")
 
 
 class NixlTransport:
@@ -132,7 +130,7 @@ class NixlTransport:
     def submit(self, write: Write) -> None:
         self._home.require()
         try:
-            job = Job.check(write, self._pool_len)
+            job = WriteJob.check(write, self._pool_len)
             # UCX crashes a target that is reached through shared memory and cannot reach back.
             is_alike = self._receiver.options.allow_tcp or job.is_portless
             if not (self._writers and is_alike):

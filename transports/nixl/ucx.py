@@ -28,7 +28,7 @@ _LIBUCS = re.compile(rb" (/.*/libucs(?:-[0-9a-f]+)?\.so[.0-9]*)$", re.MULTILINE)
 _one_at_a_time = forks.lock_per_process()
 
 
-class Footprint:
+class AgentDescriptors:
     """The descriptors of one agent."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Footprint:
         """Around the making of the agent's back ends."""
         with _one_at_a_time():
             for parent in forks.inherited:
-                if isinstance(parent, Footprint) and parent._async_epoll is not None:
+                if isinstance(parent, AgentDescriptors) and parent._async_epoll is not None:
                     _stand_in(os.getpid(), parent._async_epoll)
             before = open_descriptors()
             yield

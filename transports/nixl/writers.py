@@ -4,7 +4,6 @@ A CMA write is copied inside the call that posts it, so writes are posted on thr
 has an agent of its own, which is faster than sharing one and needs no lock around NIXL.
 """
 
-import logging
 import math
 import threading
 import time
@@ -15,11 +14,10 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 
 from transports.data import Completion, Endpoint, Outcome
+from transports.log import logger
 from transports.nixl.agent import Agent
-from transports.nixl.job import Job
+from transports.nixl.job import WriteJob
 from transports.nixl.sender import Sender
-
-logger = logging.getLogger("kvpeer")
 
 CLOSED = "the transport is closed"
 
@@ -30,7 +28,7 @@ class Orders:
 
     fence: set[int] = field(default_factory=set)
     detach: set[Endpoint] = field(default_factory=set)
-    job: Job | None = None
+    job: WriteJob | None = None
 
 
 class WorkQueue:
@@ -41,12 +39,12 @@ class WorkQueue:
 
     def __init__(self, num_writers: int) -> None:
         self._changed = threading.Condition(threading.Lock())
-        self._jobs: list[tuple[int, Job]] = []  # Each is due at a count of blocks taken.
+        self._jobs: list[tuple[int, WriteJob]] = []  # Each is due at a count of blocks taken.
         self._blocks_taken = 0
         self._orders = [Orders() for _ in range(num_writers)]
         self._closed = False
 
-    def put(self, job: Job) -> None:
+    def put(self, job: WriteJob) -> None:
         with self._changed:
             if self._closed:
                 raise RuntimeError(CLOSED)
@@ -59,7 +57,7 @@ class WorkQueue:
                 orders.detach.add(target)
             self._changed.notify_all()
 
-    def fence(self, write_ids: Collection[int]) -> list[Job]:
+    def fence(self, write_ids: Collection[int]) -> list[WriteJob]:
         """Returns the jobs that no writer had taken yet."""
         fenced = set(write_ids)
         with self._changed:
@@ -70,7 +68,7 @@ class WorkQueue:
             self._changed.notify_all()
         return withdrawn
 
-    def close(self) -> list[Job]:
+    def close(self) -> list[WriteJob]:
         """Returns the jobs that no writer had taken yet."""
         with self._changed:
             self._closed = True
@@ -156,7 +154,7 @@ class Writer(threading.Thread):
         if finished := [sender for sender in self.senders if sender.is_finished(now)]:
             self._close(finished, "its agent was destroyed to end a write")
 
-    def _send(self, job: Job) -> None:
+    def _send(self, job: WriteJob) -> None:
         opening = self._next_agent
         is_ready = opening is not None and opening.done() and not opening.exception()
         if is_ready or not (self.senders and self.senders[-1].accepts(job)):

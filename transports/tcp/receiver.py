@@ -1,6 +1,5 @@
 """The receiving side: one port, a thread for each connection, and the slots that are expected."""
 
-import logging
 import socket
 import threading
 import time
@@ -12,11 +11,10 @@ from transports import forks
 from transports.address import IP
 from transports.admission import awaited, caller
 from transports.descriptors import name_of
+from transports.log import logger
 from transports.paths import Expect
 from transports.sockets import End, ends_of
 from transports.tcp.connection import HEADER, LANDED, Connection, Terms, blocks, digest
-
-logger = logging.getLogger("kvpeer")
 
 MAX_WAITING = 64  # Connections that are not yet admitted.
 MAX_CONNECTIONS = 1024

@@ -31,21 +31,10 @@ _SIGNATURES = {
     "zmq_msg_more": (c_int, [c_void_p]),
     "zmq_msg_close": (c_int, [c_void_p]),
 }
-
-
-def _load_libzmq() -> ctypes.PyDLL | None:
-    """None if this build of pyzmq hides libzmq's symbols. Frames then go through pyzmq."""
-    try:
-        library = ctypes.PyDLL(inspect.getfile(zmq.backend.Socket), use_errno=True)
-        for name, (result, arguments) in _SIGNATURES.items():
-            function = getattr(library, name)
-            function.restype, function.argtypes = result, arguments
-    except (OSError, AttributeError, TypeError):
-        return None
-    return library
-
-
-_libzmq = _load_libzmq()
+_libzmq = ctypes.PyDLL(inspect.getfile(zmq.backend.Socket), use_errno=True)
+for _name, (_result, _arguments) in _SIGNATURES.items():
+    _function = getattr(_libzmq, _name)
+    _function.restype, _function.argtypes = _result, _arguments
 
 
 def has_message(socket: Socket) -> bool:
@@ -58,12 +47,6 @@ def has_message(socket: Socket) -> bool:
 def try_send(socket: Socket, frame: bytes, more: bool = False) -> bool:
     """False if the socket's queue is full or its connection is gone."""
     flags = _DONTWAIT | _SNDMORE if more else _DONTWAIT
-    if _libzmq is None:
-        try:
-            socket.send(frame, flags)
-        except zmq.Again:
-            return False
-        return True
     while _libzmq.zmq_send(socket.underlying, frame, len(frame), flags) < 0:
         if ctypes.get_errno() != errno.EINTR:
             return False
@@ -72,10 +55,6 @@ def try_send(socket: Socket, frame: bytes, more: bool = False) -> bool:
 
 def try_receive(socket: Socket, with_identity: bool = False) -> list[bytes]:
     """The parts of the next message, if there is one. Its sender's identity and IP may go first."""
-    if _libzmq is None:
-        frames = socket.recv_multipart(_DONTWAIT, copy=False) if has_message(socket) else []
-        identity = [_get(frames[0], name) for name in _SENDER] if frames and with_identity else []
-        return identity + [frame.bytes for frame in frames]
     parts: list[bytes] = []
     message = _Message()
     _libzmq.zmq_msg_init(message)
@@ -92,10 +71,3 @@ def try_receive(socket: Socket, with_identity: bool = False) -> list[bytes]:
                 return []
     finally:
         _libzmq.zmq_msg_close(message)
-
-
-def _get(frame: zmq.Frame, name: bytes) -> bytes:
-    try:
-        return str(frame.get(name.decode())).encode()
-    except (zmq.ZMQError, UnicodeError):
-        return b""

@@ -30,7 +30,7 @@ _NO_SECRET = "it did not show a secret that this node accepts"
 
 
 @dataclass(slots=True)
-class _Connection:
+class _Accepted:
     ends: tuple[End, End] | None  # None if it has broken already.
     accepted_at: float
     party: Party | None = None
@@ -58,8 +58,8 @@ class Gate:
         """Make it before `inbox` is bound."""
         self._inbox, self._admission, self._curve = inbox, admission, curve
         self._listener_fd, self._port = listener_fd, port
-        self._waiting: dict[int, _Connection] = {}  # By descriptor, oldest first.
-        self._leaving: dict[int, _Connection] = {}  # Until libzmq has closed them.
+        self._waiting: dict[int, _Accepted] = {}  # By descriptor, oldest first.
+        self._leaving: dict[int, _Accepted] = {}  # Until libzmq has closed them.
         self._requests: list[_Request] = []
         self._review_at = math.inf
         self._handshake_failed = False  # Of the connection whose end is reported next.
@@ -127,9 +127,9 @@ class Gate:
     def _accepted(self, fd: int) -> None:
         ends = ends_of(fd)
         if ends is None or ends[0][1] != self._port:  # Then its end is about to be reported.
-            self._leaving[fd] = _Connection(None, time.monotonic())
+            self._leaving[fd] = _Accepted(None, time.monotonic())
             return
-        self._waiting[fd] = connection = _Connection(ends, time.monotonic())
+        self._waiting[fd] = connection = _Accepted(ends, time.monotonic())
         self._review(fd, connection)
 
     def _make_room(self) -> None:
@@ -149,7 +149,7 @@ class Gate:
         if failed and connection and connection.ends and len(self._admission.secrets) == 1:
             self._admission.refused("in", connection.ends[1][0], _NO_SECRET)
 
-    def _review(self, fd: int, connection: _Connection) -> None:
+    def _review(self, fd: int, connection: _Accepted) -> None:
         if not connection.may_shake_hands:
             assert connection.ends
             with suppress(OSError):  # It waits for a descriptor.

@@ -14,10 +14,10 @@ _OPENING = b"\xff" + b"\r\n\r\n\0\0\0\0" + b"\x7f\x03"
 _MECHANISM = slice(12, 32)
 
 
-class Door(Enum):
-    OPEN = auto()  # A ZMQ listener with no secret.
-    LOCKED = auto()  # A ZMQ listener that requires a secret.
-    SHUT = auto()  # It hung up, as a node does on those that it does not admit.
+class Greeting(Enum):
+    NO_SECRET = auto()  # A ZMQ listener with no secret.
+    SECRET = auto()  # A ZMQ listener that requires a secret.
+    HUNG_UP = auto()  # It hung up, as a node does on those that it does not admit.
     SILENT = auto()  # The kernel took the connection, but no process greeted it.
     FOREIGN = auto()  # Another kind of service.
 
@@ -26,7 +26,7 @@ class Forbidden(Exception):
     """This node does not admit the address, so it was not dialled."""
 
 
-def knock(peer: str, admission: Admission, timeout_s: float) -> Door:
+def knock(peer: str, admission: Admission, timeout_s: float) -> Greeting:
     """Read the greeting of whatever listens at `peer`. Raises `OSError` if nothing does."""
     address = Address.parse(peer)
     ip = _first_admitted(address, admission)
@@ -35,9 +35,9 @@ def knock(peer: str, admission: Admission, timeout_s: float) -> Door:
             connection.sendall(_OPENING)
             return _read_greeting(connection)
         except TimeoutError:
-            return Door.SILENT
+            return Greeting.SILENT
         except OSError:
-            return Door.SHUT
+            return Greeting.HUNG_UP
 
 
 def _first_admitted(address: Address, admission: Admission) -> IP:
@@ -51,13 +51,13 @@ def _first_admitted(address: Address, admission: Admission) -> IP:
     raise errors[0]
 
 
-def _read_greeting(connection: socket.socket) -> Door:
+def _read_greeting(connection: socket.socket) -> Greeting:
     greeting = b""
     while len(greeting) < _MECHANISM.stop:
         if not (piece := connection.recv(_MECHANISM.stop - len(greeting))):
-            return Door.SHUT
+            return Greeting.HUNG_UP
         greeting += piece
         if greeting[0] != _OPENING[0]:
-            return Door.FOREIGN
+            return Greeting.FOREIGN
     mechanism = greeting[_MECHANISM].rstrip(b"\0")
-    return {b"NULL": Door.OPEN, b"CURVE": Door.LOCKED}.get(mechanism, Door.FOREIGN)
+    return {b"NULL": Greeting.NO_SECRET, b"CURVE": Greeting.SECRET}.get(mechanism, Greeting.FOREIGN)

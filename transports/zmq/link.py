@@ -11,11 +11,10 @@ import zmq
 from transports import forks
 from transports.address import Address, Resolve, find_ips, resolve_with_system
 from transports.admission import WAYS_IN, Admission
-from transports.alarm import Alarm
 from transports.control import Lost, Received
 from transports.descriptors import name_of, shortage
 from transports.interfaces import source_ips
-from transports.zmq.bell import Bell
+from transports.log import RateLimitedLog
 from transports.zmq.curve import Curve
 from transports.zmq.dealers import Dealers
 from transports.zmq.frames import Socket, has_message
@@ -23,6 +22,7 @@ from transports.zmq.gate import Gate
 from transports.zmq.inbox import Inbox, listening
 from transports.zmq.names import Resolver
 from transports.zmq.outbox import Outbox
+from transports.zmq.waker import Waker
 
 _MAX_SOCKETS = 16384  # A peer takes two: its DEALER, and the one inside that DEALER's monitor.
 _MAX_BATCHES_BEFORE_LOSSES = 64
@@ -77,19 +77,19 @@ class ZmqLink:
             self._inbox = Inbox(inbox, listener, curve)
             dealers = Dealers(context, self._address, curve, peer_timeout_s)
             self._monitor = parts.enter_context(dealers.monitor)
-            self._bell = Bell()
-            parts.callback(self._bell.close)
-            resolver = Resolver(resolve, self._bell.ring)
+            self._waker = Waker()
+            parts.callback(self._waker.close)
+            resolver = Resolver(resolve, self._waker.wake)
             self._outbox = Outbox(dealers, resolver, admission, sources, peer_timeout_s)
             parts.callback(self._outbox.close)
 
             self._epoll = parts.enter_context(select.epoll())
             for socket in (inbox, self._monitor, *self._gate.sockets):
                 self._epoll.register(socket.fileno(), select.EPOLLIN)
-            # Each ring is a new edge, so the bell is never read, which would release the GIL.
-            self._epoll.register(self._bell.fd, select.EPOLLIN | select.EPOLLET)
+            # Each wake is a new edge, so the waker is never read, which would release the GIL.
+            self._epoll.register(self._waker.fd, select.EPOLLIN | select.EPOLLET)
             # libzmq says nothing when it cannot accept, but then the listener stays readable.
-            self._listener_fd, self._alarm = listener.fileno(), Alarm()
+            self._listener_fd, self._log = listener.fileno(), RateLimitedLog()
             self._epoll.register(self._listener_fd, select.EPOLLIN | select.EPOLLET)
 
             # libzmq watches the listener and every connection in one epoll set.
@@ -133,13 +133,13 @@ class ZmqLink:
             sleep_s = 0.0 if self._gate.has_work() else wake_at - time.monotonic()
             ready = dict(self._epoll.poll(max(0.0, min(sleep_s, _MAX_SLEEP_S)), 8))
             if self._listener_fd in ready and (cause := shortage(1)):
-                self._alarm.sound("cannot accept a peer", cause)
-            if self._bell.fd in ready or time.monotonic() >= until:
+                self._log.warn(time.monotonic(), "cannot accept a peer", cause)
+            if self._waker.fd in ready or time.monotonic() >= until:
                 return
 
     def wake(self) -> None:
         if self._home.is_here:
-            self._bell.ring()
+            self._waker.wake()
 
     def close(self) -> None:
         if self._home.is_here:

@@ -19,10 +19,10 @@ import zmq
 
 from transports.address import IP, Address, parse_ip
 from transports.admission import ASK_AGAIN_S, NOBODY_THERE, Admission, listener
-from transports.alarm import Alarm
 from transports.control import MAX_FRAME_BYTES, Loss, Lost, Received
 from transports.descriptors import KEPT_FREE, TO_DIAL, TO_TURN_AWAY, shortage
 from transports.interfaces import is_here
+from transports.log import RateLimitedLog
 from transports.zmq.dealers import MAX_QUEUED_FRAMES, REFUSED, Attempt, Dealers
 from transports.zmq.frames import Socket, try_send
 from transports.zmq.names import Resolver
@@ -85,7 +85,7 @@ class Outbox:
         self._ask_at: dict[str, float] = {}
         self._deadlines = self._connect_by, self._free_at, self._retry_at, self._ask_at
         self._closing_until = -math.inf  # By then, both ends of every hung-up way have closed.
-        self._alarm = Alarm()
+        self._log = RateLimitedLog()
         self.losses: dict[str, Lost] = {}  # Not yet told to the caller.
 
     def send(self, peer: str, frame: bytes) -> None:
@@ -189,7 +189,7 @@ class Outbox:
             else:
                 # A peer that is not dialled back hears nothing, so only this log can say why.
                 cause = f"cannot open a socket: {shortage(TO_DIAL) or error}"
-                self._alarm.sound(f"did not dial {way.peer}", cause)
+                self._log.warn(time.monotonic(), "did not dial", f"{way.peer}: {cause}")
                 self._lose(way, Loss.REFUSED, cause)
             return
         connection.peers.add(way.peer)

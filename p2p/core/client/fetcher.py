@@ -34,10 +34,10 @@ from p2p.core.messages import (
     FetchBlocks,
     Lookup,
     LookupResp,
+    NewWindow,
     RoundMessage,
     SliceDone,
     TransferDone,
-    Window,
     too_long_for_a_frame,
 )
 from p2p.core.reasons import COMPLETE, MISS, Cause, Reason
@@ -168,7 +168,7 @@ class Fetcher:
             message.verify, message.offer = round.verify, fetch.offer
             message.background = fetch.is_background
             if session.window != window:
-                message.window = Window(window.metadata, window.base_addr)
+                message.window = NewWindow(window.metadata, window.base_addr)
         if (ours := self._context.reach) and (theirs := session.reach):
             is_tcp = not self.window_is_open or best_path(ours, theirs).name == "tcp"
             round.tcp_only = message.tcp_only = is_tcp

@@ -20,7 +20,6 @@ from p2p.core.effects import Context, Send
 from p2p.core.health import Trouble
 from p2p.core.keyspace import KeySpace
 from p2p.core.layout import NO_MODEL, Layout, in_words
-from p2p.core.log import logger, printable
 from p2p.core.messages import MAX_NUMBER, Connect, ConnectAck, Disconnect, Hello, Message
 from p2p.core.reasons import Cause, Reason
 from p2p.core.session.contacts import Contacts
@@ -29,6 +28,7 @@ from p2p.core.session.models import ServedModels, differences
 from p2p.core.session.session import Session, State
 from transports import Loss, Lost
 from transports.control import OUT_OF_DESCRIPTORS
+from transports.log import logger, printable
 
 FIRST_RETRY_S = 1.0  # For a `connect` that goes unanswered. Each later wait is twice as long.
 MAX_NAMES = 64  # For one node. A request can spell a name in endless ways.

@@ -4,7 +4,6 @@ One thread keeps the lease and the entries up to date, and one searches. No sock
 a server that trickles, so a third, which does no I/O, answers whatever the second is late for.
 """
 
-import logging
 import threading
 import time
 from collections import deque
@@ -18,8 +17,7 @@ from p2p.discovery.directory.database import WHOLE_ROSTER, DatabaseError, is_add
 from p2p.discovery.directory.directory import BATCH_EVERY_S, HEARTBEAT_S, Directory
 from p2p.discovery.directory.publisher import HeldKeys
 from p2p.discovery.directory.redis_database import SOCKET_TIMEOUT_S, RedisDatabase
-
-log = logging.getLogger("kvpeer")
+from transports.log import logger
 
 PATIENCE_S = 0.1  # Many round trips to a healthy server, and little beside a prefill.
 STARTUP_PATIENCE_S = 1.0  # Until the first heartbeat there are no known peers to fall back on.
@@ -45,7 +43,7 @@ class _Asked:
             try:
                 self._reply(peers)
             except Exception:
-                log.exception("a caller failed to take its candidates")
+                logger.exception("a caller failed to take its candidates")
 
 
 class RedisDiscovery(Discovery):
@@ -140,10 +138,10 @@ class RedisDiscovery(Discovery):
             due_at = self._directory.tick(now)
         except Exception as error:  # `held_keys` may fail too, and the lease must outlive that.
             if not was_failing:
-                log.warning("cannot update the directory at %s: %s", self._database.name, error)
+                logger.warning("cannot update the directory at %s: %s", self._database.name, error)
             return time.monotonic() + HEARTBEAT_S, True
         if was_failing:
-            log.info("the directory at %s is back", self._database.name)
+            logger.info("the directory at %s is back", self._database.name)
         return due_at, False
 
     def _search(self) -> None:
@@ -163,7 +161,7 @@ class RedisDiscovery(Discovery):
             peers = self._directory.candidates(question.keys, started_at)
         except Exception as error:  # Whatever failed, this thread must go on.
             if self._bypass_from != -inf and not self._closed.is_set():
-                log.warning("cannot search the directory at %s: %s", self._database.name, error)
+                logger.warning("cannot search the directory at %s: %s", self._database.name, error)
             self._bypass_from = -inf
             question.answer(self.members())
             return False

@@ -6,7 +6,7 @@ import numpy as np
 
 from transports import Completion, Endpoint, Outcome
 from transports.nixl import sender
-from transports.nixl.job import Job
+from transports.nixl.job import WriteJob
 from transports.nixl.writers import WorkQueue
 
 TARGET = Endpoint(b"", 0, 1024, 1 << 20)
@@ -14,7 +14,7 @@ TARGET = Endpoint(b"", 0, 1024, 1 << 20)
 
 def job(id, blocks=1):
     slots = np.arange(blocks, dtype=np.int32)
-    return Job(id, TARGET, b"target", slots, slots, may_wait=True)
+    return WriteJob(id, TARGET, b"target", slots, slots, may_wait=True)
 
 
 def test_a_stream_of_writes_does_not_put_off_polling_an_earlier_one(monkeypatch):

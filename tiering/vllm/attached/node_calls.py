@@ -9,7 +9,7 @@ from typing import TypeVar
 from p2p.interface import logger
 from tiering.host.attachment import WELCOME_S
 from tiering.host.client import SocketClient
-from tiering.host.connection import Connection
+from tiering.host.connection import NodeConnection
 from tiering.tier import Tier
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class NodeCalls:
             time.sleep(STEP_PATIENCE_S)  # So that the first request finds the cache.
 
     @property
-    def ready(self) -> Connection | None:
+    def ready(self) -> NodeConnection | None:
         """The connection, while the node answers and every worker has mapped its pool."""
         connection = self.client.attachment.connection
         if connection and not connection.trouble and connection.workers >= self._workers:

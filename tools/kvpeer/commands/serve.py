@@ -17,8 +17,8 @@ import typer
 from kvpeer.console import BadInput, progress_bar, say, starting_node
 from kvpeer.flags import GivenSettings, Salt, size_of, with_settings
 from kvpeer.logs import LogFormat, LogLevel, log_to_stderr
-from p2p.core.log import logger
 from p2p.core.sizes import format_size
+from transports.log import logger
 from transports.pages import total_bytes
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from transports.address import Address, find_ips, parse_ip, resolve_with_system
 from transports.interfaces import is_here
 from transports.paths import UNPROBED
 from transports.zmq import local_address_towards
-from transports.zmq.knock import Door, Forbidden, knock
+from transports.zmq.knock import Forbidden, Greeting, knock
 
 _GIVE_SECRET = f"give the peer's secret with --secret-file or {SECRET_VARIABLE}"
 _PROBE_S = 3.0  # Blocks go by TCP until RDMA has carried a probe.
@@ -62,7 +62,7 @@ class PeerCheck:
 
     def _reach(self) -> Finding:
         try:
-            door = knock(self._peer, self._admission, self._settings.peer_timeout_s)
+            greeting = knock(self._peer, self._admission, self._settings.peer_timeout_s)
         except Forbidden as error:
             is_listed = "allow-list" in str(error)
             fix = "add its address or its range to --allow" if is_listed else _BE_ITS_USER
@@ -74,17 +74,17 @@ class PeerCheck:
             fix = "check the host's name, the route to it, and that a firewall admits this port"
             return failed("reach", cause(error), fix)
 
-        match door:
-            case Door.SILENT:
+        match greeting:
+            case Greeting.SILENT:
                 fix = f"resume or restart it if it is frozen; otherwise {GIVE_PORT}"
                 return failed("reach", "it takes connections, but says nothing", fix)
-            case Door.SHUT:
+            case Greeting.HUNG_UP:
                 return self._not_admitted()
-            case Door.FOREIGN:
+            case Greeting.FOREIGN:
                 return failed("reach", "what listens there is not a KV peer", GIVE_PORT)
-            case Door.LOCKED if not self._has_secret:
+            case Greeting.SECRET if not self._has_secret:
                 return failed("reach", "it requires a secret, and none is set here", _GIVE_SECRET)
-            case Door.OPEN if self._has_secret:
+            case Greeting.NO_SECRET if self._has_secret:
                 fix = "set the secret on both or on neither; a stock peer cannot use one"
                 return failed("reach", "a secret is set here, and it has none", fix)
         return ok("reach", f"it listens, with {'a' if self._has_secret else 'no'} secret")

@@ -36,7 +36,7 @@ class MemoryLink:
         self._names = [address, *aliases]
         self._connections: dict[str, _Connection] = {}
         self._inbox: deque[Received | Lost] = deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe to ring in a finalizer.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe to use in a finalizer.
         self._closed = False
         with steps.lock:
             for name in self._names:
@@ -92,11 +92,11 @@ class MemoryLink:
     def wait(self, timeout_s: float | None) -> None:
         if not self._inbox and not self._closed:
             with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=None if timeout_s is None else max(0.0, timeout_s))
+                self._wakes.get(timeout=None if timeout_s is None else max(0.0, timeout_s))
 
     def wake(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+        if self._wakes.empty():
+            self._wakes.put(None)
         self.on_wake()
 
     def close(self) -> None:

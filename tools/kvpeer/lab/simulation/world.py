@@ -12,8 +12,8 @@ from kvpeer.lab.simulation.network import Network, Wires
 from kvpeer.lab.simulation.process import Process, Spec
 from kvpeer.lab.simulation.tables import table_sizes
 from kvpeer.lab.simulation.timeline import Timeline, Violation
-from p2p.core.log import logger
 from tiering import Layout, Load
+from transports.log import logger
 
 SMALL_BLOCKS = Layout(block_bytes=64)
 

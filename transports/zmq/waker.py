@@ -10,20 +10,20 @@ _eventfd_write.argtypes = [ctypes.c_int, ctypes.c_uint64]
 
 
 class _EventFd:
-    """Closes with its last reference, so a ring that races `close` cannot hit a reused number."""
+    """Closes with its last reference, so a wake that races `close` cannot hit a reused number."""
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0)
         weakref.finalize(self, os.close, self.fd).atexit = False
 
 
-class Bell:
+class Waker:
     def __init__(self) -> None:
         event = _EventFd()
         self.fd = event.fd
         self._event: _EventFd | None = event
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         event = self._event
         if event is not None:
             _eventfd_write(event.fd, 1)

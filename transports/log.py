@@ -8,7 +8,7 @@ QUIET_S = 10.0
 logger = logging.getLogger("kvpeer")
 
 
-def printable(text: str, limit: int = 400) -> str:
+def printable(text: str, limit: int | None = 400) -> str:
     """Someone else's text as one bounded line with no control characters."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
 
