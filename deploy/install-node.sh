@@ -12,4 +12,4 @@ print(*project["dependencies"], *project["optional-dependencies"]["redis"], sep=
 END
 install="$1/bin/pip install --quiet --no-cache-dir"
 grep -v '^nixl' "$1/requirements.txt" | xargs $install
-$install --no-deps "$(sed -n 's/^nixl/nixl-cu12/p' "$1/requirements.txt")" "$source"
+sed -n '/^nixl/{p;s/^nixl/nixl-cu12/p}' "$1/requirements.txt" | xargs $install --no-deps "$source"

@@ -63,6 +63,11 @@ echo "== a git URL"
 install "git+file://$checkout"
 serve_and_fetch
 
+echo "== the node alone"
+"$checkout/deploy/install-node.sh" "$scratch/node"
+[ ! -e "$(echo node/lib/*/site-packages)/torch" ]
+node/bin/kvpeer doctor
+
 [ "${1:-}" = --lowest ] || exit 0
 
 echo "== the lowest versions"
