@@ -104,7 +104,8 @@ def test_every_count_that_the_core_keeps_reaches_a_metric(tier):
 
 
 def test_every_state_of_a_session_has_its_label():
-    assert {state.name.lower() for state in State} <= set(PEER_STATES)
+    shown = set(State) - {State.REFUSED}  # That peer answered, so it is shown as ready.
+    assert {state.name.lower() for state in shown} <= set(PEER_STATES)
 
 
 def test_counters_alone_end_in_total():

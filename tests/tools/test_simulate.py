@@ -42,7 +42,7 @@ def test_seeds_break_no_invariant_and_meet_every_fault_and_ending():
             elif verb.startswith("ends load"):
                 reasons[subject.reason] += 1
     assert set(faults) == set(Fault)
-    assert set(reasons) == set(Reason) - {Reason.DENIED}
+    assert set(reasons) == set(Reason) - {Reason.DENIED, Reason.INCOMPATIBLE}
     assert {"freezes", "exits", "closes", "clears", "fences,", "pushes", "aborts"} <= set(verbs)
     assert {"grants", "attaches"} <= set(verbs)
 

@@ -246,10 +246,11 @@ class Sessions:
         else:
             how = in_words((ours.for_stock() if session.is_stock else ours).differences(theirs))
             detail = printable(f"{name} holds another model: {how or 'it states other fields'}")
-        if (peer := self._context.health.get(name)) and peer.lacks != detail:
+        peer = self._context.health.get(name)  # A client has no record.
+        if NO_MODEL not in (ours, theirs) and not (peer and peer.lacks == detail):
+            self._context.warn("a peer lacks a model", detail)
+        if peer:
             peer.lacks = detail
-            if NO_MODEL not in (ours, theirs):
-                self._context.warn("a peer lacks a model", detail)
         return Cause(Reason.MISS, detail)
 
     def _turn_away(self, sender: str, hello: Hello | None, limit: str) -> None:

@@ -51,7 +51,7 @@ def _staged(trial: Trial) -> Iterator[tuple[EngineProcess, _Rival]]:
 
 
 @table.add(BOTH_PATHS)
-def room_changes_hands_at_a_fence(trial: Trial) -> None:
+def room_moves_at_a_fence(trial: Trial) -> None:
     """A frozen server's slots go to another model after the fence, and then it writes to them."""
     server = trial.node()
     with _staged(trial) as (engine, rival):
@@ -69,7 +69,7 @@ def room_changes_hands_at_a_fence(trial: Trial) -> None:
 
 
 @table.add(cases={"freezes": True, "killed": False})
-def room_changes_hands_as_an_engine(trial: Trial, case: bool) -> None:
+def room_moves_as_an_engine(trial: Trial, case: bool) -> None:
     """What it holds goes to another model only once it has let go, or has died."""
     with _staged(trial) as (engine, rival):
         read, written = trial.prompt(), trial.prompt()
