@@ -18,6 +18,7 @@ from p2p.core.layout import (
     LABEL_PREFIX,
     MODEL_LABEL,
     NO_MODEL,
+    ROOT_SUFFIX,
     STOCK_LABEL,
     WEIGHTS_LABEL,
     abridged,
@@ -27,11 +28,13 @@ from p2p.core.layout import (
     table,
 )
 from p2p.core.messages import (
+    KEPT,
     LONGEST_S,
     MAX_ENTRIES,
     MAX_ID_CHARS,
     MAX_KEY_BYTES,
     MAX_KEYS,
+    MAX_NUMBER,
     MAX_READERS,
     AdminReply,
     AdminRequest,
@@ -39,22 +42,27 @@ from p2p.core.messages import (
     Evict,
     Fill,
     ListBlocks,
+    Number,
+    Pin,
 )
 from p2p.core.reasons import CANCELLED, COMPLETE, MISS, Cause
 from p2p.core.recent import Recent
 from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe, pick
 from p2p.core.sizes import format_size, parse_size
 from p2p.core.status import (
+    EVICTION_AGE_BOUNDS,
     LOAD_SECONDS_BOUNDS,
     DiskStatus,
+    Evictions,
     Failure,
     Gain,
     ModelStatus,
     PeerStatus,
+    PinStatus,
     PoolStatus,
     installed_version,
 )
-from p2p.core.tenants import id_for_tenant, plain_id
+from p2p.core.tenants import id_for_tenant, plain_id, tenant_for
 from p2p.discovery import Discovery, is_directory, open_discovery
 from p2p.discovery.replicas import finding_replicas
 from p2p.driver import Driver
@@ -66,7 +74,10 @@ from transports.log import RateLimitedLog, logger, printable
 __all__ = [
     "CANCELLED",
     "COMPLETE",
-    "HASH_LABEL", "ID_BYTES",
+    "EVICTION_AGE_BOUNDS",
+    "HASH_LABEL",
+    "ID_BYTES",
+    "KEPT",
     "LABEL_PREFIX",
     "LOAD_SECONDS_BOUNDS",
     "LONGEST_S",
@@ -74,11 +85,13 @@ __all__ = [
     "MAX_ID_CHARS",
     "MAX_KEYS",
     "MAX_KEY_BYTES",
+    "MAX_NUMBER",
     "MAX_READERS",
     "MISS",
     "MODEL_LABEL",
     "NO_MODEL",
     "NO_ROOM",
+    "ROOT_SUFFIX",
     "STOCK_LABEL",
     "TURN_KEYS",
     "UNKNOWN",
@@ -96,6 +109,7 @@ __all__ = [
     "Driver",
     "Entry",
     "Evict",
+    "Evictions",
     "Failure",
     "Fetch",
     "Fill",
@@ -106,8 +120,11 @@ __all__ = [
     "ListBlocks",
     "Meter",
     "ModelStatus",
+    "Number",
     "Peer",
     "PeerStatus",
+    "Pin",
+    "PinStatus",
     "PoolOwner",
     "PoolStatus",
     "Probe",
@@ -125,7 +142,8 @@ __all__ = [
     "finding_replicas",
     "format_size",
     "id_for_tenant",
-    "in_words", "installed_version",
+    "in_words",
+    "installed_version",
     "is_directory",
     "logger",
     "masked",
@@ -136,4 +154,5 @@ __all__ = [
     "printable",
     "sums_of",
     "table",
+    "tenant_for",
 ]  # fmt: skip

@@ -35,6 +35,19 @@ def node():
         yield node
 
 
+@pytest.fixture
+def heir_and_leaver(node):
+    """Opens a tier. It also gives the settings of another, which may evacuate to it."""
+    from tests.support.ports import reserved_ports
+
+    def heir_and_leaver(slots, **settings):
+        heir = node(slots, peers=[f"127.0.0.1:{port}"], **settings)
+        return heir, {"listen": f"127.0.0.1:{port}", "peers": [heir.address]}
+
+    with reserved_ports(1) as port:
+        yield heir_and_leaver
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """In CI, a test that skips for a missing part fails. Only GPU tests may skip."""

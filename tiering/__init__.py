@@ -1,7 +1,7 @@
 """What an engine calls: a `Tier` of KV blocks that it shares with its peers."""
 
 from p2p import Layout, Reason
-from tiering.keys import Model
+from tiering.keys import Model, salted
 from tiering.moving.mover import Moved
 from tiering.node.blocks import Blocks, Reservation
 from tiering.node.load import Load
@@ -33,4 +33,5 @@ __all__ = [
     "Tier",
     "attach",
     "parse_params",
+    "salted",
 ]

@@ -6,15 +6,15 @@ change.
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from p2p import Layout
-from p2p.interface import LABEL_PREFIX, WEIGHTS_LABEL, masked
+from p2p.interface import LABEL_PREFIX, WEIGHTS_LABEL, masked, tenant_for
 
 KEY_BYTES = 32  # Of a model's keys, which are SHA-256 digests.
 
@@ -26,6 +26,27 @@ class ArrayLike(Protocol):
 
 
 TokenIds = Sequence[int] | ArrayLike
+
+
+class TenantKeys(list[bytes]):
+    """Keys that say whose they are, so that `kvpeer evict --salt` can find their blocks."""
+
+    def __init__(self, keys: Iterable[bytes], tenant: int) -> None:
+        super().__init__(keys)
+        self.tenant = tenant
+
+    def __getitem__(self, at: Any) -> Any:
+        found = super().__getitem__(at)
+        return TenantKeys(found, self.tenant) if isinstance(at, slice) else found
+
+
+def salted(keys: Iterable[bytes], salt: str | bytes | None) -> list[bytes]:
+    """The same keys, as those of the tenant who has this salt. A slice of the list is too."""
+    return TenantKeys(keys, tenant_for(salt)) if salt else list(keys)
+
+
+def tenant_of(keys: object) -> int:
+    return keys.tenant if isinstance(keys, TenantKeys) else 0
 
 
 @dataclass(frozen=True)
@@ -78,7 +99,7 @@ class Model:
             block = tokens[end - self.block_tokens : end].tobytes()
             key = hashlib.sha256(b"kvpeer block\0" + key + block).digest()
             keys.append(key)
-        return masked(keys, self.fields.get(WEIGHTS_LABEL, ""))
+        return salted(masked(keys, self.fields.get(WEIGHTS_LABEL, "")), salt)
 
     def _digest(self) -> bytes:
         fields = sorted(f for f in self.fields.items() if not f[0].startswith(LABEL_PREFIX))

@@ -11,7 +11,15 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
 from p2p import Reason, Status
-from p2p.interface import LOAD_SECONDS_BOUNDS, DiskStatus, Gain, ModelStatus, PeerStatus, printable
+from p2p.interface import (
+    EVICTION_AGE_BOUNDS,
+    LOAD_SECONDS_BOUNDS,
+    DiskStatus,
+    Gain,
+    ModelStatus,
+    PeerStatus,
+    printable,
+)
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -114,6 +122,17 @@ def _load_seconds(status: Status) -> Values:
     return {(): Histogram(LOAD_SECONDS_BOUNDS, counts, total)}
 
 
+def _evictions(status: Status) -> Values:
+    return {(tier,): sum(own.age_buckets) for tier, own in status.evictions.items()}
+
+
+def _eviction_ages(status: Status) -> Values:
+    return {
+        (tier,): Histogram(EVICTION_AGE_BOUNDS, own.age_buckets, own.age_seconds_total)
+        for tier, own in status.evictions.items()
+    }
+
+
 def _moved(unit: str) -> Metric:
     def read(status: Status) -> Values:
         return {(way,): status.counts.get(f"{unit}_{way}", 0) for way in ("received", "sent")}
@@ -152,6 +171,15 @@ METRICS = (
     ),
     Metric("kvpeer_loads_total", "counter", "Loads, by why they ended.", ("reason",), _loads),
     Metric("kvpeer_load_seconds", "histogram", "How long loads took.", (), _load_seconds),
+    Metric("kvpeer_evictions_total", "counter", "Blocks that made way.", ("tier",), _evictions),
+    Metric(
+        "kvpeer_eviction_age_seconds", "histogram", "Their time unused.", ("tier",), _eviction_ages
+    ),
+    _counter(
+        "kvpeer_twice_the_room_hits_total",
+        "Misses that twice the room would have held.",
+        "twice_the_room_hits",
+    ),
     _moved("blocks"),
     _moved("bytes"),
     Metric("kvpeer_fences_total", "counter", "Fences against late writes.", ("side",), _fences),

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from p2p import Layout, Settings, Status
 from p2p.interface import LONGEST_S, MAX_KEYS, parse_size
 from tiering.host.client import SocketClient, refuse_node_settings
-from tiering.keys import Model
+from tiering.keys import Model, tenant_of
 from tiering.loading.gain import Reuse
 from tiering.moving.mover import Moved
 from tiering.node.blocks import Blocks, Buffer, Reservation, checked_keys
@@ -98,7 +98,7 @@ class Tier:
 
     def reserve(self, keys: Iterable[bytes], start: int = 0) -> Reservation:
         """Slots for `keys[start:]`, to fill in place inside a `with`."""
-        return Reservation(self._open(), checked_keys(keys), start)
+        return Reservation(self._open(), checked_keys(keys), start, tenant_of(keys))
 
     def match(self, keys: Iterable[bytes]) -> int:
         """How many leading blocks are here."""
@@ -130,8 +130,9 @@ class Tier:
         peers = [peer] if isinstance(peer, str) else peer or []
         hints = [str(Address.parse(hint)) for hint in peers]
         timeout_s = _checked_timeout(timeout_s, self.settings.load_timeout_s)
-        keys, groups = slot_keys(self.layout, keys)
-        order = LoadOrder(keys, timeout_s, skip_missing, self._parent(after), counted, hints)
+        own, groups = slot_keys(self.layout, keys)
+        order = LoadOrder(own, timeout_s, skip_missing, self._parent(after), counted, hints)
+        order.tenant = tenant_of(keys)
         return self._open().load(order, groups)
 
     def lookup(
@@ -195,9 +196,9 @@ class Tier:
         since pinning them could starve an earlier hand-off that its other parts wait behind.
         """
         timeout_s = _checked_timeout(timeout_s, self.settings.handoff_timeout_s)
-        keys, groups = slot_keys(self.layout, keys)
-        order = LoadOrder(keys, timeout_s, skip_missing, self._parent(after), counted)
-        order.remote, order.in_turn = remote, in_turn
+        own, groups = slot_keys(self.layout, keys)
+        order = LoadOrder(own, timeout_s, skip_missing, self._parent(after), counted)
+        order.remote, order.in_turn, order.tenant = remote, in_turn, tenant_of(keys)
         return self._open().load(order, groups)
 
     def release(self, remote: Remote) -> None:
@@ -220,7 +221,7 @@ class Tier:
         self._open().clear()
 
     def evacuate(self, timeout_s: float | None = None) -> Moved:
-        """Before closing, give the blocks that only this tier holds to its `peers`."""
+        """Give the blocks that only this tier holds to its `peers`. `close` does it otherwise."""
         timeout_s = _checked_timeout(timeout_s, self.settings.evacuate_timeout_s)
         refuse_to_wait(self.client.is_on_own_thread, "evacuate it")
         return self._open().evacuate(timeout_s)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from p2p.interface import MODEL_LABEL, WEIGHTS_LABEL, abridged
-from tiering import LoadResult, Model, Remote, Tier
+from tiering import LoadResult, Model, Remote, Tier, salted
 from tiering.hf import UnsupportedCache, checks, inputs, origin, states, waits
 from tiering.hf.hooks import NOTE, CacheNote, ModelHooks
 from tiering.hf.inputs import Prompt
@@ -131,7 +131,7 @@ class PromptCache:
         # Beams and samples have only the prompt in common.
         tokens = self._tokens(output) if getattr(cache, NOTE).batch == 1 else prompt
         with suppress(UnsupportedCache):  # Such as a cache with an image's cross-attention in it.
-            self._save(tokens, cache, full_salt, is_batch_allowed=True)
+            self._save(tokens, cache, full_salt, tenants_salt=salt)
         return output
 
     def save(self, token_ids: Prompt, past_key_values: object, *, salt: str | bytes = "") -> int:
@@ -250,11 +250,13 @@ class PromptCache:
         tokens: NDArray[np.int64],
         cache: Any,
         salt: str | bytes,
-        is_batch_allowed: bool = False,
+        tenants_salt: str | bytes | None = None,
     ) -> int:
+        """`generate` may have a batch, and adds a call's images to its tenant's salt."""
         size, identity = self._shape.block_tokens, self.identity
-        held = self._shape.check(cache, is_batch_allowed)
+        held = self._shape.check(cache, is_batch_allowed=tenants_salt is not None)
         chain = self._keys(identity, tokens[:held], salt)
+        chain = chain if tenants_salt is None else salted(chain, tenants_salt)
         stored_tokens = tokens[: len(chain) * size]
         is_known = origin.is_known(cache, identity.fields[WEIGHTS_LABEL], stored_tokens)
         if not is_known:  # Only computing it again shows which KV these tokens have.

@@ -31,6 +31,14 @@ class PoolOwner(Protocol):
         """A peer found these damaged. Stop serving those that no longer match their kept sums."""
         return
 
+    def origins(self, slots: Sequence[int]) -> bytes:
+        """What travels with these pinned blocks: `ORIGIN_BYTES` for each, or nothing."""
+        return b""
+
+    def set_origins(self, slots: Sequence[int], origins: bytes) -> None:
+        """They have come with the blocks that a fetch has put in these slots."""
+        return
+
     def accept_push(self, claim: "Claim", keys: list[bytes]) -> "Fetch | None":
         """Slots for a pushed hand-off, or None to refuse it."""
         return None

@@ -21,6 +21,7 @@ WEIGHTS_LABEL = "label.weights"  # The digest that its keys are `masked` with. I
 STOCK_LABEL = "label.stock_fingerprint"  # It holds that name, so it is for stock peers alone.
 HASH_LABEL = "label.hash"  # The kind that vLLM makes its keys with.
 
+ROOT_SUFFIX = b"root"  # After the first hash of a vLLM prompt, it makes the parent of its blocks.
 ID_BYTES = 8
 MAX_FIELDS, MAX_FIELD_CHARS = 64, 4096  # What a hello can carry.
 MAX_READABLE_CHARS = 160  # Two such values fit one line of the log.

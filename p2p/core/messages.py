@@ -23,7 +23,8 @@ MAX_ID_CHARS = 512
 MAX_READERS = 1024
 MAX_NUMBER = (1 << 63) - 1
 LONGEST_S = 86_400.0
-CHECKSUM_BYTES = 8
+CHECKSUM_BYTES, ORIGIN_BYTES = 8, 16
+KEPT = 31  # As a block's uses: `kvpeer pin` has named it.
 MAX_ENTRIES = 1 << 16  # In one message, which they fill to at most a half.
 
 # What a server takes from one client at once. The keys bound that client's pins too.
@@ -140,6 +141,7 @@ class SliceDone(RoundMessage, tag="slice_done"):
     count: Size
     checksums: bytes = b""
     path: Path | None = None
+    origins: bytes = b""  # When each block was computed, and for which tenant.
 
 
 class Ending(RoundMessage, kw_only=True):
@@ -210,6 +212,10 @@ class Entry(Struct, array_like=True, gc=False):
     key: FullKey
     parent: FullKey | None  # The block before it in its prompt.
     used_at: Number  # The last use of it or of one that extends it, in microseconds since 1970.
+    uses: Annotated[int, Meta(ge=0, le=KEPT)] = 0  # The count stops just short of `KEPT`.
+    computed_at: Number = 0  # With 0, nobody knows.
+    tenant: Number = 0  # A digest of its salt, if it had one.
+    value: Number = 0  # What it is worth to the node that lists it.
 
 
 Entries = Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
@@ -246,6 +252,15 @@ class Evict(AdminRequest, tag="evict"):
     unused_for_s: Annotated[float, Meta(ge=0)] | None = None
     everything: bool = False
     models: ModelIds = []
+    tenant: Number = 0
+
+
+class Pin(AdminRequest, tag="pin"):
+    """Keep these whatever the pressure. The reply lists those that it has pinned, or unpinned."""
+
+    keys: Annotated[list[FullKey], Meta(max_length=MAX_ENTRIES)] = []
+    undo: bool = False  # With no keys, it is every pin of these models.
+    models: ModelIds = []
 
 
 class AdminReply(Message, tag="admin_reply"):
@@ -258,7 +273,7 @@ class AdminReply(Message, tag="admin_reply"):
     fetched: Number = 0
     room: Number = 0  # Unused bytes.
     busy: bool = False  # It has loads to run or to serve, which come first.
-    again: bool = False  # It has dropped the list, so start again.
+    again: bool = False  # It has dropped the list, or has more to evict, so ask again.
 
     def cause(self, node: str) -> Cause:
         return _cause(node, self.reason, self.detail)
@@ -301,7 +316,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Connect | ConnectAck | Disconnect | Described
     | Lookup | LookupResp | FetchBlocks | SliceDone | Failing | TransferDone
     | AbortFetch | AbortAck | Working | Keep | Release | Push | Announce
-    | ListBlocks | Fill | Evict | AdminReply
+    | ListBlocks | Fill | Evict | Pin | AdminReply
 )  # fmt: skip
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
 

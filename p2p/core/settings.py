@@ -13,6 +13,7 @@ Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 _LISTS = ("peers", "allow", "backends")
+_PATHS = ("disk", "secret_file")
 _SIZES = ("disk_capacity", "max_queued_bytes")
 
 
@@ -39,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     disk: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     disk_capacity: Count | None = None
+    max_age_s: Annotated[float, msgspec.Meta(ge=1, le=1e9)] | None = None
 
     verify: bool = True
     allow_cma: bool = True
@@ -60,7 +62,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 known = [*cls.__struct_fields__, *also_known]
                 nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
                 raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
-        values = {name: _from_text(name, _paths_as_text(value)) for name, value in values.items()}
+        values = {name: _from_text(name, _paths_as_text(name, v)) for name, v in values.items()}
         try:
             return msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:
@@ -84,7 +86,10 @@ def _from_text(name: str, value: object) -> object:
         raise ValueError(f"bad setting {name!r}: {error}") from None
 
 
-def _paths_as_text(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return list(map(_paths_as_text, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _paths_as_text(name: str, value: object) -> object:
+    """No shell has expanded a ~ that comes in JSON, in a unit file or after an equals sign."""
+    if name in _PATHS and isinstance(value, list | tuple):
+        return [_paths_as_text(name, each) for each in value]
+    if name in _PATHS and isinstance(value, str | os.PathLike):
+        return os.path.expanduser(value)  # noqa: PTH111  A `Path` would make "" into ".".
+    return value

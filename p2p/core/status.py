@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from p2p.core.layout import Layout
 
 LOAD_SECONDS_BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+EVICTION_AGE_BOUNDS = (1.0, 10.0, 60.0, 300.0, 1800.0, 7200.0, 28_800.0, 86_400.0, 604_800.0)
 
 
 @cache
@@ -32,6 +33,15 @@ class DiskStatus(Struct):
     unwritten: int  # Blocks that are waiting their turn.
     trouble: str = ""  # Why it is out of use, if it is.
     bytes_per_s: float | None = None
+    is_full: bool = False  # Its volume is. It is still read, even if it has trouble.
+    times_lost: int = 0  # Its files were deleted or replaced, and it began again.
+
+
+class Evictions(Struct):
+    """Blocks that made way for others, by the seconds since they were last used."""
+
+    age_buckets: list[int]  # Up to each of EVICTION_AGE_BOUNDS, then the rest.
+    age_seconds_total: float = 0.0
 
 
 class Gain(Struct):
@@ -45,6 +55,13 @@ class Gain(Struct):
     prompts: dict[str, int] = {}  # A "hit" began with cached KV, and a "miss" with none.
 
 
+class PinStatus(Struct):
+    """A prefix that `kvpeer pin` keeps."""
+
+    last_key: str  # In hex.
+    blocks: int
+
+
 class ModelStatus(Struct):
     id: str  # Short, for people and for `--model`.
     name: str  # What its latest engine calls it.
@@ -53,6 +70,7 @@ class ModelStatus(Struct):
     stored: int | None  # Blocks in the pool. Unknown when that is an engine's.
     on_disk: int
     gain: Gain
+    pins: list[PinStatus] = []
 
 
 class PeerStatus(Struct):
@@ -89,4 +107,5 @@ class Status(Struct):
     disk: DiskStatus | None = None
     evacuating: bool = False
     version: str = ""
+    evictions: dict[str, Evictions] = {}  # From the "pool" and the "disk", unless they are vLLM's.
     models: list[ModelStatus] = []  # The latest engine's comes first.

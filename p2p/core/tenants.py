@@ -20,5 +20,13 @@ def id_for_tenant(id: str, salt: str | None) -> str:
     return id[: MAX_ID_CHARS - len(_MARK) - _TAG_CHARS] + _MARK + tag
 
 
+def tenant_for(salt: str | bytes | None) -> int:
+    """All that a node keeps of a salt. Disks hold it, so what is hashed here must never change."""
+    if not salt:
+        return 0
+    data = salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt
+    return int.from_bytes(hashlib.sha256(b"kvpeer tenant\0" + data).digest()[:8]) >> 1
+
+
 def plain_id(id: str) -> str:
     return id.rpartition(_MARK)[0] or id

@@ -15,7 +15,7 @@ from p2p import inquire
 from tests.sglang.ranks import hints
 from tests.sglang.servers import MODEL, START_LIMIT_S, Server
 from tests.support.adapters import write_adapter
-from tests.support.command import serving
+from tests.support.command import run, serving
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout, Tier
@@ -86,6 +86,15 @@ class TestEmbedded:
         first, second = servers
         assert shares(first, second)
         assert inquire(second.address).status.gain.blocks_found["peer"] > 0
+
+    def test_one_tenant_is_evicted_and_another_still_hits(self, servers):
+        first, second = servers
+        gone, kept = (stored_by(first, cache_salt=salt) for salt in ("goes", "stays"))
+        before = inquire(first.address).status.pool.stored
+        status, report = run("evict", f"{first.address},{second.address}", "--salt", "goes")
+        assert status == 0 and 0 < report["evicted"] < before
+        assert first.complete(kept[0], cache_salt="stays")[1] >= LEAST_TOKENS
+        assert first.complete(gone[0], cache_salt="goes") == (gone[1], 0)
 
     def test_the_peer_in_a_request_s_hint_is_asked(self, servers):
         with Tier(Layout(4096), "1MiB") as stranger:

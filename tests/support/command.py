@@ -1,11 +1,16 @@
 """Runs the real `kvpeer` command, and makes its input files."""
 
+import json
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import numpy as np
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from kvpeer.cli import app
+from kvpeer.console import Failure
 
 KVPEER = [sys.executable, "-m", "kvpeer"]
 
@@ -13,6 +18,15 @@ KVPEER = [sys.executable, "-m", "kvpeer"]
 def kvpeer(*arguments, timeout=170, **options):
     command = [*KVPEER, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def run(*arguments):
+    """In this process, which saves starting one. Gives the status, and the JSON or the error."""
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"])
+    if isinstance(result.exception, Failure):
+        return result.exception.status, str(result.exception)
+    assert result.stdout, result.exception
+    return result.exit_code, json.loads(result.stdout)
 
 
 @contextmanager

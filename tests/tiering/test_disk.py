@@ -13,12 +13,13 @@ from unittest.mock import Mock
 import pytest
 
 from kvpeer.child import Child
-from p2p.interface import Evict
+from p2p.interface import KEPT, Evict, tenant_for
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, listed, load, put
 from tests.support.handoff import prompt
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason, Tier
 from tiering.metrics import METRICS
+from tiering.node import models
 from tiering.store.disk import disk, files
 from tiering.store.disk.files import RECORD_BYTES
 from tiering.store.disk.folder import HEADERS
@@ -222,19 +223,94 @@ def small_file_system(folder, namespaces):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_full_disk_leaves_memory_working_and_comes_back(
+def test_a_full_volume_serves_what_it_holds_and_reuses_its_room(
     small_file_system, node, folder, caplog, monkeypatch
 ):
-    monkeypatch.setattr(disk, "REST_S", 0)
-    tier, client = node(32, **on(folder)), node(32)
-    store(tier, A, B, C)
-    assert (healthy(tier), tier.status().disk.trouble) == (0, "No space left on device")
-    assert load(client, C, tier.address).usable == 8
-    assert caplog.messages == [f"going on without the disk at {folder}: No space left on device"]
+    tier, prompts = node(4, **on(folder)), [prompt(number, 4) for number in range(12)]
+    store(tier, *prompts)
+    assert (healthy(tier), tier.status().disk.is_full) == (1, True)
+    assert [load(tier, keys).from_disk for keys in prompts[-2:]] == [4, 4]
+    assert caplog.messages == [
+        f"the volume of the disk at {folder} is full: No space left on device"
+    ]
 
     subprocess.run(["mount", "-o", "remount,size=1m", folder], check=True)
-    store(tier, prompt("d"))
-    assert healthy(tier) == 1
+    monkeypatch.setattr(tier.client.node.disk, "_full_until", 0)
+    store(tier, *prompts)
+    assert (tier.status().disk.stored, tier.status().disk.is_full) == (48, False)
+
+
+def test_a_volume_that_takes_no_write_at_all_is_still_read(node, folder, monkeypatch):
+    tier = node(8, **on(folder))
+    store(tier, A)
+    monkeypatch.setattr(os, "pwritev", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    store(tier, B)
+    assert (healthy(tier), tier.status().disk.is_full, load(tier, A).from_disk) == (0, True, 8)
+
+
+@pytest.mark.parametrize("lost", ["", BLOCKS, RECORDS], ids=["folder", "blocks", "records"])
+def test_files_that_are_deleted_under_a_node_are_made_again(node, folder, lost, monkeypatch):
+    monkeypatch.setattr(models, "UPKEEP_S", 0.01)
+    with node(8, **on(folder)) as tier:
+        store(tier, A, B)
+        (folder / lost).rename(folder.with_name("elsewhere"))
+        wait_until(lambda: tier.status().disk.times_lost and tier.status().disk.stored == 8)
+        store(tier, C)
+    tier = node(8, **on(folder))
+    assert [load(tier, keys).from_disk for keys in (A, B, C)] == [0, 8, 8]
+
+
+def test_half_the_capacity_keeps_the_better_half_once_the_node_has_started(node, folder):
+    with node(8, **on(folder, 32)) as tier:
+        store(tier, A)
+        assert [intact(tier, A) for _ in range(50)] == [8] * 50
+        store(tier, B, C, last := prompt("last"))
+    before = contents(folder)
+    with pytest.raises(OSError, match="in use"):
+        node(8, listen=node(8).address, **on(folder, 16))
+    assert contents(folder) == before
+
+    tier = node(8, **on(folder, 16))
+    assert [load(tier, keys).from_disk for keys in (A, B, C, last)] == [8, 0, 0, 8]
+    store(tier, B, C)
+    assert (tier.status().disk.stored, load(tier, A).from_disk) == (16, 8)
+    assert (folder / BLOCKS).stat().st_blocks * 512 <= 17 * BLOCK_BYTES
+
+
+def test_stores_go_on_while_the_disk_is_cleared(node, folder):
+    tier, is_clearing, goes_on = node(16, **on(folder)), threading.Event(), threading.Event()
+    store(tier, A)
+    table = tier.client.model.storage.disk.table
+    table.on_evicted = lambda keys: is_clearing.set() or goes_on.wait()
+    (clearing := threading.Thread(target=tier.clear)).start()
+    is_clearing.wait()
+    assert put(tier, B) == 8
+    goes_on.set()
+    clearing.join()
+
+
+def test_a_prompt_that_is_longer_than_the_pool_loads_as_far_as_it_fits(node, folder):
+    keys, holder = prompt("long", 110), node(110)
+    with node(110, **on(folder, 128)) as tier:
+        put(tier, keys), put(holder, keys)
+    assert load(node(100, **on(folder, 128)), keys).from_disk == 100
+    assert load(node(100), keys, holder.address).usable == 100
+
+
+def test_bytes_that_a_crash_left_with_no_record_are_erased(node, folder):
+    with node(8, **on(folder)) as tier:
+        put(tier, A)
+    os.truncate(folder / RECORDS, 5 * RECORD_BYTES)
+    assert node(8, **on(folder)).status().disk.stored == 5
+    assert not any((folder / BLOCKS).read_bytes()[5 * BLOCK_BYTES :])
+
+
+def test_the_second_format_opens_with_its_pins_ages_and_tenants(node, folder):
+    shutil.copytree(SAMPLE.with_name("disk-format-2"), folder)
+    tier, acme = node(8, Layout(64, "sample"), **on(folder)), tenant_for("acme")
+    entries = [e for e in tier.client.node.ranked() if e.key.startswith(tier.layout.id)]
+    assert [(e.uses, e.tenant) for e in entries] == [(KEPT, acme), (KEPT, acme), (1, acme)]
+    assert all(0 < entry.computed_at <= entry.used_at for entry in entries)
 
 
 def test_a_read_that_fails_falls_back_on_a_peer(node, folder, monkeypatch, caplog):

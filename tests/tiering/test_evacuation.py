@@ -34,6 +34,14 @@ def fleet(node, port):
     return fleet
 
 
+@pytest.mark.parametrize(("settings", "given"), [({}, 8), ({"evacuate_timeout_s": 0}, 0)])
+def test_closing_a_tier_evacuates_it_unless_that_is_turned_off(fleet, settings, given):
+    leaver, heir = fleet(8, 8, **settings)
+    with leaver:
+        put(leaver, A)
+    assert intact(heir, A) == given
+
+
 def test_only_what_no_other_member_holds_is_sent(fleet):
     leaver, holder, roomy = fleet(32, 8, 32)
     for keys in (A, B, C):

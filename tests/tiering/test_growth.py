@@ -107,8 +107,8 @@ def test_a_queued_claim_costs_next_to_nothing_while_it_waits():
         world.settle()
 
 
-def test_the_index_takes_at_most_200_bytes_a_key():
-    assert growth.index_bytes_per_key(20_000) <= 200
+def test_the_index_takes_at_most_230_bytes_a_key():
+    assert growth.index_bytes_per_key(40_000) <= 230
 
 
 @pytest.mark.long

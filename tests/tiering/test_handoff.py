@@ -301,7 +301,8 @@ def test_a_hand_off_that_can_never_fit_is_refused_on_arrival(pair, policy, limit
         result = pair.tier.claim(pair.offer(), KEYS).result(WAIT_S)
         assert (result.reason, result.failed) == (Reason.TOO_LARGE, policy == "fail")
         assert cause in result.detail
-        assert pair.tier.load(KEYS, pair.address).result(WAIT_S).detail == result.detail
+        pulled = pair.tier.load(KEYS, pair.address).result(WAIT_S)  # It would take what fits.
+        assert pulled.reason is (Reason.NO_SPACE if "slots" in limit else Reason.TOO_LARGE)
         pair.producer("await_idle")
         assert pair.consumer.leftovers() == {"pinned": len(filler)}
     pair.recovers()

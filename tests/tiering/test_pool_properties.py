@@ -97,6 +97,16 @@ class PoolMachine(RuleBasedStateMachine):
         for at, key in enumerate(self.before):
             assert key[:-1] not in self.before[at:]
 
+    @invariant()
+    def all_that_extends_a_key_is_found_from_it(self):
+        stored = set(self.pool.keys())
+        for head in (b"a", b"b", b"ab", b"aaa"):
+            below = (key for key in stored if key.startswith(head) and key != head)
+            joined = [
+                k for k in below if all(k[:n] in stored for n in range(len(head) + 1, len(k)))
+            ]
+            assert sorted(self.pool.extending([head])) == sorted(joined)
+
     @rule()
     def drop_a_lease(self):
         del self.held[:1], self.taken[:1]

@@ -15,7 +15,7 @@ from tiering import Layout, Model, Reason, Remote, Tier
 
 SLOTS, BLOCK_BYTES = 8, 64
 BLOCK = bytes(BLOCK_BYTES)
-LOCKERS = ("run", "_while_open", "call", "tell", "flush")
+LOCKERS = ("run", "begin", "call", "tell", "flush", "used", "stored", "evicted")
 
 
 def keys_of(name, count):

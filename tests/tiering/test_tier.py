@@ -43,7 +43,7 @@ def test_a_load_with_nobody_to_ask_still_has_a_result(tier):
         ([], Reason.COMPLETE, 0),
         (keys[:2], Reason.COMPLETE, 2),
         (keys[:4], Reason.MISS, 2),
-        (keys, Reason.TOO_LARGE, 2),
+        (keys, Reason.MISS, 2),
     ]:
         with tier.load(wanted) as load:
             assert (load.result(WAIT_S).reason, load.result().usable) == (reason, usable)

@@ -185,6 +185,21 @@ def test_every_way_of_generating(family, way):
             assert output.tolist() == expected.sequences.tolist()
 
 
+@pytest.mark.parametrize("way", ["prompt_lookup", "assistant"])
+def test_a_hybrid_model_hits_in_assisted_decoding(way):
+    model, options = build(CONFIGS["qwen3_next"]()), {**WAYS[way], "max_new_tokens": 6}
+    if way == "assistant":
+        options["assistant_model"] = build(CONFIGS["llama"](), seed=1)
+    expected = model.generate(IDS, **options).tolist()
+    with open_cache(model) as cache:
+        counts = count_tokens(model)
+        assert cache.generate(IDS, **options).tolist() == expected
+        cold, held = sum(counts), cache.restore(IDS).tokens
+        assert held == (IDS.shape[1] - 1) // 4 * 4
+        assert cache.generate(IDS, **options).tolist() == expected
+    assert sum(counts) - cold <= cold - held
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_next"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_one_call_restores_learns_and_saves_with_default_settings(family, beams):

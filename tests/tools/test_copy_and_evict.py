@@ -1,6 +1,5 @@
 """The real commands, against real nodes with default settings."""
 
-import json
 import os
 import signal
 import subprocess
@@ -9,35 +8,23 @@ from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
-from typer.testing import CliRunner
 
 from kvpeer.child import Child
-from kvpeer.cli import app
-from kvpeer.console import Failure
 from kvpeer.files.snapshot import Snapshot
 from p2p import inquire
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, load, put
-from tests.support.command import KVPEER, make_snapshot, serving, write_keys
+from tests.support.command import KVPEER, make_snapshot, run, serving, write_keys
 from tests.support.handoff import BlockSide, prompt
 from tests.support.patience import PATIENT, PATIENT_FLAGS
 from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout
 from tiering.moving import mover
-from tiering.store.disk.disk import Disk
+from tiering.store.disk.store import DiskBlocks
 
 pytestmark = pytest.mark.slow  # Each test runs several commands.
 
 A, B, C = (prompt(name) for name in ("a", "bb", "ccc"))
-
-
-def run(*arguments):
-    """In this process, which saves starting one. Gives the status, and the JSON or the error."""
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"])
-    if isinstance(result.exception, Failure):
-        return result.exception.status, str(result.exception)
-    assert result.stdout, result.exception
-    return result.exit_code, json.loads(result.stdout)
 
 
 def counts(*arguments):
@@ -68,7 +55,7 @@ def test_a_list_that_its_node_has_dropped_is_read_again(node, monkeypatch):
         old.address
     )
     first = next(pages)
-    old._admin._listings.clear()
+    old.client.node._admin._listings.clear()
     assert [entry.key for page in [first, *pages] for entry in page.entries] == [*B, *A]
 
 
@@ -120,20 +107,29 @@ def test_both_formats_of_snapshot_restore(node, tmp_path):
     assert "cannot be right" in run("copy", tmp_path / "bad", tier.address)[1]
 
 
+def test_addresses_and_paths_are_read_as_people_type_them(node, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    source, target = filled(node(8), A), node(8, disk="~/kv", disk_capacity="1MiB")
+    assert counts(source.address, f"{target.address}/") == (0, 8, 8, 0)
+    assert counts(source.address, "~/dump") == (0, 8, 8, 0)
+    assert run("evict", f"{source.address}/", "--keys=~/dump")[1]["evicted"] == 8
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dump", "kv"]
+
+
 def test_a_copy_that_fails_says_why_and_replaces_no_file(node, tmp_path):
     tier, other = filled(node(8), A), node(8, Layout(BLOCK_BYTES, fields={"model": "b"}))
     status, problem = run("copy", tier.address, other.address)
     assert (status, "model is 'a' here and 'b' there" in problem) == (1, True)
     vague = node(8, Layout(BLOCK_BYTES))  # It would pass the blocks on to any model.
-    assert (
-        "fingerprint is 'a model' here and '' there" in run("copy", tier.address, vague.address)[1]
-    )
+    assert "has another model" in run("copy", tier.address, vague.address)[1]
     (out := tmp_path / "dump").write_text("precious")
     status, problem = run("copy", f"{tier.address},127.0.0.1:1", out)
     assert (status, problem.startswith("unreachable"), out.read_text()) == (1, True, "precious")
     assert Snapshot(tmp_path / "dump.partial").num_blocks == 8
     assert (counts(other.address, out), out.read_text()) == ((3, 0, 0, 0), "precious")
     assert run("copy", tier.address, tier.address) == (2, "FROM and TO are the same nodes")
+    status, problem = run("copy", f"{tier.address},127.0.0.1:1", tier.address)
+    assert (status, "127.0.0.1:1" in problem) == (1, True)
     assert "less than one block" in run("copy", tier.address, out, "--most", 1)[1]
 
 
@@ -143,7 +139,12 @@ def test_a_copy_that_fails_says_why_and_replaces_no_file(node, tmp_path):
         (["copy", "a.safetensors", "b.safetensors"], "both files"),
         (["copy", "127.0.0.1:1", "5710"], "'5710' is not HOST:PORT"),
         (["copy", "127.0.0.1:1", "."], "is not HOST:PORT"),
-        (["copy", "127.0.0.1:1", "/"], "TO must be a regular file"),
+        (["copy", "127.0.0.1:1", "/tmp"], "TO must be a regular file"),
+        (["copy", "127.0.0.1:1", "dumps/"], "names a folder"),
+        (["evict", "127.0.0.1:1", "--salt", ""], "give one of --all"),
+        (["evict", "127.0.0.1:1", "--salt", "a", "--all"], "give one of --all"),
+        (["unpin", "127.0.0.1:1"], "give one of --all"),
+        (["pin", "127.0.0.1:1", "--salt", "a"], "give either --keys"),
         (["copy", "missing", "127.0.0.1:1"], "missing: No such file"),
         (["evict", "127.0.0.1:1"], "give one of --all"),
         (["evict", "127.0.0.1:1", "--all", "--older-than", "1h"], "give one of --all"),
@@ -167,9 +168,9 @@ def test_evicting_a_prompt_takes_all_that_extends_it_from_every_member_and_disk(
     heads.close()
     heads = node(16, **disk)
     assert [load(heads, keys).usable for keys in (A, B)] == [2, 8]
-    assert A[3] not in (tmp_path / "disk" / "kvpeer-records").read_bytes()
+    assert A[3] not in (tmp_path / "disk" / f"kvpeer-records-{BLOCK_BYTES}").read_bytes()
     assert run("evict", heads.address, "--all")[1]["evicted"] == 10
-    assert not (tmp_path / "disk" / "kvpeer-blocks").read_bytes().strip(b"\0")
+    assert not (tmp_path / "disk" / f"kvpeer-blocks-{BLOCK_BYTES}").read_bytes().strip(b"\0")
 
 
 def test_a_load_that_is_reading_the_disk_does_not_undo_an_evict(node, tmp_path, monkeypatch):
@@ -178,10 +179,10 @@ def test_a_load_that_is_reading_the_disk_does_not_undo_an_evict(node, tmp_path, 
         has_read.set()
         return goes_on.wait() and is_good
 
-    read, has_read, goes_on = Disk.read, threading.Event(), threading.Event()
+    read, has_read, goes_on = DiskBlocks.read, threading.Event(), threading.Event()
     disk = {"disk": tmp_path, "disk_capacity": "1MiB"}
     filled(node(8, **disk), A).close()
-    monkeypatch.setattr(Disk, "read", paused)
+    monkeypatch.setattr(DiskBlocks, "read", paused)
     tier = node(8, **PATIENT, **disk)
     with tier.load(A) as loading:
         has_read.wait()
@@ -207,14 +208,15 @@ def test_evicting_by_age_spares_the_head_of_a_prompt_that_is_in_use(node, tmp_pa
     assert (status, problem.endswith("evicted 15 blocks from 1 node")) == (1, True)
 
 
-def test_serve_takes_on_a_layout_evacuates_on_sigterm_and_keeps_its_disk(node, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_serve_takes_on_a_layout_evacuates_as_it_stops_and_keeps_its_disk(node, tmp_path, stop):
     disk = ["--disk", tmp_path, "--disk-capacity", "1MiB", "--capacity", "1MiB"]
     with reserved_ports(1) as port:
         member = node(8, peers=[f"127.0.0.1:{port}"])
         with serving("--listen", f"127.0.0.1:{port}", "--peers", member.address, *disk) as server:
             assert counts(filled(node(8), A).address, server.address) == (0, 8, 8, 0)
             assert inquire(server.address).layout == LAYOUT
-            server.terminate()
+            server.send_signal(stop)
             assert (server.wait(30), intact(member, A)) == (0, 8)
     with serving(*disk) as server:
         assert load(node(8), A, server.address).usable == 8

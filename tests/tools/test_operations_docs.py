@@ -61,7 +61,7 @@ def test_the_stated_limits_are_those_enforced():
         "Clients of the metrics port": MAX_CLIENTS,
         "Bytes in a key": messages.MAX_KEY_BYTES,
         "Rounds of one peer": messages.MAX_ROUNDS_PER_PEER,
-        "Keys, and so pins, in one peer's rounds": messages.MAX_KEYS_PER_PEER,
+        "Keys, and so held blocks, in one peer's rounds": messages.MAX_KEYS_PER_PEER,
         "Messages waiting for a peer that does not read": MAX_QUEUED_FRAMES,
         "Loads running in one tier": loader.MAX_LOADS,
         "Hand-offs waiting for room in one tier": handoffs.MAX_QUEUED_HANDOFFS,

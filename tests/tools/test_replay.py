@@ -9,7 +9,7 @@ import pytest
 from kvpeer.commands.replay import replay
 from kvpeer.console import BadInput
 from kvpeer.files import textfile
-from kvpeer.replay import fleet, routing
+from kvpeer.replay import fleet, routing, yardsticks
 from kvpeer.replay.trace import MAX_REQUEST_BLOCKS, read_trace
 from tests.support.command import kvpeer
 
@@ -63,6 +63,8 @@ def test_peers_recover_what_round_robin_loses(tmp_path):
         "route": "round-robin",
         "local_hit_ratio": (1 + 3 * 1 + 3 * 5) / 81,
         "hit_ratio": (2 + 3 * 5 + 3 * 9) / 81,
+        **{f"{rule}_local_hit_ratio": (1 + 3 * 1 + 3 * 5) / 81 for rule in ("last_use", "best")},
+        **{f"{rule}_hit_ratio": (2 + 3 * 5 + 3 * 9) / 81 for rule in ("last_use", "best")},
         "fetched_blocks": 1 + 3 * 4 + 3 * 4,
         "failed_loads": 0,
         "wrong_blocks": 0,
@@ -78,7 +80,7 @@ def test_affinity_and_a_limit_in_the_table(tmp_path):
     assert done.returncode == 0, done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert lines[0].startswith("6 requests and 42 blocks")
-    assert {"Alone 38.1% 26", "With peers 40.5% 25"} <= set(lines)
+    assert {"Alone 38.1% 38.1% 38.1% 26", "With peers 40.5% 40.5% 40.5% 25"} <= set(lines)
 
 
 def test_pools_evict_and_take_only_the_start_of_a_request_that_is_too_long():
@@ -106,6 +108,14 @@ def test_a_disk_also_holds_what_the_pool_holds_and_evicts_tails_first(disk, hits
     requests = [[1, 2, 3], [4, 5, 6], [1, 2, 3]]
     tally = serve(requests, [0] * 3, 3, with_peers=False, disk_blocks_per_node=disk)
     assert tally == fleet.Tally(hits=[0, 0, hits], disk_blocks=hits)
+
+
+def test_a_loop_that_does_not_fit_defeats_last_use_but_not_foresight():
+    loop = [[b"a", b"aa"], [b"b", b"bb"]] * 3, [0] * 6
+    assert yardsticks.last_use_hits(*loop, slots=2, with_peers=False) == 0
+    assert yardsticks.last_use_hits(*loop, slots=3, with_peers=False) == 4
+    assert yardsticks.best_hits(*loop, slots=2, with_peers=False) == 4
+    assert yardsticks.best_hits(*loop, slots=3, with_peers=False) == 6
 
 
 def test_a_wrong_block_is_counted(monkeypatch):

@@ -10,13 +10,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import Request
 
+import numpy as np
 import pytest
 
 from kvpeer.holders import token_for
 from kvpeer.lab.bench.servers import attached_to, http
 from kvpeer.ports import free_port
 from p2p import inquire
-from tests.support.command import serving
+from tests.support.command import run, serving
 from tests.support.manual import RECIPES, blocks_in, flags_in
 from tests.support.waiting import wait_until
 from tests.vllm.prompts import handoff_from
@@ -65,6 +66,7 @@ def fleet(serve, tmp_path_factory):
             path, metrics = folder / str(number), f"127.0.0.1:{free_port()}"
             own = {"--config": config, "--socket": path, "--capacity": "1GiB", "--listen": address}
             own |= {"--peers": ",".join(addresses), "--metrics": metrics}
+            own |= {"--disk": f"{path}.disk", "--disk-capacity": "1GiB"}
             node = stack.enter_context(serving(*(f"{flag}={v}" for flag, v in own.items())))
             from_home = f"~/{os.path.relpath(path, Path.home())}"
             server = serve(json.loads(transfer.replace("~/kvpeer.sock", from_home)))
@@ -120,6 +122,36 @@ def stored(fleet):
 
 def received(fleet):
     return sum(inquire(h.node.address).status.counts.get("blocks_received", 0) for h in fleet)
+
+
+def blocks_in_files(host):
+    (path,) = host.path.with_suffix(".disk").glob("kvpeer-blocks-*")
+    rows = np.fromfile(path, np.uint8).reshape(-1, int(path.name.rpartition("-")[2]))
+    return int(rows.any(axis=1).sum())
+
+
+def test_one_tenant_leaves_the_pools_and_the_disks_and_another_still_hits(fleet):
+    def held():
+        statuses = (inquire(host.node.address).status for host in fleet[:2])
+        return [(status.pool.stored, status.disk.stored) for status in statuses]
+
+    def ask(salt):
+        return [h.server.complete(prompt, cache_salt=salt, max_tokens=1) for h in fleet[:2]]
+
+    members, prompt = ",".join(host.node.address for host in fleet), story()
+    count = fleet[0].server.post("/tokenize", prompt=prompt)["count"] // BLOCK_TOKENS
+    assert run("evict", members, "--all")[0] == 0
+    (text, _), _ = ask("stays")
+    ask("goes")
+    wait_until(lambda: held() == [(2 * count, 2 * count)] * 2)
+
+    status, report = run("evict", members, "--salt", "goes")
+    assert (status, report["evicted"], held()) == (0, 2 * count, [(count, count)] * 2)
+    assert [blocks_in_files(host) for host in fleet[:2]] == [count] * 2
+    for host in fleet[:2]:
+        host.server.forget_on_device()
+    assert all(again == text and cached >= 4 * BLOCK_TOKENS for again, cached in ask("stays"))
+    assert ask("goes")[0] == (text, 0)
 
 
 def test_the_cache_outlives_a_server_and_a_server_outlives_its_node(fleet, serve):

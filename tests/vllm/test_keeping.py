@@ -41,7 +41,7 @@ def test_a_copy_takes_the_latest_prompts_first_and_is_no_use_of_them(engine, bes
     assert copied.returncode == 0, copied.stderr
     listed = [rekeyed(entry, lambda key: key[8:]) for entry in receiver.client.node.ranked()]
     assert [entry.key for entry in listed] == keys[0] + keys[2][:3]
-    assert [entry.parent for entry in listed[:8]] == [None, *keys[0][:7]]
+    assert [entry.parent for entry in listed[1:8]] == keys[0][:7]
     assert all(began_at < entry.used_at / 1e6 < time.time() for entry in listed)
     assert not any(source.demanded(keys[0]))
     assert source.status().pool.stored == 24

@@ -35,7 +35,7 @@ def servers(serve, spare_port):
     spawned = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # As vLLM does by default.
     second = serve(with_tier(stock_peers=True), variables=spawned)
     peers = [second.address, f"127.0.0.1:{spare_port}"]
-    return ready(serve(with_tier(peers=peers), "--shutdown-timeout", 60), second)
+    return ready(serve(with_tier(peers=peers)), second)
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from kvpeer.lab.vllm_host import STOCK, free_port
+from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from p2p import inquire
-from tests.support.command import serving
+from tests.support.command import run, serving, write_keys
 from tests.support.waiting import wait_until
 from tests.vllm.nodes import HASTY, TRUSTING, assert_idle, meet
 from tests.vllm.prompts import handoff_from, loadable, prompt, pull_from
@@ -200,6 +201,27 @@ def test_an_adapter_is_known_by_its_contents(pair, tmp_path):
     assert passes(a, b, first, first)
     shutil.rmtree(tmp_path / "1")  # As a trainer does once it has been loaded.
     assert passes(a, b, first, first)
+
+
+@pytest.mark.parametrize("by", ["prompt", "salt"])
+def test_evict_covers_every_adapter_and_window_on_every_member(pair, tmp_path, by):
+    def stored():
+        return sum(inquire(address).status.pool.stored or 0 for address in fleet)
+
+    a, b = pair({**LORA, "window": 32}, {**LORA, "window": 32})
+    fleet, tokens = {a.address(), b.address()}, prompt(8)
+    a.run(other := prompt(4), salt="stays")
+    for each in (None, adapter(tmp_path / "1", 1)):
+        a.run(tokens, adapter=each, salt="goes")
+        assert b.run(tokens, adapter=each, salt="goes") == loadable(tokens)
+    assert_idle(a, b)
+    keys = vllm_keys(tokens, "goes", "", inquire(a.address()).layout, VllmFlags(with_root=True))
+    flags = (
+        ["--keys", write_keys(tmp_path / "keys", keys)] if by == "prompt" else ["--salt", "goes"]
+    )
+    assert run("evict", ",".join(fleet), *flags)[0] == 0
+    wait_until(lambda: stored() == 2 * 4)  # The other prompt's, in each group.
+    assert b.run(other, salt="stays") == loadable(other)
 
 
 @pytest.mark.parametrize("is_handoff", [False, True])

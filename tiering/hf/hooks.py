@@ -8,6 +8,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -167,10 +168,10 @@ class ModelHooks:
             count > 0
             and (given == given[0]).all()
             and (positions is None or (positions[..., count - 1] == held + count - 1).all())
-            and not _records_past(cache)
         ):
             _repeat(cache, 1)
-            self._extend(cache, note, np.concatenate([prefix, given[0, :count]]))
+            with _recording_no_past(cache):
+                self._extend(cache, note, np.concatenate([prefix, given[0, :count]]))
             _skip(arguments, count)
 
     def _starts_again(
@@ -223,6 +224,19 @@ def _skip(arguments: Arguments, tokens: int) -> None:
 def _records_past(cache: DynamicCache) -> bool:
     """In assisted decoding, a layer's state has its history in it."""
     return any(getattr(layer, "record_past", False) for layer in cache.layers)
+
+
+@contextmanager
+def _recording_no_past(cache: DynamicCache) -> Iterator[None]:
+    """No guess reaches back into the prompt, and only a state with no history can be saved."""
+    layers: list[Any] = [layer for layer in cache.layers if getattr(layer, "record_past", False)]
+    for layer in layers:
+        layer.record_past = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.record_past = True
 
 
 def _repeat(cache: Any, batch: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -46,7 +47,7 @@ class SocketClient(Client[Handle]):
         self.layout, self._view = layout, View(layout.block_bytes)
         self.memory, self.settings, self.address = self._view.memory, Settings(), NOWHERE
         hello = m.Attach(m.VERSION, layout, group, wants_evictions=wants_evictions)
-        self.attachment = Attachment(path, hello, self._map, self._view.unmap)
+        self.attachment = Attachment(Path(path).expanduser(), hello, self._map, self._view.unmap)
         self.home = self.attachment.home
 
     def _map(self, fd: int, welcome: m.Welcome) -> None:
@@ -87,12 +88,17 @@ class SocketClient(Client[Handle]):
         return slots
 
     def commit(
-        self, lease: Handle, keys: Sequence[bytes], parents: Parents, slots: Sequence[int]
+        self,
+        lease: Handle,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        tenant: int,
     ) -> None:
         for turn in turns(len(keys)) if lease.connection else ():
             assert lease.connection is not None
             parts = list(keys[turn]), list(parents[turn]), list(slots[turn])
-            lease.connection.call(m.Commit(0, lease.id, *parts))
+            lease.connection.call(m.Commit(0, lease.id, *parts, tenant))
 
     def release(self, lease: Handle) -> None:
         if lease.connection and self.home.is_here:

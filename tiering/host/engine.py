@@ -43,12 +43,12 @@ class AttachedEngine:
                 return client.find(keys)
             case m.Take(_, handle, count):
                 return client.take(self._lease(handle), count)
-            case m.Commit(_, handle, keys, parents, slots):
+            case m.Commit(_, handle, keys, parents, slots, tenant):
                 lease = self._lease(handle)
                 own = lease.taken.intersection(slots)
                 if not len(keys) == len(parents) == len(slots) == len(own):
                     raise ValueError("it stored into slots that it had not taken")
-                client.commit(lease, keys, parents, slots)
+                client.commit(lease, keys, parents, slots, tenant)
                 return True
             case m.Unpin(_, handle) if held := self._find(handle, Lease):
                 client.pool.unpin(held)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from p2p import Layout, Settings
-from p2p.interface import TURN_KEYS
+from p2p.interface import TURN_KEYS, Number
 from tiering.loading.gain import Reuse
 from tiering.node.load import Key, Keys, LoadOrder, Name
 from tiering.node.offer import Remote
@@ -84,6 +84,7 @@ class Commit(Request):
     keys: Turn
     parents: list[Key | None]
     slots: list[int]
+    tenant: Number = 0
 
 
 class Forget(Request):

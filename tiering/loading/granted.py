@@ -46,11 +46,12 @@ class _Filling:
         self.slots = list(map(grant.unused.pop, keys))
         grant.count_filling(+1)
 
-    def commit(self, indexes: Sequence[int]) -> None:
+    def commit(self, indexes: Sequence[int]) -> bool:
         if self._grant.is_open:  # Otherwise the engine has been told that they failed.
             keys = [self._keys[i] for i in indexes]
             self._grant.arrived += keys
             self._settled.update(keys)
+        return True
 
     def unpin(self) -> None:
         """The engine holds a grant's slots until it is done."""

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from p2p.interface import Cause, Fetch
+from p2p import Reason
+from p2p.interface import COMPLETE, Cause, Fetch
 from tiering.loading.sources import Sources
 
 # A transfer is *quiet* after this share of a stall timeout. Loads with other holders then leave it.
@@ -11,14 +12,16 @@ QUIET_STALLS = 1 / 3
 # The first fetch from a peer also connects, and may take this many stall timeouts more.
 CONNECTING_STALLS = 2
 
+_TOO_OLD = Cause(Reason.MISS, "the blocks are older than max_age_s, or of unknown age")
+
 
 class Filling(Protocol):
     """Reserved slots, one for each of some keys."""
 
     slots: list[int]
 
-    def commit(self, indexes: Sequence[int]) -> None:
-        """These are filled. The blocks stay in the sink until `unpin`."""
+    def commit(self, indexes: Sequence[int]) -> bool:
+        """These are filled, and stay in the sink until `unpin`. False if some were too old."""
 
     def unpin(self) -> None: ...
 
@@ -49,7 +52,7 @@ class Transfer:
             sources.space, peer, keys, filling.slots, deadline_at, self, offer, is_background
         )
         self.cause: Cause | None = None  # Set when it has ended.
-        self.is_push = self.is_released = False
+        self.is_push = self.is_released = self._had_old_blocks = False
         self.arrivals = 0
         self.waiters: dict[WaitingLoad, None] = {}
         self.on_released: tuple[Callable[[], None], ...] = ()
@@ -84,14 +87,14 @@ class Transfer:
     # What the fetch reports
 
     def arrived(self, indexes: Sequence[int]) -> None:
-        self._filling.commit(indexes)
+        self._had_old_blocks |= not self._filling.commit(indexes)
         self.arrivals += len(indexes)
         self._moved_at = self._sources.context.awake.now
         for waiter in self.waiters:
             waiter.wake()
 
     def ended(self, cause: Cause) -> None:
-        self.cause = cause
+        self.cause = _TOO_OLD if self._had_old_blocks and cause is COMPLETE else cause
         self._unlist()
         if not self.waiters:
             self._filling.unpin()

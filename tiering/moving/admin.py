@@ -1,4 +1,4 @@
-"""Where a node answers requests to list, fill and evict. Each has a thread, and may wait."""
+"""Where a node answers requests to list, fill, evict and pin. Each has a thread, and may wait."""
 
 import threading
 import time
@@ -9,6 +9,7 @@ from typing import Protocol
 
 from p2p import Reason, Status
 from p2p.interface import (
+    MAX_ENTRIES,
     AdminReply,
     AdminRequest,
     Caller,
@@ -16,6 +17,7 @@ from p2p.interface import (
     Evict,
     Fill,
     ListBlocks,
+    Pin,
     Timer,
     Workers,
 )
@@ -40,6 +42,18 @@ class AdminTarget(Protocol):
     def fill(self, request: Fill) -> AdminReply: ...
 
     def evict(self, request: Evict) -> AdminReply: ...
+
+    def pin(self, request: Pin) -> AdminReply: ...
+
+
+def evict_some(
+    request: Evict, chosen: list[bytes], forget: Callable[[list[bytes]], None]
+) -> AdminReply:
+    """Other members may have what extends a prompt, so no more of it goes than a reply can list."""
+    gone = chosen[-MAX_ENTRIES:] if request.keys else chosen
+    forget(gone[::-1])
+    entries = [Entry(key, None, 0) for key in gone[:MAX_ENTRIES]]
+    return AdminReply("", entries=entries, total=len(gone), again=len(gone) < len(chosen))
 
 
 def refusal(reason: Reason, why: str) -> AdminReply:
@@ -86,6 +100,8 @@ class AdminServer:
                 return refusal(Reason.ABORTED, "it is stopping")
             case Fill():
                 return self._holder.fill(request)
+            case Pin():
+                return self._holder.pin(request)
         assert isinstance(request, Evict)
         return self._holder.evict(request)
 

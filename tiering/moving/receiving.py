@@ -20,17 +20,19 @@ PASSAGE_SHARE = 1 / 16
 
 
 def put(model: ModelCache, blocks: Sequence[tuple[Entry, NDArray[np.uint8]]]) -> None:
-    pool = model.pool
+    pool, oldest = model.pool, model.pool.oldest
     lease = pool.lease(False, model.id)
     try:
         found = zip(blocks, pool.pin(lease, [entry.key for entry, _ in blocks]), strict=True)
-        fresh = {entry.key: (entry, block) for (entry, block), slot in found if slot is None}
+        fresh = {
+            e.key: (e, block) for (e, block), at in found if at is None and e.computed_at >= oldest
+        }
         slot_of = dict(zip(fresh, pool.take(lease, len(fresh)), strict=False))
         for key, slot in slot_of.items():
             pool.memory[slot] = fresh[key][1]
         stored = [fresh[key][0] for key in slot_of]
-        parents, used_at = [e.parent for e in stored], [e.used_at for e in stored]
-        pool.commit(lease, [*slot_of], parents, [*slot_of.values()], used_at)
+        pool.describe(slots := [*slot_of.values()], stored)
+        pool.commit(lease, [*slot_of], [entry.parent for entry in stored], slots)
     finally:
         pool.release(lease)
 

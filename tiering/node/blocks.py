@@ -64,11 +64,13 @@ class Reservation:
     repeats of a key, nor the last ones when the pool is full.
     """
 
-    def __init__(self, client: "Client[Any]", keys: list[bytes], start: int) -> None:
+    def __init__(
+        self, client: "Client[Any]", keys: list[bytes], start: int, tenant: int = 0
+    ) -> None:
         if not 0 <= start <= len(keys):
             raise ValueError(f"start is {start}, but there are {len(keys)} keys")
         self._client, self._keys, self._lease = client, keys, client.lease()
-        self._is_entered = False
+        self._is_entered, self._tenant = False, tenant
         try:
             found = client.pin(self._lease, keys)
             first_index: dict[bytes, int] = {}  # Prompts that share a prefix repeat keys.
@@ -108,9 +110,8 @@ class Reservation:
         self._client.home.require()
         slots, indexes, self._slots, self.indexes = self._slots, self.indexes, [], []
         keys = [self._keys[i] for i in indexes]
-        self._client.commit(
-            self._lease, keys, [self._keys[i - 1] if i else None for i in indexes], slots
-        )
+        parents = [self._keys[i - 1] if i else None for i in indexes]
+        self._client.commit(self._lease, keys, parents, slots, self._tenant)
 
     def fill(self, blocks: Iterable[Buffer], start: int) -> None:
         self._client.home.require()

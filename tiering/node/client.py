@@ -53,7 +53,12 @@ class Client(ABC, Generic[AnyLease]):
 
     @abstractmethod
     def commit(
-        self, lease: AnyLease, keys: Sequence[bytes], parents: Parents, slots: Sequence[int]
+        self,
+        lease: AnyLease,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        tenant: int,
     ) -> None: ...
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Our own pool, as one load sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 
 from p2p.interface import TURN_KEYS, Entry, pick
 from tiering.loading.transfer import Transfer
@@ -12,20 +13,25 @@ class PoolFilling:
     def __init__(
         self,
         pool: Pool,
-        model: bytes,
+        lease: Lease,
         keys: list[bytes],
         parents: list[bytes | None],
-        used_at: list[int] | None = None,
-        spares_newer: bool = False,
+        tenant: int = 0,
+        values: Sequence[int] = (),
     ) -> None:
-        self._pool, self._lease = pool, pool.lease(used_at is None, model)
-        self._keys, self._parents, self._used_at = keys, tuple(parents), used_at
-        self.slots = pool.take(self._lease, len(keys), used_at if spares_newer else None)
+        """Given their `values`, its blocks push out only those that are worth less."""
+        self._pool, self._lease = pool, lease
+        self._keys, self._parents, self._tenant = keys, tuple(parents), tenant
+        self.slots = pool.take(lease, len(keys), values)
 
-    def commit(self, indexes: Sequence[int]) -> None:
+    def commit(self, indexes: Sequence[int]) -> bool:
+        pool, slots = self._pool, pick(self.slots, indexes)
+        pool.set_origins(slots, None)  # Those whose source has not stated them.
+        if pool.max_age_s:
+            indexes = list(compress(indexes, pool.are_young(slots)))
         keys, parents = pick(self._keys, indexes), pick(self._parents, indexes)
-        used_at = self._used_at and pick(self._used_at, indexes)
-        self._pool.commit(self._lease, keys, parents, pick(self.slots, indexes), used_at)
+        pool.commit(self._lease, keys, parents, pick(self.slots, indexes), self._tenant)
+        return len(keys) == len(slots)
 
     def unpin(self) -> None:
         self._pool.unpin(self._lease)
@@ -38,10 +44,10 @@ class PoolSink:
     is_late = False
 
     def __init__(
-        self, pool: Pool, model: bytes, incoming: dict[bytes, Transfer], is_use: bool = True
+        self, pool: Pool, model: bytes, incoming: dict[bytes, Transfer], tenant: int = 0
     ) -> None:
-        self._pool, self.incoming = pool, incoming
-        self.lease: Lease = pool.lease(is_use, model)
+        self._pool, self.incoming, self._tenant = pool, incoming, tenant
+        self.lease: Lease = pool.lease(True, model)
 
     def has_spare(self, count: int) -> bool:
         return self._pool.unused() >= count
@@ -56,7 +62,8 @@ class PoolSink:
         return len(self._pool.pin_leading(self.lease, keys))
 
     def reserve(self, keys: list[bytes], parents: list[bytes | None]) -> PoolFilling | None:
-        filling = PoolFilling(self._pool, self.lease.model, keys, parents)
+        lease = self._pool.lease(True, self.lease.model)
+        filling = PoolFilling(self._pool, lease, keys, parents, self._tenant)
         return filling if filling.slots else None
 
     def ask_for_slots(self, keys: list[bytes], on_answer: Callable[[], None]) -> None:
@@ -71,7 +78,7 @@ class PoolSink:
 
 
 class CopySink(PoolSink):
-    """For blocks that were stored before, and keep their own parents and last use."""
+    """For blocks that were stored before, and keep their own parents and values."""
 
     def __init__(
         self,
@@ -81,13 +88,14 @@ class CopySink(PoolSink):
         entries: Mapping[bytes, Entry],
         spares_newer: bool,
     ) -> None:
-        super().__init__(pool, model, incoming, is_use=False)
+        super().__init__(pool, model, incoming)
+        self.lease.is_use = False
         self._entries, self._spares_newer = entries, spares_newer
 
     def reserve(self, keys: list[bytes], parents: list[bytes | None]) -> PoolFilling | None:
-        entries = [self._entries[key] for key in keys]
-        parents, used_at = [e.parent for e in entries], [e.used_at for e in entries]
-        filling = PoolFilling(
-            self._pool, self.lease.model, keys, parents, used_at, self._spares_newer
-        )
+        pool, entries = self._pool, [self._entries[key] for key in keys]
+        lease, parents = pool.lease(False, self.lease.model), [entry.parent for entry in entries]
+        values = list(map(pool.worth.of, entries)) if self._spares_newer else ()
+        filling = PoolFilling(pool, lease, keys, parents, values=values)
+        pool.describe(filling.slots, entries)
         return filling if filling.slots else None

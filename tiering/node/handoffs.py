@@ -78,7 +78,7 @@ class HandoffQueue:
             return None
         if len(set(keys)) < len(keys) or len(keys) > pool.available_to(self._model):
             return None
-        filling = PoolFilling(pool, self._model, keys, [None, *keys[:-1]])
+        filling = PoolFilling(pool, pool.lease(True, self._model), keys, [None, *keys[:-1]])
         if len(filling.slots) < len(keys):
             filling.give_back()
             return None

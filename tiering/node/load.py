@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from msgspec import Meta, Struct
 
-from p2p.interface import LONGEST_S, MAX_KEY_BYTES, MAX_KEYS, Promise
+from p2p.interface import LONGEST_S, MAX_KEY_BYTES, MAX_KEYS, Number, Promise
 from tiering.node.offer import Remote
 from tiering.results import LoadResult
 
@@ -33,6 +33,7 @@ class LoadOrder(Struct, array_like=True):
     hints: Annotated[list[Name], Meta(max_length=1024)] = []
     remote: Remote | None = None  # For a hand-off.
     in_turn: bool = False
+    tenant: Number = 0
 
 
 class Load(ABC):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from p2p import Layout, Reason, Settings, Status
-from p2p.interface import Cause, Evict, Probe, logger
+from p2p.interface import Cause, Evict, Probe, logger, printable
 from tiering.loading.gain import Reuse
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.moving.mover import Moved
@@ -60,11 +60,16 @@ class LocalClient(Client[Lease]):
         return self.pool.take(lease, count)
 
     def commit(
-        self, lease: Lease, keys: Sequence[bytes], parents: Parents, slots: Sequence[int]
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        parents: Parents,
+        slots: Sequence[int],
+        tenant: int,
     ) -> None:
         id = self.model.id
         parents = [None if parent is None else id + parent for parent in parents]
-        self.pool.commit(lease, [id + key for key in keys], parents, slots)
+        self.pool.commit(lease, [id + key for key in keys], parents, slots, tenant)
 
     def release(self, lease: Lease) -> None:
         self.pool.release(lease)
@@ -88,7 +93,7 @@ class LocalClient(Client[Lease]):
             is_counted=order.counted,
             after=None if order.after is None else model.id + order.after,
         )
-        sink = PoolSink(self.pool, model.id, model.incoming)
+        sink = PoolSink(self.pool, model.id, model.incoming, order.tenant)
         job = model.new_job(request, sink)
         load = LocalLoad(self, groups, job, sink.lease)  # So that the job is never ownerless.
         self._peering.begin(partial(model.start, job, must_queue))
@@ -194,5 +199,10 @@ class EmbeddedClient(LocalClient):
         return self.node.evacuate(timeout_s)
 
     def close(self) -> None:
-        self.is_closed = True
-        self.node.close()
+        self.is_closed, peering = True, self._peering
+        try:
+            is_due = self.settings.peers and not (peering.is_closed or peering.is_evacuating)
+            if is_due and (moved := self.node.evacuate()).listed:
+                logger.info("the node at %s %s", self.address, printable(str(moved)))
+        finally:
+            self.node.close()

@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 
 from p2p import Layout, Reason
-from p2p.interface import MISS, NO_ROOM, Claim, Entry, Fetch, Find, KeySpace, ModelStatus
+from p2p.interface import (
+    ID_BYTES,
+    MISS,
+    NO_ROOM,
+    Claim,
+    Entry,
+    Fetch,
+    Find,
+    KeySpace,
+    ModelStatus,
+    PinStatus,
+)
 from tiering.loading.job import Job
 from tiering.loading.request import LoadRequest, Purpose
 from tiering.loading.sink import Sink
@@ -44,7 +55,10 @@ class ModelCache:
     def status(self) -> ModelStatus:
         layout, counts = self.layout, self.storage.count(self.id)
         gain = self.sources.tally.gain()
-        return ModelStatus(layout.short_id, layout.model_name, layout, self.engines, *counts, gain)
+        pins = [PinStatus(key[ID_BYTES:].hex(), n) for key, n in self.storage.pins(self.id)]
+        return ModelStatus(
+            layout.short_id, layout.model_name, layout, self.engines, *counts, gain, pins
+        )
 
     # Loads
 
@@ -66,7 +80,8 @@ class ModelCache:
     def start(self, job: Job, must_queue: bool = False) -> None:
         if claim := job.request.claim:
             job.result.then(lambda _: self.handoffs.finish(claim))
-        if not self.peering.loader.accept(job, self.pool.num_slots, sum(map(len, self._waiting))):
+        most = self.pool.num_slots if claim else None  # A pull is of use as far as it fits.
+        if not self.peering.loader.accept(job, most, sum(map(len, self._waiting))):
             return
         if claim and must_queue:
             self.handoffs.join(job, claim)
@@ -97,6 +112,12 @@ class ModelCache:
     def recheck(self, keys: list[bytes]) -> None:
         self.storage.recheck(keys)
 
+    def origins(self, slots: Sequence[int]) -> bytes:
+        return self.pool.origins(slots)
+
+    def set_origins(self, slots: Sequence[int], origins: bytes) -> None:
+        self.pool.set_origins(slots, origins)
+
     def accept_push(self, claim: Claim, keys: list[bytes]) -> Fetch | None:
         return self.handoffs.accept_push(claim, keys)
 
@@ -105,8 +126,9 @@ class ModelCache:
         assert self.storage.disk is not None
         keys, context = request.keys, self.peering.context
         places = [at for at, slot in enumerate(slots) if slot == NO_ROOM]
-        with self.storage.disk.table.read_unpinned([keys[at] for at in places]) as seen:
-            entries = {entry.key: entry for entry in seen.entries}
+        entries = {
+            e.key: e for e in self.storage.disk.table.entries_of([keys[at] for at in places])
+        }
         load = LoadRequest(tuple(entries), context.now, context.settings.load_timeout_s)
         load.purpose, load.is_background = Purpose.FOR_PEER, not request.is_use
         job = self.new_job(load, CopySink(self.pool, self.id, self.incoming, entries, False))

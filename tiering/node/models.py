@@ -1,10 +1,11 @@
 """The models that a node holds. One comes with its first user, and goes with its last block."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from p2p import Layout
+from p2p import Layout, Settings
 from p2p.interface import Timer, Workers, logger
 from tiering.node.handoffs import Waiting
 from tiering.node.model import ModelCache
@@ -15,7 +16,13 @@ from tiering.store.pool import Pool
 from tiering.store.slots import KeysListener
 from tiering.store.storage import Storage
 
+UPKEEP_S = 5.0
 SWEEP_S = 0.2  # Evictions come in bursts, and one look at the unused models does for each.
+
+
+def upkeep_s(settings: Settings) -> float:
+    """How often a node looks for old blocks, and at its disk. Blocks expire two of these early."""
+    return min((settings.max_age_s or math.inf) / 20, UPKEEP_S)
 
 
 class Models:
@@ -95,7 +102,9 @@ class Models:
 
     def _open_size(self, block_bytes: int) -> Storage:
         pool = self._open_pool(block_bytes)
-        pool.keeps_sums = self._peering.context.settings.verify
+        settings = self._peering.context.settings
+        pool.keeps_sums = settings.verify
+        pool.max_age_s = settings.max_age_s and settings.max_age_s - 2 * upkeep_s(settings)
         storage = Storage(pool, self._disk.add(pool) if self._disk else None, self._summer, self)
         pool.shared.add(pool)
         self.by_size = {**self.by_size, block_bytes: storage}

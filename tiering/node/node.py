@@ -3,8 +3,10 @@
 import fcntl
 import mmap
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from itertools import chain, groupby
 from typing import Self
@@ -20,22 +22,24 @@ from p2p.interface import (
     Entry,
     Evict,
     Fill,
+    Pin,
     PoolStatus,
+    Workers,
     in_words,
 )
 from tiering.loading.sources import DISK
 from tiering.moving import receiving
-from tiering.moving.admin import AdminServer, refusal
+from tiering.moving.admin import AdminServer, evict_some, refusal
 from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import Moved
 from tiering.node.model import ModelCache
-from tiering.node.models import Models
+from tiering.node.models import Models, upkeep_s
 from tiering.node.parts import Parts
 from tiering.node.peering import RESET_TIMEOUT_S, Peering
 from tiering.store.disk.disk import Disk
 from tiering.store.disk.source import DiskSource
 from tiering.store.memory import Memory
-from tiering.store.ranking import by_model, chosen_by, ranked
+from tiering.store.ranking import chosen_by, ranked
 from tiering.store.slots import model_of, turns
 
 FLUSH_S = 20.0
@@ -77,6 +81,7 @@ class Node:
         self._reads = DiskSource(self.peering.driver, self.disk) if self.disk else None
         self.models = Models(self.peering, partial(parts.pool, self.memory), self.disk, self._reads)
         self._admin = AdminServer(self.peering, self)
+        self._upkeep, self._is_closing = Workers("upkeep"), threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -95,10 +100,14 @@ class Node:
             self.peering.discovery.stored(self._held_keys())
             for model in found:
                 self.models.let_go(model, is_engine=False)
+        if self.disk or self.settings.max_age_s:
+            self._upkeep.put(self._keep_up)
         self.peering.driver.start(self._admin)
 
     def close(self) -> None:
+        self._is_closing.set()
         if self.peering.close():
+            self._upkeep.close()
             self._admin.close()
             self.models.close()
             if self.disk and self._reads:
@@ -152,7 +161,11 @@ class Node:
             status.engines = sum(model.engines for model in models)
         if self.models.rotten:
             status.counts["rotten_blocks"] = self.models.rotten
+        status.evictions = {"pool": deepcopy(self.memory.worth.evictions)}
+        if near_misses := (self.disk or self.memory).worth.near_misses:
+            status.counts["twice_the_room_hits"] = near_misses
         if self.disk and self._reads:
+            status.evictions["disk"] = deepcopy(self.disk.worth.evictions)
             status.disk = self.disk.status(pool.block_bytes)
             speed = self.peering.context.health.get(DISK)
             status.disk.bytes_per_s = speed.bytes_per_s if speed else None
@@ -161,11 +174,10 @@ class Node:
 
     # Every model's blocks. Each key begins with its model's id.
 
-    def ranked(self, even_if_unreadable: bool = False) -> list[Entry]:
+    def ranked(self) -> list[Entry]:
         """This takes about 3 s for a million blocks."""
-        with_disk = even_if_unreadable or not (self.disk and self.disk.trouble)
-        sizes = self.models.by_size.values()
-        return ranked(chain.from_iterable(size.entries(with_disk) for size in sizes))
+        disk = self.disk if self.disk and self.disk.is_readable else None
+        return ranked(self._entries(with_disk=bool(disk)), (disk or self.memory).worth.of)
 
     def put(self, blocks: Iterable[tuple[Entry, NDArray[np.uint8]]]) -> None:
         """Store blocks from a file as far as they fit, while `holding` their models."""
@@ -196,19 +208,31 @@ class Node:
 
     def evict(self, request: Evict) -> AdminReply:
         self.flush(FLUSH_S, is_durable=False, stores=False)  # So the disk knows of every use.
-        listed = chosen_by(request, self.ranked(even_if_unreadable=True))
-        arriving = by_model(Entry(key, None, 0) for key in request.keys)
-        for id, entries in (arriving | by_model(reversed(listed))).items():
-            if model := self.models.by_id.get(id):
-                keys = [entry.key for entry in entries]
-                model.storage.forget(keys)
-                self._stop_arrivals(model, keys + [entry.key for entry in arriving.get(id, ())])
-                model.storage.forget(keys)  # Some may have arrived meanwhile.
-        reply = AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
-        if not self.flush(FLUSH_S, stores=False):
-            reply.reason = Reason.TRANSFER_FAILED
-            reply.detail = "its disk is failing, so the blocks may be back after a restart"
-        return reply
+        if request.everything or request.unused_for_s is not None:
+            chosen = chosen_by(request, self._entries(with_disk=True))
+        else:
+            chosen = []
+            for size in self.models.by_size.values():
+                named = size.of_tenant(request.tenant) if request.tenant else request.keys
+                chosen += size.with_all_that_extends(named)
+            if models := set(request.models):
+                chosen = [key for key in chosen if model_of(key) in models]
+        self._forget(set(request.keys).difference(chosen))  # They may be on their way here.
+        return self._once_written(evict_some(request, chosen, self._forget))
+
+    def pin(self, request: Pin) -> AdminReply:
+        keys, changed = request.keys, []
+        self.flush(FLUSH_S, is_durable=False)  # Pins count against the disk's room, if it has one.
+        if request.undo and not keys:
+            models = [m for id, m in self.models.by_id.items() if id in (request.models or [id])]
+            keys = [key for model in models for key, _ in model.storage.pins(model.id)]
+        try:
+            for model, own in self._by_model(keys):
+                changed += (model.storage.stop_keeping if request.undo else model.storage.keep)(own)
+        except ValueError as error:
+            return refusal(Reason.NO_SPACE, str(error))
+        entries = [Entry(key, None, 0) for key in changed[:MAX_ENTRIES]]
+        return self._once_written(AdminReply("", entries=entries, total=len(changed)))
 
     def clear(self) -> None:
         """End every load and offer, and forget every block. Raises `OSError` as `Tier` says."""
@@ -257,10 +281,35 @@ class Node:
             return str(error)
         return ""
 
-    def _stop_arrivals(self, model: ModelCache, keys: list[bytes]) -> None:
-        """A load that is reading them from the disk would store them again."""
-        for turn in turns(len(keys)):
-            self.peering.ask(partial(model.turn_away, keys[turn]), RESET_TIMEOUT_S)
+    def _entries(self, with_disk: bool) -> Iterator[Entry]:
+        return chain.from_iterable(size.entries(with_disk) for size in self.models.by_size.values())
+
+    def _by_model(self, keys: Iterable[bytes]) -> Iterator[tuple[ModelCache, list[bytes]]]:
+        for id, own in groupby(sorted(keys, key=model_of), model_of):
+            if model := self.models.by_id.get(id):
+                yield model, list(own)
+
+    def _forget(self, unwanted: Iterable[bytes]) -> None:
+        for model, keys in self._by_model(unwanted):
+            model.storage.forget(keys)
+            for turn in turns(len(keys)):  # A load that is reading them would store them again.
+                self.peering.ask(partial(model.turn_away, keys[turn]), RESET_TIMEOUT_S)
+            model.storage.forget(keys)  # Some may have arrived meanwhile.
+
+    def _once_written(self, reply: AdminReply) -> AdminReply:
+        if not self.flush(FLUSH_S, stores=False):
+            reply.reason = Reason.TRANSFER_FAILED
+            reply.detail = "its disk is failing, so a restart may undo this"
+        return reply
+
+    def _keep_up(self) -> None:
+        while True:
+            for size in self.models.by_size.values() if self.settings.max_age_s else ():
+                size.expire()
+            if self.disk:
+                self.disk.look_over()
+            if self._is_closing.wait(upkeep_s(self.settings)):
+                return
 
 
 def _sealed_file(size: int, on_error: ExitStack) -> int:

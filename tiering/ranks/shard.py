@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from p2p import Layout
-from tiering.keys import KEY_BYTES
+from tiering.keys import KEY_BYTES, TenantKeys, tenant_of
 from tiering.node.blocks import checked_keys
 from tiering.node.offer import Remote
 
@@ -61,7 +61,8 @@ class Shard:
         """This rank's keys for these blocks: every group of the first block, then of the next."""
         groups = self.groups if groups is None else groups
         suffixes = [_SUFFIX.pack(first, self.heads_per_group) for first in groups]
-        return [key + suffix for key in checked_keys(keys) for suffix in suffixes]
+        own = (key + suffix for key in checked_keys(keys) for suffix in suffixes)
+        return TenantKeys(own, tenant_of(keys))
 
 
 @dataclass(frozen=True)

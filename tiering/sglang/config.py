@@ -63,6 +63,7 @@ class StorageConfig:
             settings[name] = nth_listener(settings[name], rank.index)
         if not rank.is_writer:  # Its pool only stages pages on their way from a writer's.
             capacity = min(capacity, STAGED_BATCHES * STORAGE_BATCH_SIZE * layout.block_bytes)
+            settings["evacuate_timeout_s"] = 0
             settings.pop("disk", None)
             settings.pop("disk_capacity", None)
         elif "disk" in settings:

@@ -4,7 +4,6 @@ SGLang cannot quarantine a slot, so peers write only to our pool, and a get copi
 Lookups, gets and sets each have one thread in SGLang, and none waits for another here.
 """
 
-import atexit
 import hashlib
 import json
 import time
@@ -20,7 +19,8 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.runtime_context import get_memory
 
-from p2p.interface import RateLimitedLog, format_size, logger, printable
+from p2p.interface import RateLimitedLog, format_size, logger
+from tiering.keys import TenantKeys
 from tiering.node.load import Load
 from tiering.params import parse_params
 from tiering.sglang import identity
@@ -28,6 +28,7 @@ from tiering.sglang.config import StorageConfig
 from tiering.sglang.gain import Gains
 from tiering.sglang.pages import Pages
 from tiering.sglang.ranks import Rank
+from tiering.sglang.tenants import tenant_of_prompt, watch_salts
 from tiering.sglang.weights import ServerWeights
 from tiering.tier import Tier
 
@@ -50,6 +51,7 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         self._is_open, self._said_weights = False, ""
         self._ahead: dict[Load, int] = {}  # Those that lookups started, with their blocks.
         self._log = RateLimitedLog()
+        watch_salts()
 
     # Start and end
 
@@ -68,7 +70,6 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         block_bytes = self._pages.block_bytes
         layout = identity.describe(self._config, self._pool, block_bytes)
         self.tier, self._is_open = self._entry.open_tier(layout, self._rank), True
-        atexit.register(self.close)  # Otherwise the tier would close before it had evacuated.
         record = self.tier.record_reuse if self._rank.position == 0 else lambda reuse: None
         self._gains = Gains(record, self._pool.page_size)
         self._name_weights(self._weights.name)  # So that it can take an evacuation while idle.
@@ -76,15 +77,8 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         logger.info("PeerStorage is reached at %s, with a pool of %s", self.tier.address, size)
 
     def close(self) -> None:
-        if not self._is_open:
-            return
-        self._is_open = False
-        atexit.unregister(self.close)
-        with self.tier:
-            if self._rank.is_writer and not self._entry.attach:
-                moved = self.tier.evacuate()
-                if moved.listed:
-                    logger.info("PeerStorage %s", printable(str(moved)))
+        if self._is_open:
+            self.tier.close()
 
     def clear(self) -> None:
         try:
@@ -130,7 +124,10 @@ class PeerStorage(HiCacheStorage):  # type: ignore[misc]
         if not (ours := self._keys(parent + keys)):
             return _leading(0, keys)
         pages, start = self._pages.numbers(host_indices), len(parent)
-        with self.tier.reserve(ours, start) as reservation:
+        first_page = ((extra_info and extra_info.prefix_keys) or keys)[0]
+        with self.tier.reserve(
+            TenantKeys(ours, tenant_of_prompt(first_page)), start
+        ) as reservation:
             absent = [pages[index - start] for index in reservation.indexes]
             self._pages.copy_to(self.tier.memory, reservation.slots, absent)
         return _leading(reservation.stored, keys)

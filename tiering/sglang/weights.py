@@ -1,7 +1,7 @@
 """Which weights and adapters a server's KV comes from, when they can change in place.
 
 SGLang tells a back end nothing of them, and its flush leaves storage alone. So this wraps the
-scheduler's own methods. It is the only file that reaches inside SGLang in that way.
+scheduler's own methods. Only this and `tenants.py` reach inside SGLang in that way.
 """
 
 import secrets

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tiering.store.index import Mask
 from tiering.store.pool import RESERVED_SHARE, Pool
+from tiering.store.worth import Worth
 from transports.forks import make_private_in_children
 
 # Up to a block is wasted where two sizes meet, and one held slot keeps a whole extent.
@@ -31,6 +32,7 @@ class Memory:
         self.mapping = mmap.mmap(fd, mapped_bytes, flags=mmap.MAP_SHARED)
         make_private_in_children(self.mapping)
         self.size, self.bytes = size, memoryview(self.mapping)
+        self.worth = Worth(size)
         self.pools: tuple[Pool, ...] = ()
         self._lock = threading.Lock()
         self._stuck: tuple[Pool, int] | None = None  # Who last found no extent, and at what change.

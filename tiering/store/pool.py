@@ -16,15 +16,16 @@ if TYPE_CHECKING:
 # This much is summed in about 2 ms. Whoever stores more leaves it to another thread.
 QUICK_SUM_BYTES = 16 << 20
 MOST_MOVED_BYTES = 64 << 20  # When room changes hands. That holds the lock for about 10 ms.
-# Every slot costs 45 bytes, stored or not. Tiny blocks get only part of a large pool or disk.
+# Every slot costs 75 bytes, stored or not. Tiny blocks get only part of a large pool or disk.
 MAX_SLOTS = 1 << 26
 RESERVED_SHARE = 1 / 16  # Of the room. One model's pins cannot keep it from others that are in use.
 
 
 class Pool(SlotTable):
     def __init__(self, memory: "Memory", block_bytes: int) -> None:
-        super().__init__(min(memory.size // block_bytes, MAX_SLOTS), owns_all=False)
-        self.block_bytes, self.bytes, self.shared = block_bytes, memory.bytes, memory
+        num_slots = min(memory.size // block_bytes, MAX_SLOTS)
+        super().__init__(num_slots, block_bytes, memory.worth, owns_all=False)
+        self.bytes, self.shared = memory.bytes, memory
         size = self.num_slots * block_bytes
         self.memory = np.frombuffer(memory.mapping, np.uint8, size).reshape(-1, block_bytes)
         self.models_in_use = 0  # Those that have engines.
@@ -50,12 +51,12 @@ class Pool(SlotTable):
         is_shared = self.models_in_use > 1
         return super().pin_leading(lease, self._within_share(lease, keys) if is_shared else keys)
 
-    def take(self, lease: Lease, count: int, used_at: Sequence[int] | None = None) -> list[int]:
+    def take(self, lease: Lease, count: int, below: Sequence[int] = ()) -> list[int]:
         if len(self._free) < count:
-            self.shared.make_room(self, count, min(used_at) if used_at else None)
+            self.shared.make_room(self, count, min(below, default=None))
         if self.models_in_use > 1:
             count = min(count, self._share_left(lease.model, count))
-        return super().take(lease, count, used_at and used_at[:count])
+        return super().take(lease, count, below[:count])
 
     def _share_left(self, model: bytes, enough: float = math.inf) -> int:
         """The last slots are kept for those models that hold few, so that none is starved."""
@@ -98,14 +99,14 @@ class Pool(SlotTable):
         leaving, index = slots & self.owned & ~self._held(), self._index
         blocks = int(np.count_nonzero(leaving & index.idle_slots()))
         free_elsewhere = len(self._free) - (int(np.count_nonzero(leaving)) - blocks)
-        self._evict(max(blocks - free_elsewhere, 0), None)
+        self._evict(max(blocks - free_elsewhere, 0))
         self.owned &= ~leaving
         self._derive_free()
         staying = np.flatnonzero(leaving & index.idle_slots()).tolist()
         movable = min(MOST_MOVED_BYTES // self.block_bytes, len(self._free))
         for source in staying[:movable]:
             self._move(source, self._free.pop())
-        self._drop([key for slot in staying[movable:] if (key := index.key_at(slot)) is not None])
+        self._drop(index.keys_at(staying[movable:]))
         self._derive_free()
 
     def _move(self, source: int, target: int) -> None:
@@ -122,7 +123,7 @@ class Pool(SlotTable):
         keys: Sequence[bytes],
         parents: Parents,
         slots: Sequence[int],
-        used_at: Sequence[int] | None = None,
+        tenant: int = 0,
     ) -> None:
         self.home.require()
         kept = self.sums
@@ -131,7 +132,7 @@ class Pool(SlotTable):
             for slot, sum in zip(slots, self.sums_now(keys, slots), strict=True):
                 kept[slot] = kept[slot] or sum
             is_unsummed = False
-        super().commit(lease, keys, parents, slots, used_at)
+        super().commit(lease, keys, parents, slots, tenant)
         if is_unsummed:
             self.on_unsummed(keys)
 

@@ -5,10 +5,11 @@ from functools import partial
 from itertools import chain, compress
 from typing import Protocol
 
-from p2p.interface import UNKNOWN, Entry, Workers, logger
+from p2p.interface import KEPT, UNKNOWN, Entry, Workers, logger
 from tiering.store.disk.store import DiskBlocks
 from tiering.store.pool import QUICK_SUM_BYTES, Pool
-from tiering.store.slots import SlotTable, turns
+from tiering.store.ranking import ranked
+from tiering.store.slots import SlotTable, model_of, turns
 
 # Past this many jobs, a store is summed when it is first sent, and a peer reports damage again.
 MAX_SUMMING_JOBS = 256
@@ -33,10 +34,14 @@ class Storage:
     ) -> None:
         self.pool, self.disk, self._summer, self._listener = pool, disk, summer, listener
         self._rotten = 0
+        self._tables: list[SlotTable] = [pool, disk.table] if disk else [pool]
+        self._pins: tuple[list[int], list[tuple[bytes, int]]] = [], []  # With the counts they fit.
         pool.on_stored, pool.on_room = self._stored, listener.room_freed
         pool.on_unsummed = partial(self._in_background, self._sum)
         pool.on_evicted = partial(self._evicted, disk.table if disk else None)
         if disk:
+            pool.share_past_uses(max(self._tables, key=lambda table: table.num_slots))
+            disk.table.max_age_s = pool.max_age_s
             pool.on_used, disk.table.on_evicted = disk.touch, partial(self._evicted, pool)
 
     @property
@@ -51,10 +56,65 @@ class Storage:
         return not any(self.count(model)) and (self.disk is None or self.disk.is_read)
 
     def revalue(self, entries: Sequence[Entry]) -> None:
-        """Those that are here were used elsewhere, perhaps more lately."""
-        for table in [self.pool, *([self.disk.table] if self.disk else [])]:
-            for turn in turns(len(entries)):
-                table.revalue(entries[turn])
+        """Those that are here were used elsewhere, perhaps more lately or more often."""
+        for table in self._tables:
+            table.revalue(entries)
+        if self.disk:
+            self.disk.record([entry.key for entry in entries])
+
+    def with_all_that_extends(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Those that are here, heads first. It looks at no other block."""
+        here = (
+            e.key for t in turns(len(keys)) for own in self._tables for e in own.entries_of(keys[t])
+        )
+        found, unseen = dict.fromkeys(here), keys
+        while unseen:
+            parts = (own.extending(unseen[t]) for t in turns(len(unseen)) for own in self._tables)
+            unseen = [key for key in dict.fromkeys(chain.from_iterable(parts)) if key not in found]
+            found.update(dict.fromkeys(unseen))
+        return list(found)
+
+    def of_tenant(self, tenant: int) -> list[bytes]:
+        return [key for table in self._tables for key in table.of_tenant(tenant)]
+
+    def expire(self) -> None:
+        self.pool.forget(self.pool.too_old())
+        if self.disk:
+            self.disk.forget(self.disk.table.too_old())
+
+    # Pins
+
+    def keep(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Those that are here. Raises `ValueError`, and keeps none, if they exceed the share."""
+        table, rows = self._tables[-1], [table.find(keys) for table in self._tables]
+        here = [key for key, *slots in zip(keys, *rows, strict=True) if slots != [None] * len(rows)]
+        if (count := len(table.kept.union(here))) > table.most_kept:
+            raise ValueError(f"it would have {count} pinned blocks, and may have {table.most_kept}")
+        self.revalue([Entry(key, None, 0, KEPT) for key in here])
+        self._pins = [], []
+        return [key for key in here if any(key in table.kept for table in self._tables)]
+
+    def stop_keeping(self, keys: Sequence[bytes]) -> list[bytes]:
+        released = {key: None for table in self._tables for key in table.stop_keeping(keys)}
+        if self.disk:
+            self.disk.record([*released])
+        self._pins = [], []
+        return [*released]
+
+    def pins(self, model: bytes) -> list[tuple[bytes, int]]:
+        """The last key and the length of each kept prefix."""
+        counts, pins = [len(table.kept) for table in self._tables], self._pins
+        if counts != pins[0]:
+            entries = (e for table in self._tables for e in table.entries_of([*table.kept]))
+            lengths: dict[bytes | None, int] = {}
+            heads = set()
+            for entry in ranked(entries):
+                lengths[entry.key] = lengths.get(entry.parent, 0) + 1
+                heads.add(entry.parent)
+            self._pins = pins = counts, [(k, n) for k, n in lengths.items() if k and k not in heads]
+        return [(key, length) for key, length in pins[1] if model_of(key) == model]
+
+    # Every block
 
     def entries(self, with_disk: bool) -> Iterator[Entry]:
         return chain(

@@ -12,25 +12,26 @@ from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
 from p2p import Reason, Status
 from p2p.interface import (
     ID_BYTES,
-    MAX_ENTRIES,
     AdminReply,
     Entry,
     Evict,
     Fill,
     ModelStatus,
+    Pin,
     PoolStatus,
     Promise,
     Workers,
     logger,
 )
 from tiering.loading.sources import Sources
-from tiering.moving.admin import refusal
+from tiering.moving.admin import evict_some, refusal
 from tiering.moving.evacuation import evacuate
 from tiering.moving.mover import LIST_S
 from tiering.node.peering import Peering
 from tiering.store.ranking import chosen_by, ranked, rekeyed
 from tiering.vllm.finder import BlockFinder
 from tiering.vllm.internals import Tiering
+from tiering.vllm.ledger import Lineage
 from tiering.vllm.pool import EnginePool
 
 POLL_S = 0.001  # As often as vLLM's own thread polls.
@@ -44,9 +45,11 @@ class EngineBlocks:
         pool: EnginePool,
         finder: BlockFinder,
         running: Mapping[str, ReqContext],
+        lineages: Mapping[str, Lineage],
     ) -> None:
         self._peering, self._sources, self._space = peering, sources, sources.space
         self._pool, self._finder, self._running = pool, finder, running
+        self._lineages = lineages
 
     def describe(self) -> Status:
         """On the driver's thread. Unlike the others, it does not wait."""
@@ -72,11 +75,16 @@ class EngineBlocks:
 
     def evict(self, request: Evict) -> AdminReply:
         entries, stores = self._list(LIST_S)
-        listed = chosen_by(request, ranked(entries))
         store_of = {entry.key: store for entry, store in zip(entries, stores, strict=True)}
-        tails_first = [(entry.key[ID_BYTES:], store_of[entry.key]) for entry in reversed(listed)]
-        self._finish(self._pool.drop(tails_first), LIST_S)
-        return AdminReply("", entries=listed[:MAX_ENTRIES], total=len(listed))
+
+        def drop(keys: list[bytes]) -> None:
+            self._finish(self._pool.drop([(key[ID_BYTES:], store_of[key]) for key in keys]), LIST_S)
+
+        return evict_some(request, chosen_by(request, entries), drop)
+
+    def pin(self, request: Pin) -> AdminReply:
+        """None of them, since vLLM alone decides what its pool keeps."""
+        return AdminReply("")
 
     def evacuate(self, tiering: Tiering) -> None:
         """The engine takes no more steps, and vLLM's polling may be off, so this thread polls."""
@@ -97,7 +105,8 @@ class EngineBlocks:
 
     def _list(self, timeout_s: float) -> tuple[list[Entry], list[ChunkStatus]]:
         for context in list(self._running.values()):  # The others were noted as they finished.
-            self._pool.note(context, is_needed=True)
+            lineage = self._lineages.get(context.req_id, Lineage())
+            self._pool.note(context, lineage, is_needed=True)
         entries: list[Entry] = []
         stores: list[ChunkStatus] = []
         self._finish(self._pool.list_into(entries, stores), timeout_s)

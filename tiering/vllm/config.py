@@ -56,11 +56,11 @@ def read_settings(entry: Mapping[str, object], data_parallel_index: int) -> Sett
     """A key of the tier's entry wins over a variable, as in the stock tier."""
     given = {name: value for name, value in entry.items() if value is not None}
     given.pop("revision", None)
-    for name in ("disk", "disk_capacity"):
+    for name in ("disk", "disk_capacity", "max_age_s"):
         if name in given:
             raise ValueError(
-                f"PeerTier cannot use {name!r}, since its pool is vLLM's: for a disk, use "
-                "PeerConnector with `kvpeer serve --socket PATH --disk DIR`"
+                f"PeerTier cannot use {name!r}, since its pool is vLLM's: use PeerConnector, "
+                "and give the setting to `kvpeer serve --socket PATH`"
             )
     host, port = given.pop("host", None), given.pop("port", None)
     if "listen" not in given:

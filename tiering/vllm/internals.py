@@ -4,6 +4,8 @@ tests/vllm/test_internals.py checks each assumption here against the installed v
 its next release starts from that file's failures.
 """
 
+import copy
+import os
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -11,6 +13,7 @@ from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
@@ -20,7 +23,7 @@ from vllm.v1.kv_offload.tiering.base import TransferJob
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from p2p.interface import digest, logger, masked
+from p2p.interface import ROOT_SUFFIX, digest, logger, masked
 from tiering.identity.callers import held_by_a_caller
 from tiering.identity.tensors import Sum, sum_tensors, together
 from tiering.identity.weights import Checkpoints
@@ -65,6 +68,7 @@ class Engine:
         self.config: VllmConfig = core.vllm_config
         # Of the request that is being added. A tier hears of it before the scheduler lists it.
         self.newest_salt: str | None = None
+        self.newest_root: bytes | None = None
 
     def watch(self, watcher: Watcher) -> None:
         """Tell it of each thing before the engine does it."""
@@ -76,7 +80,7 @@ class Engine:
                 watcher.may_have_changed(by_update=True)
 
         def adding(request: Request, *arguments: object, **options: object) -> None:
-            self.newest_salt = request.cache_salt
+            self.newest_salt, self.newest_root = request.cache_salt, root_key(request)
             watcher.adding(request)
 
         self._before("collective_rpc", calling)
@@ -272,6 +276,25 @@ def rehash(request: Request, weights: str, adapter: str = "") -> None:
         request.update_block_hashes()
     else:
         hashes[:] = masked(masked(hashes, old.weights) if is_ours else hashes, weights)
+
+
+def root_key(request: Request) -> bytes | None:
+    """Names no block. It is the parent of those that have no other, whatever their adapter.
+
+    `kvpeer evict` can derive it from a prompt, and so finds windows' and adapters' blocks too.
+    """
+    hashes = request.block_hashes
+    if request.lora_request and hashes:
+        plain = copy.copy(request)
+        plain.lora_request, plain.block_hashes = None, []
+        hashes = request._block_hasher(plain)
+    return hashes[0] + ROOT_SUFFIX if hashes else None
+
+
+def allow_time_to_stop() -> None:
+    """Unless this is set, even to its default, a server kills its engine as soon as it stops."""
+    name = "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
+    os.environ.setdefault(name, str(getattr(envs, name)))
 
 
 def _sum_model(worker: Any) -> Sum:

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.v1.kv_offload.base import (
     OffloadingSpec,
@@ -17,13 +18,20 @@ from vllm.v1.kv_offload.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from p2p.interface import LONGEST_S, RateLimitedLog
+from p2p.interface import LONGEST_S, RateLimitedLog, tenant_for
 from tiering.loading.gain import Reuse
 from tiering.loading.policy import PrefillRate
 from tiering.params import Params, parse_params
 from tiering.vllm import config
 from tiering.vllm.internals import Engine, Sources
 from tiering.vllm.prefill import PrefillTimer, prefilled
+
+
+class Lineage(NamedTuple):
+    """What lets `kvpeer evict` find a request's blocks."""
+
+    tenant: int = 0
+    root: bytes | None = None
 
 
 @dataclass
@@ -41,11 +49,13 @@ class Ledger:
         self._tokens_per_key = config.tokens_per_key(spec) or 0.0
         self._engine, self._timer = engine, PrefillTimer(rate)
         self._uncounted: dict[str, _Uncounted] = {}
+        self.lineages: dict[str, Lineage] = {}  # Of each live request.
         self._log = RateLimitedLog()
 
     def begin(self, context: ReqContext) -> Params:
         self._uncounted[context.req_id] = _Uncounted(context)
         salt = self._engine.newest_salt
+        self.lineages[context.req_id] = Lineage(tenant_for(salt), self._engine.newest_root)
         params = parse_params(context.kv_transfer_params, False, context.kv_hints, salt)
         if params.problems:
             self._log.warn(time.monotonic(), "bad kv_transfer_params", "; ".join(params.problems))
@@ -57,6 +67,7 @@ class Ledger:
             request.sources = sources
 
     def finish(self, id: str) -> None:
+        self.lineages.pop(id, None)
         self._uncounted.pop(id, None)
 
     def end_step(self, step: ScheduleEndContext, load_s: Callable[[str], float]) -> list[Reuse]:

@@ -16,6 +16,7 @@ from kvpeer.commands.doctor import doctor
 from kvpeer.commands.evict import evict
 from kvpeer.commands.fetch import fetch
 from kvpeer.commands.lookup import lookup
+from kvpeer.commands.pin import pin, unpin
 from kvpeer.commands.replay import replay
 from kvpeer.commands.serve import serve
 from kvpeer.commands.simulate import simulate
@@ -50,6 +51,8 @@ app.command()(fetch)
 app.command()(lookup)
 app.command()(copy)
 app.command()(evict)
+app.command()(pin)
+app.command()(unpin)
 app.command()(status)
 app.command()(doctor)
 for command in _LAB:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,12 +23,14 @@ def _check_timeout(seconds: float | None) -> float | None:
     return seconds
 
 
+Fleet = Annotated[
+    str,
+    typer.Argument(metavar="NODE|FLEET", help="HOST:PORT,... or dns://NAME:PORT or redis://..."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Salt = Annotated[
     str,
-    typer.Option(
-        metavar="TEXT", help="The tenant's salt for a prompt's keys: a request's cache_salt."
-    ),
+    typer.Option(metavar="TEXT", help="A tenant's salt: the cache_salt of its requests."),
 ]
 KeyFile = Annotated[
     Path | None,
@@ -78,13 +81,14 @@ _HELP = {
     "stall_timeout_s": ("SECONDS", "How long a peer may be silent during a load."),
     "load_timeout_s": ("SECONDS", "The limit on one load."),
     "handoff_timeout_s": ("SECONDS", "How long a hand-off waits for its other side."),
-    "hold_timeout_s": ("SECONDS", "How long blocks stay pinned for a client."),
+    "hold_timeout_s": ("SECONDS", "How long blocks are held for a client."),
     "drain_timeout_s": ("SECONDS", "How long abandoned writes are awaited before a fence."),
     "peer_timeout_s": ("SECONDS", "How long a peer may be silent before it is dropped."),
     "idle_timeout_s": ("SECONDS", "How long an unused session is kept."),
-    "evacuate_timeout_s": ("SECONDS", "How long to give blocks to peers on SIGTERM. 0 is off."),
+    "evacuate_timeout_s": ("SECONDS", "How long to give blocks to peers on stopping. 0 is off."),
     "disk": ("DIR", "A folder in which blocks outlast the pool, and the node."),
     "disk_capacity": ("SIZE", "How much of the blocks --disk may hold."),
+    "max_age_s": ("SECONDS", "How long after it was computed a block may be served or kept."),
     "verify": (None, "Check blocks against their checksums."),
     "allow_cma": (None, "Allow direct copies between processes on one host."),
     "backends": ("LIST", "NIXL back ends, separated by commas."),
@@ -100,7 +104,7 @@ _DEFAULTS = {name: getattr(Settings(), name) for name in Settings.__struct_field
 
 # The other commands take nearly every setting too, but their help shows only these.
 _OF_EVERY_COMMAND = ("listen", "advertise", "allow", "secret_file", "encrypt")
-_OF_A_LASTING_NODE = ("evacuate_timeout_s", "disk", "disk_capacity")
+_OF_A_LASTING_NODE = ("evacuate_timeout_s", "disk", "disk_capacity", "max_age_s")
 
 
 def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Callable[..., None]:
@@ -111,6 +115,7 @@ def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Cal
     def run(**arguments: Any) -> None:
         del arguments["config"]
         flags = {name: arguments.pop(name) for name in names}
+        arguments = {name: _from_home(value) for name, value in arguments.items()}
         command(**arguments, settings=_parse_settings(flags))
 
     # Typer reads the flags from the signature.
@@ -120,6 +125,13 @@ def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Cal
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _from_home(value: object) -> object:
+    """No shell expands the ~ in --flag=~/path, or in a unit file."""
+    if isinstance(value, list):
+        return list(map(_from_home, value))
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111
 
 
 def size_of(flag: str, text: str) -> int:

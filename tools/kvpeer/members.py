@@ -49,6 +49,8 @@ def list_members(fleet: str | Sequence[str], alive_only: bool = False) -> list[s
     if is_directory(fleet):
         return _read_directory(fleet, alive_only)
     with starting_node():
+        if isinstance(fleet, str) and "://" not in fleet:
+            fleet = [name.removesuffix("/") for name in split_commas(fleet)]  # As a browser has it.
         discovery = open_discovery(fleet, address="127.0.0.1:0", held_keys=None)
     with closing(discovery):
         if members := discovery.members():

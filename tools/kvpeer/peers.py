@@ -127,7 +127,7 @@ def open_tier(
 ) -> Tier:
     """It listens where the peer at `address` can dial back."""
     # Blocks from a stock peer keep its layout, so they are not taken for those of known weights.
-    settings = _facing(address, {"stock_peers": peer.is_stock, **settings})
+    settings = _facing(address, {"stock_peers": peer.is_stock, "evacuate_timeout_s": 0, **settings})
     with starting_node():
         return Tier(layout, num_slots * layout.block_bytes, parts=_OF_A_COMMAND, **settings)
 

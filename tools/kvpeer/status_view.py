@@ -63,6 +63,12 @@ def show_models(models: Iterable[ModelStatus]) -> None:
     if rows:
         say("")
         show_table(["model", "name", "engines", "block", "pool", "disk", "hit ratio"], rows)
+    pins = {
+        (m.id, p.last_key, str(p.blocks)) for own in by_id.values() for m in own for p in m.pins
+    }
+    if pins:
+        say("")
+        show_table(["pinned in model", "last key", "blocks"], sorted(pins))
 
 
 def share(part: float, whole: float) -> str:
@@ -81,7 +87,7 @@ def duration(seconds: float) -> str:
 def _show_figures(status: Status) -> None:
     pool = status.pool
     stored = "" if pool.stored is None else f"{pool.stored} stored, "
-    use = f"{stored}{pool.pinned} pinned, {pool.quarantined} in quarantine"
+    use = f"{stored}{pool.pinned} in use, {pool.quarantined} in quarantine"
     has_one_size = len({model.layout.block_bytes for model in status.models}) == 1
     size = f"{pool.slots} slots of {format_size(pool.block_bytes)}"
     _line("pool", f"{size if has_one_size else format_size(pool.bytes)}: {use}")
@@ -107,7 +113,13 @@ def _show_disk(disk: DiskStatus) -> None:
     text = f"{disk.slots} slots: {disk.stored} stored, {disk.unwritten} waiting to be written"
     if disk.bytes_per_s:
         text += f"; {format_size(disk.bytes_per_s)}/s"
-    _line("disk", f"{text}; out of use: {disk.trouble}" if disk.trouble else text)
+    if disk.times_lost:
+        text += f"; its files were deleted or replaced ({disk.times_lost}x)"
+    if disk.is_full:
+        text += "; its volume is full"
+    elif disk.trouble:
+        text += f"; out of use: {disk.trouble}"
+    _line("disk", text)
 
 
 def _show_gain(gain: Gain) -> None:

@@ -16,7 +16,7 @@ import typer
 from xxhash import xxh3_128_digest
 
 from kvpeer.console import BadInput, Failure
-from p2p.core.layout import HASH_LABEL, Layout, masked
+from p2p.core.layout import HASH_LABEL, ROOT_SUFFIX, Layout, masked
 
 _pickled, _cbor = partial(pickle.dumps, protocol=5), partial(cbor2.dumps, canonical=True)
 HASHES: dict[str, Callable[[object], bytes]] = {
@@ -69,6 +69,7 @@ class VllmFlags:
     chunk_size: int | None = None
     hash: str | None = None
     lookahead: int | None = None
+    with_root: bool = False  # Add the key from which all of the prompt's blocks descend.
 
     def __post_init__(self) -> None:
         if self.hash not in (None, *HASHES):
@@ -96,7 +97,7 @@ def vllm_keys(
     hash = HASHES.get(layout.fields.get(HASH_LABEL) or flags.hash or "sha256")
     if hash is None:
         raise Failure(f"{peer} has a kind of hash that this release lacks; use --keys")
-    hashes = _hashes(token_ids, salt, hash, hash(layout.hash_seed), hash_tokens, lookahead)
+    hashes = [*_hashes(token_ids, salt, hash, hash(layout.hash_seed), hash_tokens, lookahead)]
     whole, last_windows = {}, {}
     loadable = len(token_ids) - max(lookahead, 1)  # The last token is always computed.
     for count, block_hash in enumerate(hashes, start=1):
@@ -110,7 +111,8 @@ def vllm_keys(
             elif 0 <= loadable // tokens - chunks < windows[group]:
                 last_windows[block_hash + group.to_bytes(4)] = places
     keys = whole | last_windows
-    return dict(zip(masked([*keys], layout.weights), keys.values(), strict=True))
+    root = {first + ROOT_SUFFIX: range(0) for first in hashes[:1] if flags.with_root}
+    return dict(zip(masked([*keys], layout.weights), keys.values(), strict=True)) | root
 
 
 def _hashes(

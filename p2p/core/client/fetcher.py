@@ -28,6 +28,7 @@ from p2p.core.health import Meter
 from p2p.core.messages import (
     CHECKSUM_BYTES,
     LONGEST_S,
+    ORIGIN_BYTES,
     AbortAck,
     AbortFetch,
     Failing,
@@ -189,11 +190,11 @@ class Fetcher:
         match message:
             case LookupResp() if round.state is State.LOOKING:
                 self._on_lookup_resp(round, message)
-            case SliceDone(start=start, count=count, checksums=checksums):
+            case SliceDone():
                 session.path = message.path
-                self._confirm(round, start, count, checksums)
+                self._confirm(round, message)
             case TransferDone(success=True) if session.is_stock and round.state in RECEIVING:
-                self._confirm(round, 0, len(round.indexes), b"")
+                self._confirm(round, SliceDone(message.kv_request_id, 0, len(round.indexes)))
             case Failing() if round.state in RECEIVING:
                 self.stop(round.fetch, message.cause(session.address))
             case TransferDone():
@@ -227,12 +228,15 @@ class Fetcher:
         elif round.state in RECEIVING:
             self._give_up(round)
 
-    def _confirm(self, round: ClientRound, start: int, count: int, checksums: bytes) -> None:
+    def _confirm(self, round: ClientRound, done: SliceDone) -> None:
+        start, count, checksums = done.start, done.count, done.checksums
         never_received = self._context.ordered and round.announced.get(start) != count
         if never_received or not round.awaits(start, count):
             return
         round.confirmed[start : start + count] = b"\1" * count
         indexes = round.indexes[start : start + count]
+        if len(done.origins) == count * ORIGIN_BYTES:
+            round.fetch.space.owner.set_origins(round.keys_and_slots(start, count)[1], done.origins)
         if round.verify:
             round.checks += 1
             reply = partial(self._checked, round, indexes, checksums)

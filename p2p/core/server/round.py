@@ -58,6 +58,7 @@ class Slice:
     queue_bytes: int
     outcome: Outcome | None = None
     checksums: bytes | None = None
+    origins: bytes = b""
 
     @property
     def is_sending(self) -> bool:
@@ -151,6 +152,7 @@ class ServerRound:
         sources = list(map(self._supply.slots.__getitem__, keys))
         queue_bytes = ahead_bytes + count * order.target.block_len
         slice = Slice(self, write_id, start, count, context.now, context.awake.now, queue_bytes)
+        slice.origins = self.session.space.owner.origins(sources)
         self.slices.append(slice)
         if not order.is_background:
             context.foreground_at = context.now
@@ -209,7 +211,9 @@ class ServerRound:
             if not self.session.is_stock:
                 path = self.session.path
                 self.session.send(
-                    SliceDone(self.id, slice.start, slice.count, slice.checksums, path)
+                    SliceDone(
+                        self.id, slice.start, slice.count, slice.checksums, path, slice.origins
+                    )
                 )
         self._advance()
 

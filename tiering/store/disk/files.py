@@ -11,6 +11,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
@@ -19,8 +20,9 @@ from transports.pages import PROT_NONE, libc
 
 RECORDS, BLOCKS = "kvpeer-records", "kvpeer-blocks"  # The size is added to each.
 RECORD_BYTES = 512  # A sector, which a device writes whole.
-_CHECK, _FIELDS = struct.Struct("<Q"), struct.Struct("<QQHH")
-_RECORD_HEAD = struct.Struct("<QQQHH")  # The two together: check, sum, last use and two lengths.
+_CHECK = struct.Struct("<Q")
+# The block's sum, its last use and two lengths. Then its uses, time of computing and tenant.
+_FIELDS, _FIELDS_OF_FORMAT_1 = struct.Struct("<QQHHBQQ"), struct.Struct("<QQHH")
 _NO_PARENT = 0xFFFF
 _RECORDS_PER_READ = 8192
 _MAX_BUFFERS = 1024  # In one call of the kernel's.
@@ -35,27 +37,36 @@ def create(folder: int, name: str) -> int:
     return os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)
 
 
+def is_in_place(fd: int, path: str, folder: int | None = None) -> bool:
+    """Whether the path still leads to what was opened."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path, dir_fd=folder))
+    except FileNotFoundError:
+        return False
+
+
 class BlockFiles:
     """Any thread may read or write, in slots that it holds."""
 
-    def __init__(self, folder: int, block_bytes: int, records: str = "") -> None:
+    def __init__(self, folder: int, block_bytes: int, is_format_1: bool = False) -> None:
         self._folder, self._block_bytes = folder, block_bytes
-        self._names = records or f"{RECORDS}-{block_bytes}", f"{BLOCKS}-{block_bytes}"
+        records = RECORDS if is_format_1 else f"{RECORDS}-{block_bytes}"
+        self._names = records, f"{BLOCKS}-{block_bytes}"
+        self._fields = _FIELDS_OF_FORMAT_1 if is_format_1 else _FIELDS
         self._records = self._blocks = self._direct = -1
         self._cleanup = ExitStack()
 
-    def open(self, num_slots: int | None = None) -> None:
+    def open(self, num_slots: int = 0) -> None:
         """Raises `OSError`, and may then be tried again."""
+        self.close()
         with ExitStack() as stack:
             fds = []
-            for name, size in zip(self._names, (RECORD_BYTES, self._block_bytes), strict=True):
+            for name in self._names:
                 fds.append(fd := create(self._folder, name))
                 stack.callback(os.close, fd)
-                if num_slots and os.fstat(fd).st_size > num_slots * size:  # Its capacity was cut.
-                    os.ftruncate(fd, num_slots * size)
             os.fsync(self._folder)
             with suppress(OSError):  # Not every file system has direct reads.
-                self._open_direct(stack, num_slots or 0)
+                self._open_direct(stack, num_slots)
             self._records, self._blocks = fds
             self._cleanup = stack.pop_all()
 
@@ -63,8 +74,19 @@ class BlockFiles:
     def is_open(self) -> bool:
         return self._blocks >= 0
 
+    def count_slots(self) -> int:
+        """Those that the file reaches to. It need not be open."""
+        with suppress(OSError):
+            return -(-os.stat(self._names[1], dir_fd=self._folder).st_size // self._block_bytes)
+        return 0
+
+    def are_in_place(self) -> bool:
+        fds = self._records, self._blocks
+        return all(map(partial(is_in_place, folder=self._folder), fds, self._names))
+
     def close(self) -> None:
         self._cleanup.close()
+        self._records = self._blocks = self._direct = -1
 
     def delete(self) -> None:
         self.close()
@@ -72,11 +94,11 @@ class BlockFiles:
             with suppress(OSError):
                 os.unlink(name, dir_fd=self._folder)
 
-    def read_records(self) -> tuple[list[Entry], list[int], list[int]]:
+    def read_records(self, num_slots: int) -> tuple[list[Entry], list[int], list[int]]:
         """Those that are whole, with their slots and their sums."""
         entries, slots, sums = [], [], []
-        unpack, head, key = _RECORD_HEAD.unpack_from, _RECORD_HEAD.size, b""
-        whole_blocks = os.fstat(self._blocks).st_size // self._block_bytes
+        unpack, head, key = self._fields.unpack_from, _CHECK.size + self._fields.size, b""
+        whole_blocks = min(os.fstat(self._blocks).st_size // self._block_bytes, num_slots)
         for first in range(0, whole_blocks, _RECORDS_PER_READ):
             count = min(_RECORDS_PER_READ, whole_blocks - first)
             try:
@@ -84,13 +106,14 @@ class BlockFiles:
             except OSError:
                 continue  # A bad sector costs only these.
             for slot, at in enumerate(range(0, len(data) - RECORD_BYTES + 1, RECORD_BYTES), first):
-                check, sum, used_at, key_bytes, parent_bytes = unpack(data, at)
+                sum, used_at, key_bytes, parent_bytes, *rest = unpack(data, at + _CHECK.size)
                 middle = at + head + key_bytes
                 end = middle if parent_bytes == _NO_PARENT else middle + parent_bytes
-                if check == xxh3_64_intdigest(data[at + _CHECK.size : end], slot):
+                check = xxh3_64_intdigest(data[at + _CHECK.size : end], slot)
+                if data.startswith(_CHECK.pack(check), at):
                     parent = None if parent_bytes == _NO_PARENT else data[middle:end]
                     parent = key if parent == key else parent  # One copy of most keys.
-                    entries.append(Entry(key := data[at + head : middle], parent, used_at))
+                    entries.append(Entry(key := data[at + head : middle], parent, used_at, *rest))
                     slots.append(slot)
                     sums.append(sum)
         return entries, slots, sums
@@ -99,11 +122,6 @@ class BlockFiles:
         self, entries: Sequence[Entry], slots: Sequence[int], sums: Sequence[int]
     ) -> None:
         self._write_records(slots, b"".join(map(_record, entries, slots, sums)))
-
-    def erase_records(self, slots: Sequence[int]) -> None:
-        for start in range(0, len(slots), _RECORDS_PER_READ):
-            part = slots[start : start + _RECORDS_PER_READ]
-            self._write_records(part, bytes(len(part) * RECORD_BYTES))
 
     def read_blocks(self, slots: Sequence[int], memory: memoryview, into: Sequence[int]) -> None:
         """A block past the end of the file is left as it was, and so fails its sum."""
@@ -114,14 +132,15 @@ class BlockFiles:
     def write_blocks(
         self, slots: Sequence[int], memory: memoryview, origins: Sequence[int]
     ) -> None:
+        """Until it has a new record, such a slot has none."""
+        self._write_records(slots, bytes(len(slots) * RECORD_BYTES))
         _require(self._move_blocks(os.pwritev, slots, memory, origins))
 
-    def discard_blocks(self, slots: Sequence[int]) -> None:
-        """Take their bytes out of the file, if the file system can."""
-        size = self._block_bytes
+    def erase(self, slots: Sequence[int]) -> None:
+        """Take their records and their bytes out of the files. The slots must ascend."""
         for start, stop in _runs(slots):
-            span = map(ctypes.c_int64, (slots[start] * size, (stop - start) * size))
-            libc.fallocate(self._blocks, _PUNCH_HOLE, *span)
+            for fd, size in ((self._records, RECORD_BYTES), (self._blocks, self._block_bytes)):
+                _zero(fd, slots[start] * size, (slots[stop - 1] + 1) * size)
 
     def erase_all(self) -> None:
         for fd in (self._records, self._blocks):
@@ -168,11 +187,20 @@ class BlockFiles:
 
 def _record(entry: Entry, slot: int, sum: int) -> bytes:
     key, parent = entry.key, entry.parent
-    if parent is not None and _RECORD_HEAD.size + len(key) + len(parent) > RECORD_BYTES:
-        parent = None  # Two keys of over 234 bytes.
+    if parent is not None and _CHECK.size + _FIELDS.size + len(key) + len(parent) > RECORD_BYTES:
+        parent = None  # Two keys of over 225 bytes, besides their model's id.
     lengths = len(key), _NO_PARENT if parent is None else len(parent)
-    body = _FIELDS.pack(sum, entry.used_at, *lengths) + key + (parent or b"")
+    fields = sum, entry.used_at, *lengths, entry.uses, entry.computed_at, entry.tenant
+    body = _FIELDS.pack(*fields) + key + (parent or b"")
     return (_CHECK.pack(xxh3_64_intdigest(body, slot)) + body).ljust(RECORD_BYTES, b"\0")
+
+
+def _zero(fd: int, start: int, stop: int) -> None:
+    """A hole needs no room, and gives some back. Not every file system can make one."""
+    if libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(stop - start)):
+        stop = min(stop, os.fstat(fd).st_size)
+        while start < stop:
+            start += os.pwrite(fd, bytes(min(stop - start, 1 << 20)), start)
 
 
 def _runs(slots: Sequence[int]) -> Iterator[tuple[int, int]]:

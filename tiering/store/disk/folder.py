@@ -55,7 +55,7 @@ class Folder:
 
     def state(self, models: Sequence[Layout]) -> None:
         """Bring the headers up to date, before any block that needs it. Raises `OSError`."""
-        if models is self._stated:
+        if models is self._stated and all(os.access(n, os.F_OK, dir_fd=self.fd) for n in HEADERS):
             return
         if self._of_format_1:
             self._migrate(self._of_format_1)
@@ -82,11 +82,11 @@ class Folder:
         with suppress(FileNotFoundError):
             os.rename(BLOCKS, f"{BLOCKS}-{size}", src_dir_fd=self.fd, dst_dir_fd=self.fd)
         with ExitStack() as stack:
-            old, new = BlockFiles(self.fd, size, RECORDS), BlockFiles(self.fd, size)
+            old, new = BlockFiles(self.fd, size, is_format_1=True), BlockFiles(self.fd, size)
             for files in (old, new):
                 files.open()
                 stack.callback(files.close)
-            entries, slots, sums = old.read_records()
+            entries, slots, sums = old.read_records(old.count_slots())
             new.write_records([rekeyed(entry, id.__add__) for entry in entries], slots, sums)
             new.sync()
 

@@ -61,7 +61,7 @@ class DiskSource:
 
     @property
     def is_usable(self) -> bool:
-        return not self._disk.trouble
+        return self._disk.is_readable
 
     def probe(self, probe: Probe) -> None:
         self._probes[probe] = self._disk.by_size[probe.space.block_bytes]

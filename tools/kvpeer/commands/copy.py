@@ -1,6 +1,7 @@
 """`kvpeer copy`: dump, restore, warm or empty a node."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,7 @@ from p2p.core.reasons import Reason
 from p2p.core.sizes import format_size
 
 _SIDE = "HOST:PORT,... or dns://NAME:PORT or redis://... or a snapshot file."
-_NODES = re.compile(r"\w+://.*|[^/]*:\d+(-\d+)?,?\s*", re.DOTALL)
+_NODES = re.compile(r"\w+://.*|[^/]*:\d+(-\d+)?/?,?\s*", re.DOTALL)
 _HALF_AN_ADDRESS = re.compile(r"[\d.]+|localhost|[^/]*:")
 
 
@@ -73,4 +74,6 @@ def _side(text: str) -> Path | str:
         return text.strip()
     if not text.strip() or _HALF_AN_ADDRESS.fullmatch(text):
         raise BadInput(f"{text!r} is not HOST:PORT; if it is a file, write ./{text}")
-    return Path(text)
+    if text.endswith("/"):
+        raise BadInput(f"{text!r} names a folder, and a snapshot is a file")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  It leaves an unknown ~NAME as it is.

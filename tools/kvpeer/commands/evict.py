@@ -1,13 +1,14 @@
 """`kvpeer evict`: drop blocks from a node or a fleet, and from their disks."""
 
-import json
 import re
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from kvpeer.console import BadInput, Failure, say
+from kvpeer.console import BadInput
 from kvpeer.flags import (
+    Fleet,
     GivenSettings,
     Json,
     KeyFile,
@@ -19,7 +20,6 @@ from kvpeer.flags import (
     with_settings,
 )
 from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
-from p2p.core.reasons import Reason
 
 _AGE_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw])")
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -27,12 +27,7 @@ _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 @with_settings
 def evict(
-    fleet: Annotated[
-        str,
-        typer.Argument(
-            metavar="NODE|FLEET", help="HOST:PORT,... or dns://NAME:PORT or redis://..."
-        ),
-    ],
+    fleet: Fleet,
     everything: Annotated[bool, typer.Option("--all", help="Evict every block.")] = False,
     older_than: Annotated[
         str | None,
@@ -52,39 +47,31 @@ def evict(
     *,
     settings: GivenSettings,
 ) -> None:
-    """Evict everything, what is old, or a prompt or keys with all that extends them.
+    """Evict everything, what is old, a tenant, or a prompt or keys with all that extends them.
 
-    It covers every model, or with --model, every version of that one's weights.
+    It covers every model, or with --model, every version of that one's weights. --salt with no
+    prompt names a tenant.
 
     Exits with 0 if every node did so, 1 if any did not, and 2 for bad input.
     """
     from kvpeer.choice import Choice
-    from kvpeer.moving.evicting import evict_from
-    from kvpeer.wanted import Wanted, read_wanted
+    from kvpeer.moving.keeping import FleetRequest
+    from kvpeer.wanted import read_wanted
     from p2p.core.messages import Evict
+    from p2p.core.tenants import tenant_for
 
-    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
-    names_blocks = bool(keys or prompt_file or salt or vllm)
-    if everything + (older_than is not None) + names_blocks != 1:
-        raise BadInput("give one of --all, --older-than, --keys, or --model with --prompt-file")
-    if "peers" in settings:
-        raise BadInput("name the fleet as the argument, and not with --peers")
-    what: Evict | Wanted = Evict("", everything=True)
-    if older_than is not None:
-        what = Evict("", unused_for_s=_seconds(older_than))
-    elif names_blocks:
-        what = read_wanted(keys, model, prompt_file, salt, vllm)
+    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead, with_root=True)
+    names_blocks = bool(keys or prompt_file or vllm)
+    if everything + (older_than is not None) + bool(names_blocks or salt) != 1:
+        raise BadInput(
+            "give one of --all, --older-than, --salt, --keys, or --model with --prompt-file"
+        )
+    age_s = None if older_than is None else _seconds(older_than)
+    what = Evict("", unused_for_s=age_s, everything=everything, tenant=tenant_for(salt))
+    wanted = read_wanted(keys, model, prompt_file, salt, vllm) if names_blocks else []
     choice = Choice(model, namespace, reads_prompt=prompt_file is not None)
-    report = evict_from(fleet.strip(), choice, what, settings, timeout)
-
-    count = len(report.nodes)
-    summary = f"evicted {report.evicted} blocks from {count} node{'s' * (count != 1)}"
-    if as_json:
-        print(json.dumps(vars(report)), flush=True)
-    elif report.reason is Reason.COMPLETE:
-        say(summary)
-    if report.reason is not Reason.COMPLETE:
-        raise Failure(f"{report.reason}: {report.detail}" + f"; {summary}" * bool(count))
+    request = FleetRequest(fleet, choice, wanted, settings, timeout)
+    request.run("evicted", partial(request.evict, what), as_json)
 
 
 def _seconds(age: str) -> float:

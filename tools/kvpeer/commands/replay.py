@@ -72,7 +72,8 @@ def replay(
 
     Serves the trace one request at a time on real tiers in this process, once alone and once with
     peers, with the same routing. It measures hits, not speed. Blocks are 256 bytes, and each that
-    is reused is checked. Exits with 1 if any was wrong.
+    is reused is checked. Exits with 1 if any was wrong. Beside each hit ratio are the one that
+    evicting by last use would give, and the best that any rule could.
 
     A trace has one JSON object a line, or is one array, and may be gzipped. Only the ids of each
     prompt's blocks are read: hash_ids (Mooncake, Bailian) or request.replay.input_sequence_hashes
@@ -91,10 +92,11 @@ def replay(
       failed_loads     Loads that ended in neither a hit nor a miss
       wrong_blocks     Blocks with wrong contents
     With disks it adds local_disk_hit_ratio, disk_hit_ratio, and disk_blocks,
-    which came from a node's own disk in the run with peers.
+    which came from a node's own disk in the run with peers. Each ratio also
+    comes with last_use_ and with best_ before its name.
     """
     from kvpeer.plots import check_plot
-    from kvpeer.replay import routing
+    from kvpeer.replay import routing, yardsticks
     from kvpeer.replay.plot import save_plot
     from kvpeer.replay.trace import read_trace
 
@@ -122,6 +124,7 @@ def replay(
         fleet += f" and disks of {disk:,}"
     fleet += f", {route} routing"
     tallies: dict[str, Tally] = {}
+    compared: dict[str, dict[str, int]] = {}  # The hits of each run, by the prefix of their field.
     for label, (with_peers, disk_blocks) in runs.items():
         with _progress(label, len(requests)) as progress:
             tallies[label] = serve_trace(
@@ -132,6 +135,12 @@ def replay(
                 with_peers=with_peers,
                 progress=progress,
             )
+        alike = requests, servers, max(blocks_per_node, disk_blocks), with_peers
+        compared[label] = {
+            "": sum(tallies[label].hits),
+            "last_use_": yardsticks.last_use_hits(*alike),
+            "best_": yardsticks.best_hits(*alike),
+        }
 
     lengths = [len(request) for request in requests]
     blocks, fetched_blocks = sum(lengths), tallies[TOGETHER].fetched_blocks
@@ -145,7 +154,11 @@ def replay(
             "nodes": nodes,
             "blocks_per_node": blocks_per_node,
             "route": route,
-            **{_RATIO_FIELDS[label]: sum(counts) / blocks for label, counts in hits.items()},
+            **{
+                prefix + _RATIO_FIELDS[label]: count / blocks
+                for label, counts in compared.items()
+                for prefix, count in counts.items()
+            },
             "fetched_blocks": fetched_blocks,
             "failed_loads": failed_loads,
             "wrong_blocks": wrong_blocks,
@@ -157,8 +170,11 @@ def replay(
     else:
         say(f"{len(requests):,} requests and {blocks:,} blocks on {fleet}")
         show_table(
-            ["", "Hit ratio", "Blocks recomputed"],
-            [(name, f"{sum(n) / blocks:.1%}", f"{blocks - sum(n):,}") for name, n in hits.items()],
+            ["", "Hit ratio", "By last use", "Best possible", "Blocks recomputed"],
+            [
+                (label, *(f"{n / blocks:.1%}" for n in counts.values()), f"{blocks - counts['']:,}")
+                for label, counts in compared.items()
+            ],
         )
         say(f"{fetched_blocks:,} blocks came from peers; {wrong_blocks:,} were wrong")
         if disk:

@@ -124,20 +124,14 @@ def serve(
                 exporter.export(node.status, Holders(node))
                 logger.info("metrics are at %s", exporter.url)
             gc.freeze()  # Or each full collection would stop the node to walk all of torch.
-            _serve_until_terminated(node.address)
+            _serve_until_stopped(node.address)
             _evacuate(node)
         logger.info("stopped")
 
 
-def _serve_until_terminated(address: str) -> None:
-    """Returns on SIGTERM. Ctrl-C, or any signal after that one, raises `KeyboardInterrupt`."""
-
-    def terminate(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        raise SystemExit
-
-    with suppress(SystemExit):
-        signal.signal(signal.SIGTERM, terminate)
+def _serve_until_stopped(address: str) -> None:
+    """Returns on SIGTERM or Ctrl-C. A second raises `KeyboardInterrupt`."""
+    with suppress(KeyboardInterrupt):
         say(f"listening on {address}")
         while True:  # A signal that lands on another thread does not end a long sleep.
             time.sleep(0.5)

@@ -1,7 +1,8 @@
 """Snapshots: safetensors files with `keys` and `blocks`, read and written a piece at a time.
 
 Format 2 is a node's dump. It adds each block's parent, its last use and the length of its key.
-Format 3 is a dump of several models. Its blocks lie end to end, and a fourth fact names the model.
+Format 3 is a dump of any number of models, whose blocks lie end to end. Four more facts give each
+block's model, its uses, its time of computing and its tenant.
 """
 
 import json
@@ -23,12 +24,12 @@ from safetensors import SafetensorError, safe_open
 
 from kvpeer.console import BadInput, cause
 from p2p.core.layout import ID_BYTES, Layout
-from p2p.core.messages import MAX_KEY_BYTES, Entry
+from p2p.core.messages import KEPT, MAX_KEY_BYTES, Entry
 from tiering.store.slots import model_of
 
 FORMAT_VERSION, DUMP_VERSION, MODELS_VERSION = VERSIONS = "1", "2", "3"
 _ITEM_BYTES = {"U8": 1, "I64": 8}
-_FACTS = {DUMP_VERSION: 3, MODELS_VERSION: 4}
+_FACTS = {DUMP_VERSION: 3, MODELS_VERSION: 7}
 _NO_PARENT = -1
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Enough that a read costs little beside what is done with it, and little memory.
@@ -91,12 +92,12 @@ class Snapshot:
             return
         facts = chain.from_iterable(piece.tolist() for piece in self._facts())
         rows = zip(self._rows("keys"), self._rows("parents"), facts, strict=True)
-        for key, before, (key_bytes, parent_bytes, used_at, model) in rows:
+        for key, before, (key_bytes, parent_bytes, used_at, model, *rest) in rows:
             parent = None if parent_bytes == _NO_PARENT else ids[model] + before[:parent_bytes]
-            yield Entry(ids[model] + key[:key_bytes], parent, used_at)
+            yield Entry(ids[model] + key[:key_bytes], parent, used_at, *rest)
 
     def blocks(self) -> Iterator[NDArray[np.uint8]]:
-        if self._version != MODELS_VERSION:
+        if {layout.block_bytes for layout in self.layouts} == {self._shape("blocks")[1]}:
             yield from chain.from_iterable(self._pieces("blocks"))
             return
         at = self._header["blocks"]["data_offsets"][0]
@@ -111,7 +112,8 @@ class Snapshot:
     def _facts(self) -> Iterator[NDArray[np.int64]]:
         for piece in self._pieces("facts"):
             facts = piece.view("<i8")
-            yield np.pad(facts, [(0, 0), (0, 4 - facts.shape[1])])  # Format 2 has one model.
+            lacking = _FACTS[MODELS_VERSION] - facts.shape[1]  # In format 2, those are all 0.
+            yield np.pad(facts, [(0, 0), (0, lacking)])
 
     def _pieces(self, name: str) -> Iterator[NDArray[np.uint8]]:
         tensor = self._header[name]
@@ -153,7 +155,8 @@ class Snapshot:
             raise ValueError("its 'parents' or 'facts' do not match its 'keys'")
         sizes = np.array([layout.block_bytes for layout in self.layouts])
         for piece in self._facts():
-            if (piece < [0, _NO_PARENT, 0, 0]).any() or (piece[:, :2] > key_bytes).any():
+            is_too_low = (piece < [0, _NO_PARENT, 0, 0, 0, 0, 0]).any()
+            if is_too_low or (piece[:, [0, 1, 4]] > [key_bytes, key_bytes, KEPT]).any():
                 raise ValueError("its 'facts' give a length or a time that cannot be right")
             if (piece[:, 3] >= len(sizes)).any():
                 raise ValueError("its 'facts' name a model that it does not have")
@@ -208,7 +211,7 @@ class SnapshotWriter:
         self._file = os.fdopen(os.open(self._temporary, _NEW_FILE, 0o600), "wb")
         # How many blocks will come is not known yet, so leave room for the longest header.
         # Padding the header with spaces is part of the format; this much aligns the blocks.
-        longest = 8 + len(self._header(1 << 40, MAX_KEY_BYTES, 1 << 60))
+        longest = 64 + len(self._header(1 << 40, MAX_KEY_BYTES, 1 << 60))
         self._blocks_at = longest + -longest % 4096
         self._file.seek(self._blocks_at)
 
@@ -249,36 +252,27 @@ class SnapshotWriter:
         width = max(max(len(e.key), len(e.parent or b"")) - ID_BYTES for e in entries) or 1
         self._file.writelines(e.key[ID_BYTES:].ljust(width, b"\0") for e in entries)
         self._file.writelines((e.parent or b"")[ID_BYTES:].ljust(width, b"\0") for e in entries)
-        count = _FACTS[self._version]
         for e in entries:
             parent_bytes = _NO_PARENT if e.parent is None else len(e.parent) - ID_BYTES
             facts = len(e.key) - ID_BYTES, parent_bytes, e.used_at, numbers[model_of(e.key)]
-            self._file.write(struct.pack(f"<{count}q", *facts[:count]))
+            self._file.write(struct.pack("<7q", *facts, e.uses, e.computed_at, e.tenant))
         return width
 
-    @property
-    def _version(self) -> str:
-        if self._keys is not None:
-            return FORMAT_VERSION
-        return DUMP_VERSION if len(self._layouts) == 1 else MODELS_VERSION
-
     def _header(self, count: int, key_bytes: int, all_bytes: int) -> bytes:
-        layout, version = self._layouts[0], self._version
-        if version == MODELS_VERSION:
-            blocks, metadata = (
-                (all_bytes, 1),
-                {"models": json.dumps(msgspec.to_builtins(self._layouts))},
-            )
-        else:
-            blocks = count, layout.block_bytes
-            metadata = {"fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
-            metadata["fields"] = json.dumps(dict(layout.fields))
+        layout, sizes = self._layouts[0], {layout.block_bytes for layout in self._layouts}
+        blocks = (count, layout.block_bytes) if len(sizes) == 1 else (all_bytes, 1)
         tensors = [("blocks", "U8", *blocks), ("keys", "U8", count, key_bytes)]
-        if version != FORMAT_VERSION:
+        if self._keys is None:
+            version = MODELS_VERSION
+            metadata = {"models": json.dumps(msgspec.to_builtins(self._layouts))}
             tensors += [
                 ("parents", "U8", count, key_bytes),
                 ("facts", "I64", count, _FACTS[version]),
             ]
+        else:
+            version = FORMAT_VERSION
+            metadata = {"fingerprint": layout.fingerprint, "hash_seed": layout.hash_seed}
+            metadata["fields"] = json.dumps(dict(layout.fields))
         header: dict[str, object] = {"__metadata__": {"format_version": version, **metadata}}
         start = 0
         for name, kind, rows, width in tensors:

@@ -107,6 +107,8 @@ class Copy:
         fewer, more = sorted([takers, senders], key=len)
         if fewer:
             more[:] = [node for node in more if all(node.address != n.address for n in fewer)]
+            if not more and self._errors:
+                raise summary([self._errors.pop(0) for _ in list(self._errors)])
             if not more:
                 raise BadInput("FROM and TO are the same nodes")
         return senders, takers
@@ -129,7 +131,7 @@ class Copy:
     def _list(self, senders: list[PeerInfo], mover: Mover) -> Iterator[Page]:
         """All their lists as one, in which a block that several hold comes once."""
         lists = [self._entries(mover.pages(sender.address)) for sender in senders]
-        merged = heapq.merge(*lists, key=lambda pair: -pair[0].used_at)
+        merged = heapq.merge(*lists, key=lambda pair: -pair[0].value)
         count, smallest = 0, min(space.block_bytes for space in mover.spaces.values())
         for piece in self._pieces(_distinct(merged) if len(lists) > 1 else merged, mover):
             count += len(piece)

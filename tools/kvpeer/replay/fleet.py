@@ -73,6 +73,7 @@ def _open_tier(address: str, peers: list[str], slots: int) -> Tier:
         capacity=slots * BLOCK_BYTES,
         listen=address,
         peers=peers,
+        evacuate_timeout_s=0,
         stall_timeout_s=PATIENCE_S,
         load_timeout_s=2 * PATIENCE_S,
         peer_timeout_s=2 * PATIENCE_S,
@@ -82,20 +83,22 @@ def _open_tier(address: str, peers: list[str], slots: int) -> Tier:
 def _serve(node: _Node, keys: list[bytes], tally: Tally) -> None:
     """Do as an engine does: load what can be had, check it, then compute and store the rest."""
     tier, contents = node.pool, [block_for(key, BLOCK_BYTES) for key in keys]
-    if node.disk:
-        with node.disk.get(keys) as on_disk:
+    with ExitStack() as pins:  # They last for the whole request, so that it counts as one use.
+        if node.disk:
+            on_disk = pins.enter_context(node.disk.get(keys))
             tally.disk_blocks += max(len(on_disk) - tier.match(keys), 0)
-            tier.put(keys[: len(on_disk)], on_disk)
-    with tier.load(keys) as load:
-        result = load.result()
-        with tier.get(keys) as blocks:
-            hits = len(blocks)
-            tally.wrong_blocks += sum(
-                blocks[index].tobytes() != contents[index].tobytes() for index in range(hits)
-            )
+            reservation = pins.enter_context(tier.reserve(keys[: len(on_disk)]))
+            reservation.fill(on_disk, 0)
+            reservation.commit()
+        result = pins.enter_context(tier.load(keys)).result()
+        blocks = pins.enter_context(tier.get(keys))
+        hits = len(blocks)
+        tally.wrong_blocks += sum(
+            blocks[at].tobytes() != contents[at].tobytes() for at in range(hits)
+        )
         tier.put(keys, contents[hits:], start=hits)
-    if node.disk:
-        node.disk.put(keys, contents)
+        if node.disk:
+            node.disk.put(keys, contents)
     tally.hits.append(hits)
     tally.fetched_blocks += result.fetched
     tally.failed_loads += result.reason not in (Reason.COMPLETE, Reason.MISS)

@@ -44,8 +44,8 @@ class LedgerPool(Pool):
         own = range(start // self.block_bytes, -(-stop // self.block_bytes))
         return any(each in self.takings or each in self.pin_counts for each in own)
 
-    def take(self, lease: Lease, count: int, used_at: Sequence[int] | None = None) -> list[int]:
-        slots = super().take(lease, count, used_at)
+    def take(self, lease: Lease, count: int, below: Sequence[int] = ()) -> list[int]:
+        slots = super().take(lease, count, below)
         for slot in slots:
             if any(cast(LedgerPool, pool).uses(self, slot) for pool in self.shared.pools):
                 self.fail(f"slot {slot} was taken while it was in use")
@@ -64,7 +64,7 @@ class LedgerPool(Pool):
         keys: Sequence[bytes],
         parents: Parents,
         slots: Sequence[int],
-        used_at: Sequence[int] | None = None,
+        tenant: int = 0,
     ) -> None:
         self._end_takings(slots)
         for key, slot in zip(keys, slots, strict=True):
@@ -73,7 +73,7 @@ class LedgerPool(Pool):
                     f"slot {slot} was stored as {key[ID_BYTES:].decode()} with the wrong bytes"
                 )
             self.key_in[slot] = key
-        super().commit(lease, keys, parents, slots, used_at)
+        super().commit(lease, keys, parents, slots, tenant)
         self.pin_counts.update(slot for slot in self.find(keys) if slot is not None)
 
     def pin(self, lease: Lease, keys: Sequence[bytes]) -> list[int | None]:
