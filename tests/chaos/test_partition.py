@@ -7,8 +7,8 @@ import pytest
 
 from kvpeer.lab.chaos.blocks import LAYOUT
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import wait_for
 from kvpeer.lab.chaos.trial import SLOTS, UNHURRIED, Trial
+from kvpeer.lab.checks import wait_for
 from kvpeer.lab.namespaces import SUBNET, Wire
 from tiering import Reason
 

@@ -1,6 +1,7 @@
 """Prompts whose bytes follow from their keys, in real tiers."""
 
 from kvpeer.contents import block_for
+from kvpeer.contents import put as put
 from p2p import Settings
 from tiering import Layout
 from tiering.host.server import HostServer
@@ -25,10 +26,6 @@ def bare_pool(slots, block_bytes):
 def listed(tier):
     """Each block's key and parent as its engine knows them, the most valuable first."""
     return [(e.key[8:], e.parent and e.parent[8:]) for e in tier.client.node.ranked()]
-
-
-def put(tier, keys):
-    return tier.put(keys, (block_for(key, tier.layout.block_bytes) for key in keys))
 
 
 def intact(tier, keys):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvpeer.console import Failure
+from tiering import Tier
 
 Memory = NDArray[np.uint8]
 
@@ -30,6 +31,10 @@ def shared_memory(count: int, block_bytes: int) -> Memory:
 def block_for(key: bytes, block_bytes: int) -> Memory:
     """Every word differs from that of any other key's block, so a torn copy shows too."""
     return (_noise(block_bytes) ^ np.uint64(xxh3_64_intdigest(key))).view(np.uint8)[:block_bytes]
+
+
+def put(tier: Tier, keys: Sequence[bytes]) -> int:
+    return tier.put(keys, (block_for(key, tier.layout.block_bytes) for key in keys))
 
 
 def fill(memory: Memory, slots: Sequence[int]) -> None:

@@ -7,19 +7,17 @@ import ctypes
 import os
 import shutil
 import subprocess
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from kvpeer.child import Child
-from kvpeer.console import Failure
+from kvpeer.lab.checks import wait_for
 from kvpeer.lab.relay import Relay
 
 SUBNET = "10.77.0.0/24"  # Of every host on a `Network`.
 _CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
-_CARRIER_S = 30.0  # The kernel takes up to a second to see that a link is up.
 
 
 def obstacle() -> str | None:
@@ -60,11 +58,8 @@ class Host:
         self.await_state(interface, is_up=True)
 
     def await_state(self, interface: str, is_up: bool) -> None:
-        give_up_at = time.monotonic() + _CARRIER_S
-        while ("state UP" in self.shell(f"ip link show {interface}")) != is_up:
-            if time.monotonic() > give_up_at:
-                raise Failure(f"{interface} did not go {'up' if is_up else 'down'}")
-            time.sleep(0.01)
+        what, show = f"{interface} to go {'up' if is_up else 'down'}", f"ip link show {interface}"
+        wait_for(what, lambda: ("state UP" in self.shell(show)) == is_up)
 
     def add_dead_interface(self, ip: str) -> None:
         """As Docker leaves on every host: up, in the same range, and reaching no other host."""

@@ -3,7 +3,6 @@
 import random
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from kvpeer import contents
 from kvpeer.console import Failure
+from kvpeer.lab.checks import wait_for
 from kvpeer.ports import reserve_port
 from tiering import Layout, Tier, attach
 
@@ -78,12 +78,9 @@ class _Fleet:
         return process
 
     def _attach(self, number: int) -> Tier:
-        output, give_up_at = self._processes[number].stdout, time.monotonic() + START_S
+        output = self._processes[number].stdout
         if not (output and output.readline()):
             raise Failure("a node did not start")
         tier = self._stack.enter_context(attach(LAYOUT, self._folder / str(number)))
-        while not tier.num_slots:
-            if time.monotonic() > give_up_at:
-                raise Failure("an engine could not attach")
-            time.sleep(0.01)
+        wait_for("an engine to attach", lambda: tier.num_slots, START_S)
         return tier

@@ -63,7 +63,7 @@ class AttachedHost(Scheduler):
         self.forget()
         in_order = contents.keys_of(count)
         keys = [in_order[number] for number in contents.scattered(count)]
-        self._tier.put(keys, (contents.block_for(key, self.memory.shape[1]) for key in keys))
+        contents.put(self._tier, keys)
 
     def forget(self) -> None:
         self.manager.calls.send(self._tier.clear).result()  # After the last request's calls.

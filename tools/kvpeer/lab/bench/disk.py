@@ -42,7 +42,7 @@ def _loads(options: Options, folder: Path, count: int, block_bytes: int) -> Iter
     with closing(Puller(count, block_bytes, {"disk": folder, "disk_capacity": size})) as puller:
         tier, client = puller.tier, cast(LocalClient, puller.tier.client)
         path = folder / f"{BLOCKS}-{block_bytes}"
-        tier.put(keys, (contents.block_for(key, block_bytes) for key in keys))
+        contents.put(tier, keys)
         client.node.flush(FLUSH_S)
 
         def prepare(is_cached: bool) -> None:

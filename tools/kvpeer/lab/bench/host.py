@@ -10,26 +10,14 @@ from tempfile import TemporaryDirectory
 from kvpeer import contents
 from kvpeer.child import Child
 from kvpeer.console import Failure
+from kvpeer.lab.bench.connector import Node
 from kvpeer.lab.bench.results import Options, Row, describe, take_turns, timings
 from kvpeer.lab.bench.tiers import Puller
-from p2p import Settings
 from tiering import Layout, attach
 from tiering.host.channel import new_socket
-from tiering.host.server import HostServer
 
 BLOCK_BYTES = 2 << 20
 HITS = 2000  # In each turn.
-
-
-class Node:
-    """Runs in a child."""
-
-    def __init__(self, path: Path, capacity: int) -> None:
-        self._node = HostServer(path, capacity, Settings())
-        self._node.start()
-
-    def address(self) -> str:
-        return self._node.node.address
 
 
 class Echo:
@@ -54,10 +42,10 @@ def run(options: Options) -> Iterator[Row]:
     keys = contents.keys_of(count)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        node = stack.enter_context(Child(Node, folder / "node", count * BLOCK_BYTES))
+        node = stack.enter_context(Child(Node, folder / "node", count * BLOCK_BYTES, {}))
         address = node.call("address")
         with attach(Layout(BLOCK_BYTES), folder / "node") as neighbour:
-            neighbour.put(keys, (contents.block_for(key, BLOCK_BYTES) for key in keys))
+            contents.put(neighbour, keys)
         engine = stack.enter_context(attach(Layout(BLOCK_BYTES), folder / "node"))
         puller = stack.enter_context(closing(Puller(count, BLOCK_BYTES, {})))
 

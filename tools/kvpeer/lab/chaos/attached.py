@@ -4,8 +4,8 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from kvpeer.contents import block_for
-from kvpeer.lab.chaos.blocks import BLOCK_BYTES, LAYOUT, store, wrong_bytes
+from kvpeer.contents import block_for, put
+from kvpeer.lab.chaos.blocks import BLOCK_BYTES, LAYOUT, wrong_bytes
 from kvpeer.lab.chaos.traffic import Totals, Traffic
 from kvpeer.lab.chaos.watched import Watched
 from p2p import Settings
@@ -34,7 +34,7 @@ class Node(Watched):
     def stop_with(self, keys: list[bytes]) -> tuple[int, Moved]:
         """Store a prompt and stop, as on SIGTERM. Returns how much fitted, and what moved."""
         tier = Tier.over(LocalClient(self._node, LAYOUT))
-        store(tier, keys)
+        put(tier, keys)
         with self._server, tier.get(keys) as held:  # Or an engine's load might evict them.
             return len(held), self._node.evacuate()
 
@@ -51,7 +51,7 @@ class AttachedEngine(Watched):
         self._tier = Tier.over(self._client)
 
     def put(self, keys: list[bytes]) -> int:
-        return store(self._tier, keys)
+        return put(self._tier, keys)
 
     def match(self, keys: list[bytes]) -> int:
         return self._tier.match(keys)

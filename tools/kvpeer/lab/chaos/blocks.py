@@ -11,10 +11,6 @@ BLOCK_BYTES = 64 << 10
 LAYOUT = Layout(BLOCK_BYTES, fields={"block_tokens": "16"})
 
 
-def store(tier: Tier, keys: list[bytes]) -> int:
-    return tier.put(keys, (block_for(key, tier.layout.block_bytes) for key in keys))
-
-
 def compare(tier: Tier, keys: Iterable[bytes]) -> dict[bytes, int]:
     """How many bytes are wrong in each of these blocks that the tier holds."""
     compared = {}

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvpeer.contents import block_for
-from kvpeer.lab.chaos.blocks import BLOCK_BYTES, compare, store, wrong_bytes
+from kvpeer.contents import block_for, put
+from kvpeer.lab.chaos.blocks import BLOCK_BYTES, compare, wrong_bytes
 from kvpeer.lab.chaos.rig import Rig
 from kvpeer.lab.chaos.spy import Mishap, NixlSpy
 from kvpeer.lab.chaos.tap import Fields
@@ -87,7 +87,7 @@ class Engine(Watched):
 
     def put(self, keys: list[bytes]) -> int:
         self._known.update(keys)
-        return store(self._tier, keys)
+        return put(self._tier, keys)
 
     def clear(self) -> None:
         self._tier.clear()

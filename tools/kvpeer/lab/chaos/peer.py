@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from kvpeer.lab.chaos.engine import Engine
-from kvpeer.lab.chaos.process import PATIENCE_S, Process, wait_for
+from kvpeer.lab.chaos.process import Process
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.chaos.usage import Usage
+from kvpeer.lab.checks import PATIENCE_S, wait_for
 from kvpeer.lab.namespaces import Host
 from tiering import Layout
 from transports.faults import Plan

@@ -1,36 +1,14 @@
-"""The harness's hold on an object in another process, and how it waits for one."""
+"""The harness's hold on an object in another process."""
 
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from kvpeer.child import Child
 from kvpeer.lab.chaos.usage import Usage, excess
+from kvpeer.lab.checks import PATIENCE_S
 
-T = TypeVar("T")
-
-# Long enough for a loaded machine. Only a scenario that is failing waits this long.
-PATIENCE_S = 30.0
 ENVIRONMENT = {"UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "fatal", "NIXL_LOG_LEVEL": "FATAL"}
-
-
-class Breach(Exception):
-    """The tier did not behave as the scenario demands."""
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise Breach(problem)
-
-
-def wait_for(what: str, condition: Callable[[], T], timeout_s: float = PATIENCE_S) -> T:
-    started_at = time.monotonic()
-    while not (value := condition()):
-        if (waited_s := time.monotonic() - started_at) > timeout_s:
-            raise Breach(f"waited {timeout_s:g} s for {what}")
-        time.sleep(min(0.002 + waited_s / 20, 0.05))
-    return value
 
 
 class Process:

@@ -9,7 +9,6 @@ from typing import Self
 from kvpeer.console import Failure
 from kvpeer.lab.chaos.blocks import LAYOUT
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import Breach
 from kvpeer.lab.chaos.scenario import Scenario
 from kvpeer.lab.chaos.trial import Trial
 from kvpeer.lab.chaos.usage import ANY, Usage
@@ -58,7 +57,7 @@ class Runner:
                 trial.conclude()
                 self._close_tiers(trial)
             passed = not (found.problems or found.wrong or found.leaks)
-        except (Breach, Failure) as error:
+        except Failure as error:
             found.problems.append(str(error))
         finally:
             for peer in trial.peers:

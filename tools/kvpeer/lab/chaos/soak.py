@@ -16,9 +16,10 @@ from kvpeer.lab.chaos.blocks import only_wrong
 from kvpeer.lab.chaos.flatness import History
 from kvpeer.lab.chaos.machine import EngineProcess, Machine, NodeProcess
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import PATIENCE_S, Process, require, wait_for
+from kvpeer.lab.chaos.process import Process
 from kvpeer.lab.chaos.scenario import Scenario
 from kvpeer.lab.chaos.trial import SHORT_STALL_S, TRIES, UNHURRIED, Trial
+from kvpeer.lab.checks import PATIENCE_S, require, wait_for
 from tiering import Reason
 from transports.faults import Fault, Rule
 

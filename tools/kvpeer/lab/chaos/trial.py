@@ -11,8 +11,8 @@ from functools import cached_property, partial
 from kvpeer.lab.chaos.blocks import LAYOUT
 from kvpeer.lab.chaos.engine import CheckedLoad
 from kvpeer.lab.chaos.peer import HostedEngine, Peer
-from kvpeer.lab.chaos.process import PATIENCE_S, Breach, require, wait_for
 from kvpeer.lab.chaos.spy import Mishap
+from kvpeer.lab.checks import PATIENCE_S, Breach, require, wait_for
 from kvpeer.lab.namespaces import Network, Wire
 from tiering import Layout, LoadResult, Reason
 from transports.faults import Fault, Plan, Rule

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from kvpeer.lab.chaos.machine import Machine
-from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import Table
 from kvpeer.lab.chaos.trial import Trial
+from kvpeer.lab.checks import require, wait_for
 from tiering import Reason
 
 table = Table()

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.trial import A_PREFIX, BLOCKS, SLOTS, Trial
+from kvpeer.lab.checks import require, wait_for
 from tiering import Reason
 from transports.faults import Fault, Rule
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from kvpeer.lab.chaos.blocks import LAYOUT
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.trial import A_PREFIX, BLOCKS, SLOTS, Trial
+from kvpeer.lab.checks import require, wait_for
 from tiering import Reason, Remote, Shard, parse_params
 from transports.faults import Fault, Rule
 

@@ -4,11 +4,11 @@ import time
 from functools import partial
 
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import Breach, require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.chaos.trial import A_PREFIX, AT_ONCE_S, BLOCKS, Trial
 from kvpeer.lab.chaos.usage import Usage
+from kvpeer.lab.checks import Breach, require, wait_for
 from tiering import Reason
 from transports.faults import Fault, Rule
 

@@ -6,10 +6,10 @@ from functools import partial
 
 from kvpeer.lab.chaos.blocks import BLOCK_BYTES
 from kvpeer.lab.chaos.machine import EngineProcess, Machine
-from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.chaos.trial import SLOTS, UNHURRIED, Trial
+from kvpeer.lab.checks import require, wait_for
 from tiering import Layout
 from transports.faults import Fault, Rule
 

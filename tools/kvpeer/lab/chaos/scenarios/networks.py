@@ -28,9 +28,9 @@ from statistics import median
 from kvpeer.child import Child
 from kvpeer.lab.chaos.blocks import BLOCK_BYTES
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import require
 from kvpeer.lab.chaos.scenario import Table
 from kvpeer.lab.chaos.trial import Trial
+from kvpeer.lab.checks import require
 from kvpeer.lab.namespaces import SUBNET, Wire
 from tiering import Layout, LoadResult, Reason
 

@@ -7,11 +7,11 @@ from functools import partial
 
 from kvpeer.lab.chaos.blocks import BLOCK_BYTES
 from kvpeer.lab.chaos.peer import Peer
-from kvpeer.lab.chaos.process import require, wait_for
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.chaos.trial import BLOCKS, SHORT_STALL_S, Trial
 from kvpeer.lab.chaos.usage import Usage
+from kvpeer.lab.checks import require, wait_for
 from tiering import Layout, Reason
 from transports.faults import Fault, Rule
 

@@ -1,9 +1,9 @@
 """Writes that fail to start, fail to end, or crawl."""
 
-from kvpeer.lab.chaos.process import require
 from kvpeer.lab.chaos.scenario import BOTH_PATHS, Table
 from kvpeer.lab.chaos.spy import Mishap
 from kvpeer.lab.chaos.trial import A_PREFIX, AT_ONCE_S, SHORT_STALL_S, Trial
+from kvpeer.lab.checks import require
 from tiering import Reason
 from transports.faults import Fault, Rule
 
