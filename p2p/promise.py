@@ -22,10 +22,10 @@ class Promise(Generic[T]):
         self._callbacks: list[Callable[[T], object]] = []
 
     @property
-    def is_kept(self) -> bool:
+    def is_set(self) -> bool:
         return bool(self._values)
 
-    def keep(self, value: T) -> None:
+    def set(self, value: T) -> None:
         self._values += (value,)
         self._run_callbacks()
 
@@ -45,7 +45,7 @@ class Promise(Generic[T]):
 
             self.then(open_gate)
             if not gate.acquire(timeout=-1 if timeout_s is None else timeout_s):
-                with suppress(ValueError):  # It was kept just now.
+                with suppress(ValueError):  # It was set just now.
                     self._callbacks.remove(open_gate)
         if not self._values:
             raise TimeoutError

@@ -228,7 +228,7 @@ class Tier:
 
     def close(self) -> None:
         """In a forked child this does nothing, since the node is the parent's."""
-        if self.client.home.is_here:
+        if self.client.process.is_current:
             refuse_to_wait(self.client.is_on_own_thread, "close it")
             self.client.close()
             atexit.unregister(self.close)
@@ -237,7 +237,7 @@ class Tier:
         return None if after is None else slot_keys(self.layout, [after])[0][-1]
 
     def _here(self) -> Client[Any]:
-        self.client.home.require()
+        self.client.process.require_current()
         return self.client
 
     def _open(self) -> Client[Any]:

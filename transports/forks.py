@@ -35,17 +35,17 @@ _gate = threading.RLock()  # Held during a fork.
 _holders: list[threading.Event] = []
 
 
-class Home:
+class OwningProcess:
     """The process that made something."""
 
     def __init__(self) -> None:
         self._pid = _pid
 
     @property
-    def is_here(self) -> bool:
+    def is_current(self) -> bool:
         return self._pid == _pid
 
-    def require(self) -> None:
+    def require_current(self) -> None:
         if self._pid != _pid:
             raise RuntimeError(
                 f"this tier belongs to process {self._pid}, and a forked child cannot use it: "

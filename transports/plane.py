@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from transports.address import IP, Address, find_ips, resolve_with_system
 from transports.admission import Admission
 from transports.data import BLANK, Completion, Endpoint, Outcome, Path, Reach, Ticket, Write
-from transports.forks import Home
+from transports.forks import OwningProcess
 from transports.interfaces import source_ips
 from transports.log import logger
 from transports.nixl import NixlTransport
@@ -58,7 +58,7 @@ class DataPlane:
         self._pool = pool.cast("B")
         self._listen, self._port_offset = Address.parse(listen), port_offset
         self._encrypt, self._timeout_s = encrypt, timeout_s
-        self._home = Home()
+        self._process = OwningProcess()
         self._wake: Callable[[], None] = lambda: None
         self._completions: deque[Completion] = deque()
         self._receiver: TcpReceiver | None = None
@@ -99,7 +99,7 @@ class DataPlane:
         self._receiver.revoke(ticket)
 
     def submit(self, write: Write) -> None:
-        self._home.require()
+        self._process.require_current()
         if write.ticket is None:
             self.nixl.submit(write)
         elif objection := objection_to_write(write, self._pool.nbytes):
@@ -136,7 +136,7 @@ class DataPlane:
         self.nixl.reuse_window(endpoint)
 
     def close(self) -> None:
-        if self._home.is_here:
+        if self._process.is_current:
             for part in (self._receiver, self._sender, self.nixl):
                 if part:
                     part.close()

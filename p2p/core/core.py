@@ -42,7 +42,7 @@ from p2p.core.requests import TURN_KEYS, Claim, Fetch, Probe
 from p2p.core.server.server import Server
 from p2p.core.session.handshake import greeting
 from p2p.core.session.models import differences
-from p2p.core.session.session import Session, State
+from p2p.core.session.session import Session, SessionState
 from p2p.core.session.table import Sessions
 from transports import Completion, Lost
 
@@ -77,7 +77,7 @@ class Core:
         self.models.add(space, is_latest)
         for session in self.sessions.all():
             theirs = session.theirs
-            if not theirs or session.space is space or session.state is State.RESTING:
+            if not theirs or session.space is space or session.state is SessionState.RESTING:
                 continue
             if session.is_stock:  # It cannot state its weights, and is taken to have the latest.
                 is_meant = is_latest and not differences(space, theirs)
@@ -93,7 +93,7 @@ class Core:
     def end_sessions(self, space: KeySpace) -> None:
         """Its layout has changed or gone, so every verdict on a peer is void, on both sides."""
         for session in dict.fromkeys(space.sessions.values()):
-            if session.state is not State.RESTING:
+            if session.state is not SessionState.RESTING:
                 self.sessions.close(session)
 
     # As a client
@@ -280,7 +280,7 @@ class Core:
         self.sessions.contacts.send_once(sender, Described(status))
 
     def _session_changed(self, session: Session) -> None:
-        if session.state is State.CLOSED:
+        if session.state is SessionState.CLOSED:
             self._liveness.session_closed(session)
             self._server.session_closed(session)
             self._receives.session_closed(session)

@@ -19,7 +19,7 @@ from p2p.core.effects import Context
 from p2p.core.messages import FetchBlocks
 from p2p.core.reasons import Cause, Reason
 from p2p.core.recent import Recent
-from p2p.core.session.session import Session, State
+from p2p.core.session.session import Session, SessionState
 from p2p.core.tenants import plain_id
 
 # Cutting a pull this way costs at most 6% of its speed.
@@ -46,12 +46,12 @@ def distrust(session: Session) -> Cause | None:
 
 def is_paired(session: Session) -> bool:
     """Whether this is the one session that a stock peer has with us, or the rest after that."""
-    return session.state is State.RESTING or (session.is_stock and not session.failure)
+    return session.state is SessionState.RESTING or (session.is_stock and not session.failure)
 
 
 def precedence(session: Session) -> tuple[bool, bool]:
     """Among several that a stock peer's message may be for, it goes to the lowest."""
-    return not is_paired(session), session.state is State.REFUSED
+    return not is_paired(session), session.state is SessionState.REFUSED
 
 
 def paired_elsewhere(peer: str) -> Cause:

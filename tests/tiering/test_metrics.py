@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from p2p.core.session.session import State
+from p2p.core.session.session import SessionState
 from p2p.core.status import PeerStatus
 from tests.support.command import kvpeer, make_snapshot, serving
 from tests.support.rogue import Tripwire
@@ -104,7 +104,9 @@ def test_every_count_that_the_core_keeps_reaches_a_metric(tier):
 
 
 def test_every_state_of_a_session_has_its_label():
-    shown = set(State) - {State.REFUSED}  # That peer answered, so it is shown as ready.
+    shown = set(SessionState) - {
+        SessionState.REFUSED
+    }  # That peer answered, so it is shown as ready.
     assert {state.name.lower() for state in shown} <= set(PEER_STATES)
 
 

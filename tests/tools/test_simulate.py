@@ -15,7 +15,7 @@ from kvpeer.lab.simulation.run import BURST_EVERY, run_seed
 from kvpeer.lab.simulation.work_meter import WorkMeter
 from kvpeer.lab.simulation.world import World
 from p2p import driver
-from p2p.core.client.round import TRANSITIONS, Event, State
+from p2p.core.client.round import TRANSITIONS, ClientState, Event
 from p2p.core.server.account import Account
 from p2p.core.server.round import ServerRound
 from tests.support.caches import bare_pool
@@ -61,7 +61,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def without_quarantine(patch):
-    patch.setitem(TRANSITIONS, (State.FETCHING, Event.GAVE_UP), State.SETTLED)
+    patch.setitem(TRANSITIONS, (ClientState.FETCHING, Event.GAVE_UP), ClientState.SETTLED)
 
 
 def without_the_fence(patch):

@@ -21,7 +21,7 @@ from tiering.hf import UnsupportedCache, media
 from tiering.hf.inputs import CACHE_NAMES, TOKEN_TYPES, hides_nothing
 from tiering.hf.layers import Shape
 from tiering.tier import Tier
-from transports.forks import Home
+from transports.forks import OwningProcess
 
 NOTE = "_kvpeer_note"
 _PER_TOKEN = ("input_ids", "position_ids", *TOKEN_TYPES)
@@ -248,10 +248,10 @@ class Hook:
     """Does nothing in a copy of the model, in a forked child, or in a compiled graph."""
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._function, self._home = function, Home()
+        self._function, self._process = function, OwningProcess()
 
     def __call__(self, *arguments: object) -> Any:
-        if torch.compiler.is_compiling() or self._function is None or not self._home.is_here:
+        if torch.compiler.is_compiling() or self._function is None or not self._process.is_current:
             return None
         return self._function(*arguments)
 

@@ -72,7 +72,7 @@ class Attachment:
     ) -> None:
         """Raises `ValueError` for a wrong setting. Otherwise it attaches as soon as it can."""
         self._path, self.hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
-        self.home = forks.Home()
+        self.process = forks.OwningProcess()
         self.connection: NodeConnection | None = None  # The latest, which may be in trouble.
         self.mismatch: Cause | None = None  # While a node runs that it cannot speak to.
         self._restating = threading.Lock()
@@ -129,14 +129,14 @@ class Attachment:
                 self._stay()
                 said = None
                 continue
-            if news != said and not (problem and not self._first_try.is_kept):
+            if news != said and not (problem and not self._first_try.is_set):
                 logger.warning("%s", said := news)
             self._tried(problem)
             self._closing.wait(pause_s)
 
     def _tried(self, problem: str) -> None:
-        if not self._first_try.is_kept:
-            self._first_try.keep(problem)
+        if not self._first_try.is_set:
+            self._first_try.set(problem)
 
     def _connect(self) -> None:
         with ExitStack() as on_error, ExitStack() as always:

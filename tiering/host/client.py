@@ -48,7 +48,7 @@ class SocketClient(Client[Handle]):
         self.memory, self.settings, self.address = self._view.memory, Settings(), NOWHERE
         hello = m.Attach(m.VERSION, layout, group, wants_evictions=wants_evictions)
         self.attachment = Attachment(Path(path).expanduser(), hello, self._map, self._view.unmap)
-        self.home = self.attachment.home
+        self.process = self.attachment.process
 
     def _map(self, fd: int, welcome: m.Welcome) -> None:
         self._view.map(fd, welcome)
@@ -60,22 +60,22 @@ class SocketClient(Client[Handle]):
         return self.attachment.is_current_thread
 
     def lease(self) -> Handle:
-        self.home.require()
+        self.process.require_current()
         connection = self.attachment.connection
         return connection.new_handle(is_lease=True) if connection else Handle(None)
 
     def find(self, keys: Sequence[bytes]) -> list[int | None]:
-        self.home.require()
+        self.process.require_current()
         return self._each(self.attachment.connection, keys, lambda keys: m.FindSlots(0, keys))
 
     def pin(self, lease: Handle, keys: Sequence[bytes]) -> list[int | None]:
-        return self._each(lease.connection, keys, lambda keys: m.Pin(0, lease.id, keys, False))
+        return self._each(lease.connection, keys, lambda keys: m.PinSlots(0, lease.id, keys, False))
 
     def pin_leading(self, lease: Handle, keys: Sequence[bytes]) -> list[int]:
         slots: list[int] = []
         for turn in turns(len(keys)) if lease.connection else ():
             assert lease.connection is not None
-            slots += lease.connection.call(m.Pin(0, lease.id, list(keys[turn]), True)) or ()
+            slots += lease.connection.call(m.PinSlots(0, lease.id, list(keys[turn]), True)) or ()
             if len(slots) < turn.stop:
                 break
         return slots
@@ -101,7 +101,7 @@ class SocketClient(Client[Handle]):
             lease.connection.call(m.Commit(0, lease.id, *parts, tenant))
 
     def release(self, lease: Handle) -> None:
-        if lease.connection and self.home.is_here:
+        if lease.connection and self.process.is_current:
             lease.connection.release(lease)
 
     def load(self, order: LoadOrder, groups: int = 1) -> Load:
@@ -214,7 +214,7 @@ class RemoteLoad(Load):
         self._handle = handle
 
     def _fetched(self) -> int:
-        if self.ended.is_kept:
+        if self.ended.is_set:
             return self.ended.wait().fetched
         connection = self._handle.connection
         return (connection and connection.call(m.AskProgress(0, self._handle.id))) or 0
@@ -234,11 +234,11 @@ def _load_listener(
 ) -> Callable[[m.Event | Cause], bool]:
     def hear(news: m.Event | Cause) -> bool:
         if isinstance(news, m.Loaded):
-            result.keep(news.result)
+            result.set(news.result)
             return False
-        if isinstance(news, Cause) and not result.is_kept:
-            result.keep(LoadResult(requested, 0, 0, 0.0, *news, is_fatal))
-        retired.keep(None)
+        if isinstance(news, Cause) and not result.is_set:
+            result.set(LoadResult(requested, 0, 0, 0.0, *news, is_fatal))
+        retired.set(None)
         return True
 
     return hear

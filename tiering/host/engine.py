@@ -32,7 +32,7 @@ class AttachedEngine:
     def handle(self, request: m.Request) -> object:
         """The value to reply with. Raises `ValueError` for a request that no engine would make."""
         client = self.client
-        if type(request) is m.Pin:  # Every hit is one of each of these, and `match` is slow.
+        if type(request) is m.PinSlots:  # Every hit is one of each of these, and `match` is slow.
             pin = client.pin_leading if request.leading else client.pin
             return pin(self._lease(request.handle), request.keys)
         if type(request) is m.ReleaseHandle:

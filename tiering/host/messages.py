@@ -68,7 +68,7 @@ class FindSlots(Request):
     keys: Turn
 
 
-class Pin(Request):
+class PinSlots(Request):
     handle: int
     keys: Turn
     leading: bool
@@ -199,7 +199,7 @@ read_reply = msgspec.msgpack.Decoder(Reply).decode
 _greetings: msgspec.msgpack.Decoder[Welcome | Refusal] = msgspec.msgpack.Decoder(Welcome | Refusal)
 _events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
-    FindSlots | Pin | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | StartLookup
+    FindSlots | PinSlots | Take | Commit | Unpin | StartLoad | AskProgress | Cancel | StartLookup
     | OpenOffer | AddToOffer | EndOffer | ReleaseHandle | ReleaseRemote | Prefilled | Reused
     | AskStatus | Clear | Mapped | Forget | NameWeights
 )  # fmt: skip

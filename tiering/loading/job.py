@@ -89,7 +89,7 @@ class Job:
 
     def let_go(self) -> None:
         self._is_held = False
-        if self.result.is_kept and not self._sink.release():
+        if self.result.is_set and not self._sink.release():
             self._context.soon(self.let_go)
 
     def end(self, cause: Cause) -> None:
@@ -353,7 +353,7 @@ class Job:
         if failed:
             self._sink.release()
         self._on_end(self, result)
-        self.result.keep(result)
+        self.result.set(result)
         if failed or not self._is_held:
             self.let_go()
         self._retire_if_quiet()
@@ -363,5 +363,5 @@ class Job:
         self._retire_if_quiet()
 
     def _retire_if_quiet(self) -> None:
-        if self.result.is_kept and not self._unreleased and not self.retired.is_kept:
-            self.retired.keep(None)
+        if self.result.is_set and not self._unreleased and not self.retired.is_set:
+            self.retired.set(None)

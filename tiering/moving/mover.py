@@ -273,7 +273,7 @@ class Mover:
 
         def on_news(probe: Probe, cause: Cause | None) -> None:
             if cause:
-                answers[probe.peer].keep(probe.hits if cause.reason is Reason.COMPLETE else cause)
+                answers[probe.peer].set(probe.hits if cause.reason is Reason.COMPLETE else cause)
 
         deadline_at = driver.now() + self._within(timeout_s)
         probes = [Probe(space, name, keys, deadline_at, on_news) for name in names]
@@ -285,7 +285,7 @@ class Mover:
     ) -> Promise[AdminReply | Cause]:
         answer: Promise[AdminReply | Cause] = Promise()
         ask = self._peering.core.admin.ask
-        self._peering.driver.call(partial(ask, peer, request, self._within(limit_s), answer.keep))
+        self._peering.driver.call(partial(ask, peer, request, self._within(limit_s), answer.set))
         return answer
 
     def _within(self, timeout_s: float) -> float:

@@ -38,7 +38,7 @@ class Blocks:
 
     def __getitem__(self, index: int) -> NDArray[np.uint8]:
         """A read-only view, good until the release. Copy it to keep it longer."""
-        self._client.home.require()
+        self._client.process.require_current()
         if self._is_released:
             raise ValueError("these blocks have been released")
         block: NDArray[np.uint8] = self._client.memory[self.slots[index]]
@@ -107,14 +107,14 @@ class Reservation:
 
     def commit(self) -> None:
         """Store the blocks now. They stay pinned until the `with` ends."""
-        self._client.home.require()
+        self._client.process.require_current()
         slots, indexes, self._slots, self.indexes = self._slots, self.indexes, [], []
         keys = [self._keys[i] for i in indexes]
         parents = [self._keys[i - 1] if i else None for i in indexes]
         self._client.commit(self._lease, keys, parents, slots, self._tenant)
 
     def fill(self, blocks: Iterable[Buffer], start: int) -> None:
-        self._client.home.require()
+        self._client.process.require_current()
         slot_for = dict(zip(self.indexes, self._slots, strict=True))
         count, size = 0, self._client.memory.shape[1]
         for count, block in enumerate(blocks, 1):

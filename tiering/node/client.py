@@ -14,7 +14,7 @@ from tiering.node.load import Load, LoadOrder
 from tiering.node.offer import Offer, Remote
 from tiering.results import LookupResult
 from tiering.store.index import Parents
-from transports.forks import Home
+from transports.forks import OwningProcess
 
 AnyLease = TypeVar("AnyLease")
 
@@ -22,7 +22,7 @@ AnyLease = TypeVar("AnyLease")
 class Client(ABC, Generic[AnyLease]):
     """`Tier` checks the arguments, and it and `Pool` say what these do. Keys have no model's id."""
 
-    home: Home
+    process: OwningProcess
     layout: Layout
     settings: Settings
     address: str

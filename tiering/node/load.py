@@ -70,12 +70,12 @@ class Load(ABC):
     @property
     def progress(self) -> int:
         """Blocks that have arrived so far."""
-        self._client.home.require()
+        self._client.process.require_current()
         return self._fetched() // self._groups
 
     def done(self) -> bool:
-        self._client.home.require()
-        return self.ended.is_kept
+        self._client.process.require_current()
+        return self.ended.is_set
 
     def result(self, timeout: float | None = None) -> LoadResult:
         """Wait for the result. A failed load is a result too; only `timeout` raises."""
@@ -85,7 +85,7 @@ class Load(ABC):
 
     def add_done_callback(self, callback: Callable[[LoadResult], object]) -> None:
         """The callback may run on the tier's own thread, so it must not wait."""
-        self._client.home.require()
+        self._client.process.require_current()
         groups = self._groups  # The callback must not keep a load that has been dropped.
         self.ended.then(lambda result: callback(result.in_blocks(groups)))
 
@@ -96,16 +96,16 @@ class Load(ABC):
 
     def wait_until_retired(self, timeout: float | None = None) -> bool:
         """Wait until it has a result and none of its slots is in quarantine."""
-        self._client.home.require()
-        if not self.retired.is_kept and timeout != 0:
+        self._client.process.require_current()
+        if not self.retired.is_set and timeout != 0:
             refuse_to_wait(self._client.is_on_own_thread, "wait for a load to retire")
         with suppress(TimeoutError):
             self.retired.wait(timeout)
-        return self.retired.is_kept
+        return self.retired.is_set
 
     def release(self) -> None:
         """Cancel it if it is still running, and let its blocks be evicted."""
-        if self._client.home.is_here:
+        if self._client.process.is_current:
             self._release()
 
     @abstractmethod

@@ -32,7 +32,7 @@ class LocalClient(Client[Lease]):
         self.node, self._peering, self.layout = node, node.peering, layout
         self.model = node.models.hold(layout, is_engine=True)
         self.pool = pool = self.model.pool  # New weights have blocks of the same size.
-        self.home, self.memory = pool.home, pool.memory
+        self.process, self.memory = pool.process, pool.memory
         self.settings, self.address = node.settings, node.address
         self._renaming = threading.Lock()
         self._block_tokens = layout.block_tokens

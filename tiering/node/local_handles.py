@@ -22,7 +22,7 @@ class LocalLoad(Load):
         self._is_released = False
 
     def __del__(self) -> None:
-        if not getattr(self, "_is_released", True) and self._client.home.is_here:
+        if not getattr(self, "_is_released", True) and self._client.process.is_current:
             self._call(self._job.let_go)
 
     def _fetched(self) -> int:
@@ -32,7 +32,7 @@ class LocalLoad(Load):
         self._call(partial(self._job.end, CANCELLED))
 
     def _release(self) -> None:
-        if self.ended.is_kept:
+        if self.ended.is_set:
             self._pool.unpin(self._lease)
         else:
             self._call(partial(self._job.end, CANCELLED), self._job.let_go)
@@ -56,13 +56,13 @@ class LocalOffer(Offer):
 
     def __del__(self) -> None:
         """Nobody is left to keep the promise, and until it ends the offer cannot expire."""
-        if getattr(self, "_owes_end", False) and self._client.home.is_here:
+        if getattr(self, "_owes_end", False) and self._client.process.is_current:
             self._call(partial(self._core.end_offer, self._id, True))
 
     def push(self, consumer: str) -> None:
         if not self._core.context.ordered:
             super().push(consumer)
-        self._client.home.require()
+        self._client.process.require_current()
         space, peer = self._client.model.space, str(Address.parse(consumer))
         self._call(partial(self._core.push, space, peer, self._id, list(self._keys)))
 

@@ -74,7 +74,7 @@ def find_holders(
     def ask(members: list[str]) -> None:
         waiting.update(name for name in members if not peering.core.is_self(name))
         if not waiting:
-            done.keep(found)
+            done.set(found)
         for name in list(waiting):
             peering.core.probe(Probe(model.space, name, keys, deadline_at, hear))
 
@@ -85,7 +85,7 @@ def find_holders(
                 found[probe.peer] = probe.hits if cause.reason is Reason.COMPLETE else lacks
             waiting.remove(probe.peer)
             if not waiting:
-                done.keep(found)
+                done.set(found)
 
     peering.begin(partial(model.sources.discover, keys, ask))
     return done

@@ -49,14 +49,14 @@ class Offer(ABC):
     def __exit__(self, error_type: object, *details: object) -> None:
         if error_type is None:
             self.seal()
-        elif self._client.home.is_here:
+        elif self._client.process.is_current:
             self.abort()
 
     def add(
         self, keys: Iterable[bytes], blocks: Iterable[Buffer] | None = None, start: int = 0
     ) -> int:
         """Offer `keys`, first storing `blocks` as `Tier.put` does. Returns how many are offered."""
-        self._client.home.require()
+        self._client.process.require_current()
         if not self.is_open:
             raise ValueError("this offer has been sealed or aborted")
         keys = checked_keys(keys)
@@ -77,11 +77,11 @@ class Offer(ABC):
 
     def push(self, consumer: str) -> None:
         """On an ordered transport, send what has been offered without waiting for a claim."""
-        self._client.home.require()
+        self._client.process.require_current()
         raise ValueError("only an ordered transport can push: a NIXL write needs its slots")
 
     def _close(self, aborted: bool) -> None:
-        self._client.home.require()
+        self._client.process.require_current()
         self.is_open = False
         self._end(aborted)
 

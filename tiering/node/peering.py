@@ -83,9 +83,9 @@ class Peering:
 
         def answer() -> None:
             try:
-                outcome.keep((question(),))
+                outcome.set((question(),))
             except Exception as error:
-                outcome.keep(error)
+                outcome.set(error)
 
         self.begin(answer)
         if isinstance(answered := outcome.wait(timeout_s), Exception):
@@ -99,7 +99,7 @@ class Peering:
         def finish() -> None:
             self.loader.cancel_all()  # A load begun meanwhile has counted blocks that may now go.
             then()
-            done.keep(None)
+            done.set(None)
 
         self.driver.call(self.loader.cancel_all, partial(self.core.reset, finish))
         return done

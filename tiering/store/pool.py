@@ -125,7 +125,7 @@ class Pool(SlotTable):
         slots: Sequence[int],
         tenant: int = 0,
     ) -> None:
-        self.home.require()
+        self.process.require_current()
         kept = self.sums
         is_unsummed = self.keeps_sums and UNKNOWN in map(kept.__getitem__, slots)
         if is_unsummed and len(slots) * self.block_bytes <= QUICK_SUM_BYTES:

@@ -32,7 +32,7 @@ import numpy as np
 from p2p.interface import ID_BYTES, TURN_KEYS, UNKNOWN, Entry
 from tiering.store.index import NEW, Index, Mask, Parents
 from tiering.store.worth import Worth
-from transports.forks import Home
+from transports.forks import OwningProcess
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Counts(NamedTuple):
 def atomic(change: Callable[Concatenate[Table, P], T]) -> Callable[Concatenate[Table, P], T]:
     @wraps(change)
     def run(table: Table, /, *arguments: P.args, **options: P.kwargs) -> T:
-        table.home.require()  # Before the lock, which a fork may have copied while it was held.
+        table.process.require_current()  # First, since a fork may have copied the lock held.
         with table._lock:
             was_interrupted, table._is_changing = table._is_changing, True
             if was_interrupted or table._dropped:
@@ -109,7 +109,7 @@ class SlotTable:
         self.max_age_s: float | None = None  # Older blocks are not found.
         # A sum belongs to one store of a block, so it is cleared when its slot is taken.
         self.sums = array("Q", [UNKNOWN]) * num_slots
-        self.home = Home()
+        self.process = OwningProcess()
         self.on_stored: KeysListener = lambda keys: None
         self.on_evicted: KeysListener = lambda keys: None
         self.on_used: Callable[[list[Entry]], None] | None = None
@@ -151,7 +151,7 @@ class SlotTable:
         return self._index.entries()
 
     def find(self, keys: Sequence[bytes]) -> list[int | None]:
-        self.home.require()
+        self.process.require_current()
         return self._find(keys)  # It needs no lock, since the answer is only good for now.
 
     @atomic
@@ -184,7 +184,7 @@ class SlotTable:
         return sum(slot is None or not self._index.is_pinned(slot) for slot in self.find(keys))
 
     def lease(self, is_use: bool = True, model: bytes = b"") -> Lease:
-        self.home.require()
+        self.process.require_current()
         lease = Lease(is_use, model)
         # The callback runs no Python, so it can neither be interrupted nor meet the lock.
         self._holdings[weakref.ref(lease, self._on_drop)] = (lease.pinned, lease.taken)
@@ -243,7 +243,7 @@ class SlotTable:
 
     def release(self, lease: Lease) -> None:
         """Does nothing in a forked child, where a `with` may end as the child exits."""
-        if self.home.is_here:
+        if self.process.is_current:
             self.give_back(lease)
             self.unpin(lease)
 

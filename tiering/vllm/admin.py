@@ -118,7 +118,7 @@ class EngineBlocks:
 
         def run() -> Iterator[None]:
             yield from chore
-            done.keep(None)
+            done.set(None)
 
         self._pool.later(run())
         done.wait(timeout_s)

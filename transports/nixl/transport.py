@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from transports.data import Completion, Endpoint, Outcome, Reach, Write
-from transports.forks import Home
+from transports.forks import OwningProcess
 from transports.log import logger
 from transports.nixl.agent import Agent, NixlError
 from transports.nixl.job import MAX_BLOCKS, WriteJob
@@ -51,7 +51,7 @@ class NixlTransport:
             )
         if num_threads < 1 or not backends:
             raise ValueError("NIXL needs at least one writer thread and one back end")
-        self._home = Home()
+        self._process = OwningProcess()
         self._pool = memoryview(pool)  # A view of our own keeps the memory mapped until `close`.
         self._pool_len = pool.nbytes
         self._wake: Callable[[], None] = lambda: None
@@ -106,11 +106,11 @@ class NixlTransport:
 
     def reuse_window(self, endpoint: Endpoint) -> None:
         """Only on evidence that everyone who was given this fenced endpoint has done with it."""
-        self._home.require()
+        self._process.require_current()
         self._receiver.reuse(endpoint)
 
     def start(self, wake: Callable[[], None]) -> Endpoint:
-        self._home.require()
+        self._process.require_current()
         self._wake = wake
         try:
             endpoint = self._open_first_window()
@@ -128,7 +128,7 @@ class NixlTransport:
         return endpoint
 
     def submit(self, write: Write) -> None:
-        self._home.require()
+        self._process.require_current()
         try:
             job = WriteJob.check(write, self._pool_len)
             # UCX crashes a target that is reached through shared memory and cannot reach back.
@@ -143,26 +143,26 @@ class NixlTransport:
             self._report(Completion(write.id, Outcome.REFUSED, str(error)))
 
     def poll(self) -> list[Completion]:
-        self._home.require()
+        self._process.require_current()
         with self._completions_lock:
             completions, self._completions = self._completions, []
         return completions
 
     def detach(self, target: Endpoint) -> None:
-        self._home.require()
+        self._process.require_current()
         self._queue.detach(target)
 
     def fence_writes(self, write_ids: Collection[int]) -> None:
-        self._home.require()
+        self._process.require_current()
         for job in self._queue.fence(write_ids):
             self._report(Completion(job.id, Outcome.REFUSED, "fenced before it was posted"))
 
     def fence_window(self) -> Endpoint:
-        self._home.require()
+        self._process.require_current()
         return self._receiver.reopen()
 
     def close(self) -> None:
-        if not self._home.is_here:
+        if not self._process.is_current:
             return
         atexit.unregister(self.close)
         for job in self._queue.close():

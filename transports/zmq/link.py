@@ -60,7 +60,7 @@ class ZmqLink:
             raise ValueError(f"nothing says which other hosts to admit at {local}: {WAYS_IN}")
         sources = source_ips(ip, public, resolve)
 
-        self._home = forks.Home()
+        self._process = forks.OwningProcess()
         self._batches_before_losses = 0
         # Left to itself, the garbage collector would close the parts in an order that can hang.
         with forks.held_off(), contextlib.ExitStack() as parts:
@@ -107,16 +107,16 @@ class ZmqLink:
         return self._admission
 
     def send(self, peer: str, frame: bytes) -> None:
-        self._home.require()
+        self._process.require_current()
         if not self._epoll.closed:
             self._outbox.send(peer, frame)
 
     def hang_up(self, peer: str) -> None:
-        self._home.require()
+        self._process.require_current()
         self._outbox.hang_up(peer)
 
     def receive(self) -> list[Received | Lost]:
-        self._home.require()
+        self._process.require_current()
         if self._epoll.closed:
             return []
         self._gate.advance()
@@ -126,7 +126,7 @@ class ZmqLink:
         return [*heard, *self._take_losses()]
 
     def wait(self, timeout_s: float | None) -> None:
-        self._home.require()
+        self._process.require_current()
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while not self._epoll.closed and not self._has_news():
             wake_at = min(until, self._outbox.next_deadline(), self._gate.next_deadline())
@@ -138,11 +138,11 @@ class ZmqLink:
                 return
 
     def wake(self) -> None:
-        if self._home.is_here:
+        if self._process.is_current:
             self._waker.wake()
 
     def close(self) -> None:
-        if self._home.is_here:
+        if self._process.is_current:
             with forks.held_off():
                 self._cleanup.close()
                 forks.forget(self)

@@ -18,8 +18,8 @@ from p2p.core.client.round import (
     RECEIVING,
     TRANSITIONS,
     ClientRound,
+    ClientState,
     Event,
-    State,
 )
 from p2p.core.client.waitlist import Waiter, Waitlist
 from p2p.core.clock import Timer
@@ -91,7 +91,7 @@ class Fetcher:
     def adopt(self, fetch: Fetch, session: Session, id: str, verify: bool) -> None:
         """Receive a round that the server has started by itself."""
         self._track(fetch).unsent = range(len(fetch.keys))
-        self._open_round(fetch, session, id, len(fetch.keys), State.FETCHING).verify = verify
+        self._open_round(fetch, session, id, len(fetch.keys), ClientState.FETCHING).verify = verify
 
     def stop(self, fetch: Fetch, cause: Cause) -> None:
         if progress := self._fetches.get(fetch):
@@ -131,23 +131,27 @@ class Fetcher:
         if fetch.offer is None and progress.meter is None:  # A hand-off's pace is its producer's.
             progress.meter = Meter(context.clock, context.health.of(session.address))
         if not session.is_stock:
-            self._ask(self._open_round(fetch, session, context.new_id(), size, State.FETCHING))
+            self._ask(
+                self._open_round(fetch, session, context.new_id(), size, ClientState.FETCHING)
+            )
         elif distrust := stock.distrust(session):
             self._fall_short(fetch, distrust)
         elif session.window != context.endpoint:
             self._sessions.close(session)
         elif fetch.offer is None:
             size = stock.blocks_per_round(fetch.space.block_bytes)
-            round = self._open_round(fetch, session, context.new_id(), size, State.LOOKING)
+            round = self._open_round(fetch, session, context.new_id(), size, ClientState.LOOKING)
             session.send(Lookup(round.id, round.keys_and_slots(0, size)[0], round_seq=0))
         elif self._spent.spend(session, fetch.offer):
-            self._ask(self._open_round(fetch, session, plain_id(fetch.offer), size, State.FETCHING))
+            self._ask(
+                self._open_round(fetch, session, plain_id(fetch.offer), size, ClientState.FETCHING)
+            )
         else:
             self._fall_short(fetch, stock.SERVED_ONCE)
         self._review(fetch)
 
     def _open_round(
-        self, fetch: Fetch, session: Session, id: str, size: int, state: State
+        self, fetch: Fetch, session: Session, id: str, size: int, state: ClientState
     ) -> ClientRound:
         progress = self._fetches[fetch]
         indexes, progress.unsent = progress.unsent[:size], progress.unsent[size:]
@@ -188,7 +192,7 @@ class Fetcher:
         if round is None:
             return
         match message:
-            case LookupResp() if round.state is State.LOOKING:
+            case LookupResp() if round.state is ClientState.LOOKING:
                 self._on_lookup_resp(round, message)
             case SliceDone():
                 session.path = message.path
@@ -199,7 +203,7 @@ class Fetcher:
                 self.stop(round.fetch, message.cause(session.address))
             case TransferDone():
                 self._on_transfer_done(round, message)
-            case AbortAck(settled=True) if round.state is State.ABANDONED:
+            case AbortAck(settled=True) if round.state is ClientState.ABANDONED:
                 self._happen(round, Event.WRITES_ENDED)
         self._review(round.fetch)
 
@@ -286,7 +290,9 @@ class Fetcher:
     def _happen(self, round: ClientRound, event: Event) -> None:
         before = round.state
         after = TRANSITIONS.get((before, event), before)
-        round.state = after = State.SETTLED if round.tcp_only and after in QUARANTINED else after
+        round.state = after = (
+            ClientState.SETTLED if round.tcp_only and after in QUARANTINED else after
+        )
         if before in LIVE and after not in LIVE:
             if round.session.reach:
                 self._context.emit(RevokeTicket(round.id))
@@ -314,7 +320,9 @@ class Fetcher:
         progress = self._fetches.get(fetch)
         if progress is None:
             return
-        for round in [r for r in progress.rounds if r.state is State.SETTLED and not r.checks]:
+        for round in [
+            r for r in progress.rounds if r.state is ClientState.SETTLED and not r.checks
+        ]:
             progress.rounds.remove(round)
             del self.rounds[round.session, round.id]
             round.session.users -= 1

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 
-from p2p.core.client.round import ClientRound, State
+from p2p.core.client.round import ClientRound, ClientState
 from p2p.core.clock import Timer
 from p2p.core.effects import Context, ReuseWindow
 from p2p.core.recent import Recent
@@ -52,7 +52,7 @@ class Quarantine:
 
     def window_fenced(self, window: Endpoint) -> None:
         """Its addresses stay out of use until the server of each of these rounds has stopped."""
-        if all(round.state is State.ABANDONED for round in self.rounds):
+        if all(round.state is ClientState.ABANDONED for round in self.rounds):
             writers = {(round.session, round.id) for round in self.rounds}
             for name in writers:
                 self._fenced.put(name, (window, writers))

@@ -14,7 +14,7 @@ from p2p.core.requests import Fetch, pick
 from p2p.core.session.session import Session
 
 
-class State(Enum):
+class ClientState(Enum):
     LOOKING = auto()  # A stock server is pinning the blocks. It does not know the slots yet.
     FETCHING = auto()
     SUSPECT = auto()  # Still fetching, but a block that was said to have landed had not.
@@ -34,25 +34,25 @@ class Event(Enum):
 
 # An event that a state does not list leaves it as it is.
 TRANSITIONS = {
-    (State.LOOKING, Event.ASKED): State.FETCHING,
-    (State.LOOKING, Event.GAVE_UP): State.SETTLED,
-    (State.FETCHING, Event.GAVE_UP): State.ABANDONED,
-    (State.FETCHING, Event.WRITES_ENDED): State.SETTLED,
-    (State.FETCHING, Event.MAY_STILL_LAND): State.DISTRUSTED,
-    (State.FETCHING, Event.BAD_BLOCK): State.SUSPECT,
-    (State.SUSPECT, Event.GAVE_UP): State.DISTRUSTED,
-    (State.SUSPECT, Event.WRITES_ENDED): State.DISTRUSTED,
-    (State.SUSPECT, Event.MAY_STILL_LAND): State.DISTRUSTED,
-    (State.ABANDONED, Event.WRITES_ENDED): State.SETTLED,
-    (State.ABANDONED, Event.MAY_STILL_LAND): State.DISTRUSTED,
-    (State.ABANDONED, Event.BAD_BLOCK): State.DISTRUSTED,
-    (State.ABANDONED, Event.FENCED): State.SETTLED,
-    (State.DISTRUSTED, Event.FENCED): State.SETTLED,
-    (State.SETTLED, Event.BAD_BLOCK): State.DISTRUSTED,
+    (ClientState.LOOKING, Event.ASKED): ClientState.FETCHING,
+    (ClientState.LOOKING, Event.GAVE_UP): ClientState.SETTLED,
+    (ClientState.FETCHING, Event.GAVE_UP): ClientState.ABANDONED,
+    (ClientState.FETCHING, Event.WRITES_ENDED): ClientState.SETTLED,
+    (ClientState.FETCHING, Event.MAY_STILL_LAND): ClientState.DISTRUSTED,
+    (ClientState.FETCHING, Event.BAD_BLOCK): ClientState.SUSPECT,
+    (ClientState.SUSPECT, Event.GAVE_UP): ClientState.DISTRUSTED,
+    (ClientState.SUSPECT, Event.WRITES_ENDED): ClientState.DISTRUSTED,
+    (ClientState.SUSPECT, Event.MAY_STILL_LAND): ClientState.DISTRUSTED,
+    (ClientState.ABANDONED, Event.WRITES_ENDED): ClientState.SETTLED,
+    (ClientState.ABANDONED, Event.MAY_STILL_LAND): ClientState.DISTRUSTED,
+    (ClientState.ABANDONED, Event.BAD_BLOCK): ClientState.DISTRUSTED,
+    (ClientState.ABANDONED, Event.FENCED): ClientState.SETTLED,
+    (ClientState.DISTRUSTED, Event.FENCED): ClientState.SETTLED,
+    (ClientState.SETTLED, Event.BAD_BLOCK): ClientState.DISTRUSTED,
 }
-RECEIVING = (State.FETCHING, State.SUSPECT)
-LIVE = (State.LOOKING, *RECEIVING)
-QUARANTINED = (State.ABANDONED, State.DISTRUSTED)
+RECEIVING = (ClientState.FETCHING, ClientState.SUSPECT)
+LIVE = (ClientState.LOOKING, *RECEIVING)
+QUARANTINED = (ClientState.ABANDONED, ClientState.DISTRUSTED)
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class ClientRound:
     fetch: Fetch
     indexes: Sequence[int]  # Into the fetch.
     verify: bool
-    state: State
+    state: ClientState
     confirmed: bytearray  # A flag for each of `indexes`.
     announced: dict[int, int] = field(default_factory=dict)  # On an ordered link: counts by start.
     checks: int = 0  # Confirmed slices that are being verified.

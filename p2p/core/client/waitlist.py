@@ -12,7 +12,7 @@ from p2p.core.health import Trouble
 from p2p.core.keyspace import KeySpace
 from p2p.core.messages import Lookup
 from p2p.core.reasons import Cause, Reason
-from p2p.core.session.session import Session, State
+from p2p.core.session.session import Session, SessionState
 from p2p.core.session.table import Sessions
 
 # Each of a node's loads may be asking sixteen peers at once.
@@ -91,7 +91,7 @@ class Waitlist:
             queue.waiters[waiter], self._queue_of[waiter] = None, queue
 
     def _new_queue(self, session: Session, is_patient: bool) -> _Queue:
-        if session.state is State.READY and not self._is_open(session):
+        if session.state is SessionState.READY and not self._is_open(session):
             session.send(Lookup(self._context.new_id(), [], 0, pin=False))  # Are you back?
         session.users += 1
         queue = _Queue(session, is_patient, Timer(self._context.awake))
@@ -100,7 +100,9 @@ class Waitlist:
         return queue
 
     def _is_open(self, session: Session) -> bool:
-        return session.state is State.READY and not self._context.health.is_silent(session.address)
+        return session.state is SessionState.READY and not self._context.health.is_silent(
+            session.address
+        )
 
     def _review_soon(self, queue: _Queue) -> None:
         if not queue.is_due:
@@ -120,7 +122,7 @@ class Waitlist:
         session, health, peer = queue.session, self._context.health, waiter.peer
         if session.failure:
             return partial(waiter.refuse, session.failure)
-        if session.state is State.CLOSED:
+        if session.state is SessionState.CLOSED:
             return partial(self._place, waiter)
         if self._is_open(session):
             queue.timer.cancel()
@@ -133,7 +135,7 @@ class Waitlist:
             cause = Cause(Reason.PEER_DOWN, f"{peer} has been silent since it stalled")
         else:
             cause = Cause(Reason.STALLED, f"{peer} did not answer the handshake")
-            if not session.is_stock and session.state is not State.RESTING:
+            if not session.is_stock and session.state is not SessionState.RESTING:
                 health.mark(session.address, Trouble.SILENT)
         return partial(waiter.refuse, cause)
 
@@ -143,6 +145,6 @@ class Waitlist:
             return settings.stall_timeout_s * (1 if waiter.is_patient else SILENT_PEER_SHARE)
         if waiter.is_patient:
             return settings.peer_timeout_s
-        if session.is_stock or session.state is State.RESTING:
+        if session.is_stock or session.state is SessionState.RESTING:
             return stock.PATIENCE_S
         return settings.stall_timeout_s

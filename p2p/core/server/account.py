@@ -11,7 +11,7 @@ from p2p.core.clock import Timer
 from p2p.core.effects import Context
 from p2p.core.messages import MAX_NUMBER, Working
 from p2p.core.server.pace import MAX_WRITES_IN_FLIGHT, Pace
-from p2p.core.server.round import ServerRound, Slice, State
+from p2p.core.server.round import ServerRound, ServerState, Slice
 from p2p.core.session.session import Session
 from transports import Endpoint
 
@@ -58,7 +58,7 @@ class Account:
         entry = self._entries.get(round)
         if entry is None:
             return
-        keys = 0 if round.state is State.ENDED else round.size
+        keys = 0 if round.state is ServerState.ENDED else round.size
         self.keys += keys - entry.keys
         self.unsent_blocks += round.unsent_blocks - entry.unsent_blocks
         entry.keys, entry.unsent_blocks = keys, round.unsent_blocks
@@ -69,13 +69,13 @@ class Account:
         else:
             self._ready.pop(entry.turn, None)
             self._tiny.pop(round, None)
-        if round.state is State.HOLDING:
+        if round.state is ServerState.HOLDING:
             self.holding.setdefault(round.id, {})[round] = None
         elif round in self.holding.get(round.id, ()):
             del self.holding[round.id][round]
             if not self.holding[round.id]:
                 del self.holding[round.id]
-        if round.state is State.ENDED:
+        if round.state is ServerState.ENDED:
             del self.rounds[round.id, round.seq], self._entries[round]
             self.session.users -= 1
             if not self.rounds:
@@ -108,6 +108,6 @@ class Account:
     def _notify(self) -> None:
         self._notify_later()
         # Naming each round is how a client finds a lost one.
-        if ids := [round.id for round in self._entries if round.state is not State.DRAINING]:
+        if ids := [round.id for round in self._entries if round.state is not ServerState.DRAINING]:
             writing = dict.fromkeys(s.round.id for s in self._slices if s.is_sending)
             self.session.send(Working(ids, list(writing)))

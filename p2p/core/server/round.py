@@ -25,7 +25,7 @@ from transports import Completion, Endpoint, Outcome, Write
 from transports.data import Ticket
 
 
-class State(Enum):
+class ServerState(Enum):
     ANSWERING = auto()
     HOLDING = auto()
     SENDING = auto()
@@ -63,7 +63,7 @@ class Slice:
     @property
     def is_sending(self) -> bool:
         is_done = self.outcome is not None and self.checksums is not None
-        return not is_done and self.round.state is State.SENDING
+        return not is_done and self.round.state is ServerState.SENDING
 
 
 class ServerRound:
@@ -78,7 +78,7 @@ class ServerRound:
     ) -> None:
         self._context, self._offers, self._on_change = context, offers, on_change
         self.session, self.id, self.seq = session, id, seq
-        self.state = State.HOLDING
+        self.state = ServerState.HOLDING
         self._timer = Timer(context.clock)
         self.order: Order | None = None
         self.slices: list[Slice] = []
@@ -93,17 +93,17 @@ class ServerRound:
 
     @property
     def ready_blocks(self) -> int:
-        return min(self._found, self._stop) - self._sent if self.state is State.SENDING else 0
+        return min(self._found, self._stop) - self._sent if self.state is ServerState.SENDING else 0
 
     @property
     def unsent_blocks(self) -> int:
-        return max(self._stop - self._sent, 0) if self.state is State.SENDING else 0
+        return max(self._stop - self._sent, 0) if self.state is ServerState.SENDING else 0
 
     # What the client asks
 
     def look_up(self, keys: list[bytes], pin: bool) -> None:
         if not pin:
-            self.state = State.ANSWERING
+            self.state = ServerState.ANSWERING
             self._supply = Supply(
                 self._context, self.session.space, pin=False, on_found=self._advance
             )
@@ -115,7 +115,7 @@ class ServerRound:
         self._advance()
 
     def send(self, order: Order) -> None:
-        self.order, self.state = order, State.SENDING
+        self.order, self.state = order, ServerState.SENDING
         self.size = max(self.size, len(order.keys))
         self._stop, self._supply.is_use = len(order.keys), not order.is_background
         self._time_out_in(order.timeout_s)
@@ -136,7 +136,7 @@ class ServerRound:
 
     def offered(self, keys: list[bytes] | None) -> None:
         """The offer has gained `keys`. With None it has ended, so look once more for the rest."""
-        if self.state is State.SENDING:
+        if self.state is ServerState.SENDING:
             absent = self._supply.absent
             self._supply.find(list(absent if keys is None else filter(absent.__contains__, keys)))
             self._advance()
@@ -175,7 +175,7 @@ class ServerRound:
         if is_broken and not is_cut:
             self._settled = False
         self.session.path = path or self.session.path
-        if completion.outcome is not Outcome.DONE and self.state is State.SENDING:
+        if completion.outcome is not Outcome.DONE and self.state is ServerState.SENDING:
             detail = f"a write to {self.session.address} failed: {completion.detail}"
             if not is_cut:
                 self._context.warn("write failed", detail)
@@ -184,7 +184,7 @@ class ServerRound:
 
     def stop_at(self, index: int, reason: Reason, detail: str = "") -> None:
         """Give up from `index` on. The slices before it are a useful prefix, and may finish."""
-        if self.state is State.SENDING and index < self._stop:
+        if self.state is ServerState.SENDING and index < self._stop:
             self._stop, self._reason, self._detail = index, reason, detail[:400]
             self._advance()
 
@@ -205,7 +205,7 @@ class ServerRound:
             self._on_change(self)
             return
         self.slices.remove(slice)
-        if slice.outcome is Outcome.DONE and self.state is State.SENDING:
+        if slice.outcome is Outcome.DONE and self.state is ServerState.SENDING:
             num_bytes = slice.count * self.session.space.block_bytes
             self._context.counts.update(blocks_sent=slice.count, bytes_sent=num_bytes)
             if not self.session.is_stock:
@@ -220,22 +220,22 @@ class ServerRound:
     def _advance(self) -> None:
         if self._lookups and not self._supply.unanswered:
             self._answer_lookups()
-        if self.state is State.SENDING and self.order:
+        if self.state is ServerState.SENDING and self.order:
             self._match(self.order)
             if self._sent >= self._stop and all(s.start >= self._stop for s in self.slices):
                 self.drain(self._reason, self._detail)
-        elif self.state is State.DRAINING and not self.slices:
+        elif self.state is ServerState.DRAINING and not self.slices:
             self._end()
         self._on_change(self)
 
     def _answer_lookups(self) -> None:
-        pinned = self.state is not State.ANSWERING
+        pinned = self.state is not ServerState.ANSWERING
         for keys in self._lookups:
             hits = list(map(self._supply.slots.__contains__, keys))
             self.session.send(LookupResp(self.id, keys if pinned else [], hits))
         self._lookups = []
         if not pinned:
-            self.state = State.ENDED
+            self.state = ServerState.ENDED
             self._timer.cancel()
 
     def _match(self, order: Order) -> None:
@@ -257,7 +257,7 @@ class ServerRound:
     # Ending
 
     def drain(self, reason: Reason, detail: str = "") -> None:
-        if self.state in (State.DRAINING, State.ENDED):
+        if self.state in (ServerState.DRAINING, ServerState.ENDED):
             return
         if self.session.is_stock:
             for keys in self._lookups:  # It drops the session if a lookup goes unanswered.
@@ -265,7 +265,7 @@ class ServerRound:
         elif self.slices and not self._abort_asked:
             self.session.send(Failing(self.id, reason=reason, detail=detail))
         self._lookups = []
-        self.state, self._reason, self._detail = State.DRAINING, reason, detail
+        self.state, self._reason, self._detail = ServerState.DRAINING, reason, detail
         if self.slices:
             self._timer.set_in(self._context.settings.drain_timeout_s, self._fence_writes)
             self.hurry()
@@ -284,7 +284,7 @@ class ServerRound:
         self._context.emit(FenceWrites([s.write_id for s in self.slices if not s.outcome]))
 
     def _end(self) -> None:
-        self.state = State.ENDED
+        self.state = ServerState.ENDED
         self._timer.cancel()
         self._supply.close()
         if self.order and self.order.offer is not None:

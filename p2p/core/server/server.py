@@ -28,9 +28,8 @@ from p2p.core.ordering import Announcer
 from p2p.core.reasons import Reason
 from p2p.core.server.account import Account
 from p2p.core.server.offers import Offers
-from p2p.core.server.round import Order, ServerRound, Slice, State
-from p2p.core.session.session import Session
-from p2p.core.session.session import State as SessionState
+from p2p.core.server.round import Order, ServerRound, ServerState, Slice
+from p2p.core.session.session import Session, SessionState
 from transports import Completion, Endpoint, Outcome
 
 MAX_FINDS_WAITING = 16_384  # Two clients' worth of keys. An engine this far behind has stopped.
@@ -61,7 +60,7 @@ class Server:
     def look_up(self, session: Session, lookup: Lookup) -> None:
         client = self._client(session)
         round = client.rounds.get((lookup.kv_request_id, lookup.round_seq))
-        if round and (round.state is not State.HOLDING or not lookup.pin):
+        if round and (round.state is not ServerState.HOLDING or not lookup.pin):
             session.send(LookupResp(lookup.kv_request_id, lookup.keys, [False] * len(lookup.keys)))
         elif problem := self._overload(client, len(lookup.keys) or 1):
             self._refuse(session, lookup, Reason.OVERLOADED, problem)
@@ -75,7 +74,7 @@ class Server:
             self._close_id(client, id)
             return
         round = client.rounds.get((id, fetch.round_seq))
-        if round and round.state is not State.HOLDING:
+        if round and round.state is not ServerState.HOLDING:
             return
         order = self._order(session, fetch, looked_up=round is not None)
         if problem := _flaw(order):

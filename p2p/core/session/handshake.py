@@ -11,7 +11,7 @@ from enum import Enum, auto
 from p2p.core.effects import Context
 from p2p.core.keyspace import KeySpace
 from p2p.core.messages import VERSION, Connect, Hello
-from p2p.core.session.session import Session, State
+from p2p.core.session.session import Session, SessionState
 from transports import Endpoint
 
 
@@ -55,7 +55,7 @@ def meaning_of(connect: Connect, session: Session | None) -> Meaning:
     new = connect.kvpeer
     if session is None:
         return Meaning.ORPHANED if new and new.answers else Meaning.OPENS
-    if session.state is State.RESTING:
+    if session.state is SessionState.RESTING:
         return Meaning.EARLY
     if session.theirs is None:
         return Meaning.FIRST

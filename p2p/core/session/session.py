@@ -16,7 +16,7 @@ from transports.data import Path, Reach
 _WITH_KEYS = (Lookup, LookupResp, FetchBlocks, Push)
 
 
-class State(Enum):
+class SessionState(Enum):
     RESTING = auto()  # After a session with a stock peer: nothing may be sent yet.
     HANDSHAKE = auto()
     READY = auto()
@@ -32,7 +32,7 @@ class Session:
     token: int
     names: set[str]  # That, and any other name known to mean the same peer.
     timer: Timer
-    state: State = State.HANDSHAKE
+    state: SessionState = SessionState.HANDSHAKE
     theirs: Connect | None = None
     window: Endpoint | None = None  # The one that our `connect` named.
     weights: str = ""  # Those that a stock peer is taken to have.
@@ -72,7 +72,7 @@ class Session:
 
     def send(self, message: Message) -> None:
         """Does nothing once the session is closed, so rounds that outlive it need not check."""
-        if self.state is State.CLOSED:
+        if self.state is SessionState.CLOSED:
             return
         if self.hello:
             self._sent += 1

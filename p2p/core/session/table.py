@@ -25,7 +25,7 @@ from p2p.core.reasons import Cause, Reason
 from p2p.core.session.contacts import Contacts
 from p2p.core.session.handshake import Meaning, greeting, meaning_of
 from p2p.core.session.models import ServedModels, differences
-from p2p.core.session.session import Session, State
+from p2p.core.session.session import Session, SessionState
 from transports import Loss, Lost
 from transports.control import OUT_OF_DESCRIPTORS
 from transports.log import logger, printable
@@ -106,11 +106,11 @@ class Sessions:
 
     def _on_message(self, session: Session, message: Message) -> Session | None:
         if isinstance(message, Disconnect):
-            if session.state is State.RESTING:
+            if session.state is SessionState.RESTING:
                 session.theirs = None
             elif session.hello:
                 self._remove(session)
-            elif session.state is not State.REFUSED:
+            elif session.state is not SessionState.REFUSED:
                 session.failure = stock.distrust(session)  # Then its NIXL cannot reach ours.
                 self._rest(session, owes_disconnect=False)
             return None
@@ -118,10 +118,12 @@ class Sessions:
         if not isinstance(message, ConnectAck):
             session.expected_until = -math.inf
         # A stamp proves that the peer has our `connect`, even if its acknowledgement was lost.
-        if session.state is State.HANDSHAKE and (message.stamp or isinstance(message, ConnectAck)):
+        if session.state is SessionState.HANDSHAKE and (
+            message.stamp or isinstance(message, ConnectAck)
+        ):
             session.acknowledged = True
             self._maybe_ready(session)
-        return session if session.state is State.READY else None
+        return session if session.state is SessionState.READY else None
 
     def _on_connect(self, sender: str, connect: Connect) -> None:
         hello = connect.kvpeer
@@ -183,7 +185,9 @@ class Sessions:
             session.weights = "" if hello else session.space.layout.weights
             if differences(session.space, connect):
                 self._refuse(session, connect.layout)
-        if session.state is State.READY or (hello and session.state is State.HANDSHAKE):
+        if session.state is SessionState.READY or (
+            hello and session.state is SessionState.HANDSHAKE
+        ):
             session.send(ConnectAck(self._context.address))
         self._maybe_ready(session)
 
@@ -223,7 +227,7 @@ class Sessions:
             self._fail(session, Cause(Reason.MISS, f"{session.address} is this node itself"))
 
     def _refuse(self, session: Session, theirs: Layout) -> None:
-        session.state, session.failure = State.REFUSED, self._lacking(session, theirs)
+        session.state, session.failure = SessionState.REFUSED, self._lacking(session, theirs)
         self._review_at(session, session.started_at + self._context.settings.peer_timeout_s)
         self._on_change(session)
 
@@ -298,8 +302,8 @@ class Sessions:
         self._context.emit(Send(session.address, connect))
 
     def _maybe_ready(self, session: Session) -> None:
-        if session.state is State.HANDSHAKE and session.theirs and session.acknowledged:
-            session.state = State.READY
+        if session.state is SessionState.HANDSHAKE and session.theirs and session.acknowledged:
+            session.state = SessionState.READY
             if len(self.contacts.at(session.address)) == 1:
                 logger.info("connected to the peer %s", printable(session.address))
             if peer := self._context.health.get(session.address):
@@ -324,7 +328,7 @@ class Sessions:
         def is_idle(session: Session) -> bool:
             # Unless newcomers are spared, each of a crowd would put out the last, unserved.
             is_new = is_short and spare_newcomers and self._context.now < session.expected_until
-            return not (is_new or session.users or session.state is State.RESTING)
+            return not (is_new or session.users or session.state is SessionState.RESTING)
 
         idle = [list(own) for own in self.contacts.sessions.values() if all(map(is_idle, own))]
         idle.sort(key=lambda own: max(session.used_at for session in own))
@@ -336,7 +340,7 @@ class Sessions:
 
     def close(self, session: Session) -> None:
         """End a session, telling the peer as soon as that is safe."""
-        if session.is_stock and session.state is not State.REFUSED:
+        if session.is_stock and session.state is not SessionState.REFUSED:
             self._rest(session, owes_disconnect=True)
         elif session.predecessor:
             self._rest(session, owes_disconnect=False)
@@ -352,7 +356,7 @@ class Sessions:
     def _rest(self, session: Session, owes_disconnect: bool) -> None:
         del self._by_token[session.token]
         resting = self._open(session.space, session.address, session.names)
-        resting.state = State.RESTING
+        resting.state = SessionState.RESTING
         resting.greet_at = self._context.now + stock.REST_S
         resting.predecessor = session.predecessor or (session if owes_disconnect else None)
         self._review_at(resting, self._context.now)
@@ -367,7 +371,7 @@ class Sessions:
             self.contacts.hang_up_if_unused(session.address)
 
     def _closed(self, session: Session) -> None:
-        session.state = State.CLOSED
+        session.state = SessionState.CLOSED
         session.predecessor = None
         session.timer.cancel()
         self.contacts.remove(session)
@@ -383,23 +387,23 @@ class Sessions:
         give_up_at = session.started_at + settings.peer_timeout_s
         idle_at = session.used_at + settings.idle_timeout_s
         match session.state:
-            case State.RESTING:
+            case SessionState.RESTING:
                 self._review_resting(session)
-            case State.HANDSHAKE if now >= give_up_at:
+            case SessionState.HANDSHAKE if now >= give_up_at:
                 if not session.is_stock and self._context.health.get(session.address):
                     self._context.health.mark(session.address, Trouble.SILENT)
                 self._fail(session, Cause(Reason.STALLED, f"{session.address} did not shake hands"))
-            case State.HANDSHAKE if now >= session.greet_at:
+            case SessionState.HANDSHAKE if now >= session.greet_at:
                 self._greet(session)
-            case State.HANDSHAKE:
+            case SessionState.HANDSHAKE:
                 self._review_at(session, min(give_up_at, session.greet_at))
-            case State.REFUSED:
+            case SessionState.REFUSED:
                 self._remove(session)
-            case State.READY if now < idle_at:
+            case SessionState.READY if now < idle_at:
                 self._review_at(session, idle_at)
-            case State.READY if session.users:
+            case SessionState.READY if session.users:
                 self._review_at(session, now + settings.idle_timeout_s)
-            case State.READY:
+            case SessionState.READY:
                 self.close(session)
 
     def _review_resting(self, session: Session) -> None:
@@ -416,7 +420,7 @@ class Sessions:
         if not session.wanted and not session.theirs:
             self._remove(session)
             return
-        session.state, session.started_at = State.HANDSHAKE, self._context.now
+        session.state, session.started_at = SessionState.HANDSHAKE, self._context.now
         if session.theirs:
             self._accept(session, session.theirs, repeated=False)
         else:

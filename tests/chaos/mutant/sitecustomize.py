@@ -5,9 +5,9 @@ import os
 
 def quarantine():
     """An abandoned round's slots are freed at once."""
-    from p2p.core.client.round import TRANSITIONS, Event, State
+    from p2p.core.client.round import TRANSITIONS, ClientState, Event
 
-    TRANSITIONS[State.FETCHING, Event.GAVE_UP] = State.SETTLED
+    TRANSITIONS[ClientState.FETCHING, Event.GAVE_UP] = ClientState.SETTLED
 
 
 def fence():

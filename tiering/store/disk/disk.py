@@ -113,7 +113,7 @@ class Disk:
 
         def finish() -> None:
             results = [blocks.flush(is_durable, stores) for blocks in self.by_size.values()]
-            done.keep(self.attempt(lambda: None) and all(results))
+            done.set(self.attempt(lambda: None) and all(results))
 
         self.writer.put(finish)
         with suppress(TimeoutError):

@@ -20,7 +20,9 @@ class PassingEngine:
         process, self._id = like.process, like.client.model.id
         self._process, self._pool, self._dice, self._pause_s = process, like.pool, dice, pause_s
         self._engine = AttachedEngine(like.client, lambda event: None)
-        found = cast(list[int | None], self._engine.handle(m.Pin(1, LEASE, keys, leading=False)))
+        found = cast(
+            list[int | None], self._engine.handle(m.PinSlots(1, LEASE, keys, leading=False))
+        )
         self._read = {key: slot for key, slot in zip(keys, found, strict=True) if slot is not None}
         absent = [key for key in keys if key not in self._read]
         self._slots = cast(list[int], self._engine.handle(m.Take(2, LEASE, len(absent))))
