@@ -1,5 +1,6 @@
 """The name of a node: `host:port`, with an IPv6 host in brackets."""
 
+import functools
 import ipaddress
 import re
 import socket
@@ -17,6 +18,7 @@ _NUMBER = re.compile(r"[0-9]+|0[xX][0-9A-Fa-f]*")
 _PORT = re.compile(r"[0-9]{1,5}")
 
 
+@functools.lru_cache(maxsize=1024)  # Each load names its peer, and parsing is slow.
 def parse_ip(host: str) -> IP | None:
     """The IP that `host` spells, or None for a name. `::ffff:a.b.c.d` is the IPv4 address."""
     try:

@@ -10,8 +10,10 @@ import ssl
 import struct
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self, TypeVar
 
 from xxhash import xxh3_128_digest
@@ -175,10 +177,9 @@ def _some(received: T) -> T:
 
 
 def _advance(buffers: list[memoryview], size: int) -> None:
-    whole = 0
-    while whole < len(buffers) and size >= len(buffers[whole]):
-        size -= len(buffers[whole])
-        whole += 1
+    """Take the first `size` bytes off the list."""
+    starts = list(accumulate(map(len, buffers[:MAX_BUFFERS]), initial=0))
+    whole = bisect_right(starts, size) - 1
     del buffers[:whole]
-    if size:
-        buffers[0] = buffers[0][size:]
+    if size > starts[whole]:
+        buffers[0] = buffers[0][size - starts[whole] :]

@@ -83,6 +83,7 @@ class ZmqLink:
             self._outbox = Outbox(dealers, resolver, admission, sources, peer_timeout_s)
             parts.callback(self._outbox.close)
 
+            self._inbox_fd = inbox.fileno()
             self._epoll = parts.enter_context(select.epoll())
             for socket in (inbox, self._monitor, *self._gate.sockets):
                 self._epoll.register(socket.fileno(), select.EPOLLIN)
@@ -135,6 +136,8 @@ class ZmqLink:
             if self._listener_fd in ready and (cause := shortage(1)):
                 self._log.warn(time.monotonic(), "cannot accept a peer", cause)
             if self._waker.fd in ready or time.monotonic() >= until:
+                return
+            if self._inbox_fd in ready and has_message(self._inbox.socket):
                 return
 
     def wake(self) -> None:

@@ -20,6 +20,7 @@ FORMS = {
     "LMCache, thread asleep": {
         "UCX_TLS": "tcp,self",
         "LMCACHE_LOG_LEVEL": "ERROR",
+        "LMCACHE_DISABLE_BANNER": "1",
         "LMCACHE_TRACK_USAGE": "false",
     }
 }
