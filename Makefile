@@ -12,7 +12,7 @@ export UCX_NET_DEVICES := lo
 # Importing torch without cached bytecode takes many seconds, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-chaos test-install test-long test-sglang test-slow test-vllm lint demo
+.PHONY: install test test-chaos test-install test-long test-rdma test-sglang test-slow test-vllm lint demo
 
 install: $(VENV)/installed
 
@@ -32,8 +32,12 @@ test: install
 	dpkg --extract linux-image-*.deb . && rm linux-image-*.deb
 	mv $@.part $@
 
+# The guests take both cores.
+test-rdma: install .kernel
+	$(BIN)/pytest tests/rdma
+
 test-slow: install
-	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --numprocesses 2 --dist loadgroup -m "slow and not long"
+	$(BIN)/pytest $(NO_ENGINES) --ignore tests/chaos --ignore tests/rdma --numprocesses 2 --dist loadgroup -m "slow and not long"
 
 # The chaos scenarios over CMA and TCP, proof that they can fail, and a network partition (which needs root).
 # loadgroup deals the tests out one at a time, so that the two long ones run side by side.

@@ -38,6 +38,10 @@ class Reach:
     no_rdma: str = ""  # Why it has none, if it has none.
     probe_addr: int = 0  # Of a byte outside the pool that NIXL may write.
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535 or len(self.host) + len(self.no_rdma) > 4096:
+            raise ValueError("its port is out of range, or its text is too long")
+
 
 @dataclass(frozen=True, slots=True)
 class Path:

@@ -9,7 +9,7 @@ from tests.rdma.guests import Guest, build_image, obstacle
 from tests.rdma.inside import KEYS, LAYOUT
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("rdma")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PACKETS = len(KEYS) * LAYOUT.block_bytes // 4096  # In one load.
 WAIT_S = 200

@@ -12,6 +12,7 @@ from kvpeer.lab.namespaces import SUBNET, Host, Network
 from p2p import Settings
 from tests.support.waiting import wait_until
 from tests.transports.nixl.nodes import Node
+from tests.transports.tcp.planes import Side
 from tiering import Layout, Reason, Tier
 from transports import Outcome
 
@@ -45,23 +46,34 @@ class Machine(Host):
         return check_interface(Settings(**settings)), list(checks)[-1]
 
     def open_nodes(self, count, num_blocks, block_len):
-        shape = (num_blocks, block_len)
-        self._nodes = [Node(*shape, allow_cma=False, interface="eth0") for _ in range(count)]
-        return [node.endpoint for node in self._nodes]
+        ip = self.shell("ip -4 -brief address show eth0").split()[-1].partition("/")[0]
+        self._nodes = [Side((), [SUBNET], block_len, num_blocks, ip=ip) for _ in range(count)]
+        for node in self._nodes:
+            node.expect("a", range(num_blocks))
+        return [node.place for node in self._nodes]
+
+    def open_nixl(self):
+        self._nixl = Node(allow_cma=False, interface="eth0")
+        return self._nixl.endpoint
+
+    def write_with_nixl(self, target):
+        return self._nixl.write(target)
 
     def write_to_all(self, targets):
         node = self._nodes[0]
-        writes = [node.submit(target) for target in targets]
+        writes = [node.submit(to, "a", to.endpoint.num_blocks) for to in targets]
         return [node.ending(write_id) and node.story(write_id) for write_id in writes]
 
     def write_with_no_answer(self, target, ip):
         """What is said of a write whose SYNs are lost, after two and after three repeats."""
         self.shell(f"ip neighbour replace {ip} lladdr 02:00:00:00:00:01 dev eth0")
         node, stories = self._nodes[0], []
-        write_id = node.submit(target)
+        write_id = node.submit(target, "a")
         wait_until(lambda: node.story(write_id))
         for seen in ("segs_out:3", "segs_out:4"):
-            wait_until(lambda seen=seen: seen in self.shell("ss -tin state syn-sent"))
+            wait_until(
+                lambda s=seen: node.story(write_id) and s in self.shell("ss -tin state syn-sent")
+            )
             stories.append(node.story(write_id))
         return stories
 
@@ -91,6 +103,14 @@ def test_the_data_plane_follows_the_control_link(hosts, settings):
     assert client.call("load", address, settings(1)) is Reason.COMPLETE
     interface, last = client.call("doctor", address, settings(1))
     assert (interface.text, last.verdict) == ("stock peers' blocks move on eth0", Verdict.OK)
+
+
+def test_for_stock_peers_ucx_keeps_to_the_interface(hosts):
+    server, client = hosts
+    target = client.call("open_nixl")
+    server.call("open_nixl")
+
+    assert server.call("write_with_nixl", target) is Outcome.DONE
 
 
 def test_ucxs_devices_do_not_matter_between_kvpeer_nodes(hosts):

@@ -7,7 +7,6 @@ and logs to stdout.
 import contextlib
 import mmap
 import uuid
-from dataclasses import dataclass
 from typing import Any, NewType
 
 import numpy as np
@@ -47,14 +46,6 @@ def agent_name(metadata: bytes) -> bytes:
     if not metadata.startswith(_METADATA_HEADER) or not 0 < name_len < len(metadata) - name_at:
         raise NixlError("the target's metadata is not a NIXL agent's")
     return metadata[name_at : name_at + name_len]
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteAgent:
-    """An attached target."""
-
-    name: bytes
-    connections: dict[int, str]  # The TCP sockets that were dialled for it.
 
 
 class Agent:
@@ -113,33 +104,31 @@ class Agent:
     def endpoint(self, block_len: int) -> Endpoint:
         return Endpoint(self.metadata, self._base_addr, self._pool_len // block_len, block_len)
 
-    def attach(self, target: Endpoint) -> RemoteAgent:
-        """After a failure, this agent may refuse the target's name for good."""
-        before = self._descriptors.connections()
-        name = self._call("loadRemoteMD", target.metadata)
-        dialled = dict(self._descriptors.connections().items() - before.items())
+    def attach(self, target: Endpoint) -> bytes:
+        """Returns its name. After a failure, this agent may refuse that name for good."""
+        name: bytes = self._call("loadRemoteMD", target.metadata)
         try:
             self._slot_list(name, target.base_addr, target.num_blocks, target.block_len)
-            return RemoteAgent(name, dialled)
+            return name
         except NixlError:
             self._call("invalidateRemoteMD", name)
             raise
 
-    def detach(self, remote: RemoteAgent) -> None:
+    def detach(self, remote: bytes) -> None:
         """Its writes must have ended: they would go on, with no way left to poll them."""
-        for key in [key for key in self._slot_lists if key[0] == remote.name]:
+        for key in [key for key in self._slot_lists if key[0] == remote]:
             self._call("releasedDlistH", self._slot_lists.pop(key))
-        self._call("invalidateRemoteMD", remote.name)
+        self._call("invalidateRemoteMD", remote)
 
     def prepare(
-        self, remote: RemoteAgent, target: Endpoint, sources: Slots, destinations: Slots
+        self, remote: bytes, target: Endpoint, sources: Slots, destinations: Slots
     ) -> Handle:
         block_len = target.block_len
         address, count = self._base_addr, self._pool_len // block_len
         if sources[0] == BLANK:
             address, count, sources = self._blank_block(block_len), 1, np.zeros_like(sources)
         ours = self._slot_list(self._api.NIXL_INIT_AGENT, address, count, block_len)
-        theirs = self._slot_list(remote.name, target.base_addr, target.num_blocks, block_len)
+        theirs = self._slot_list(remote, target.base_addr, target.num_blocks, block_len)
         sides = (ours, sources, theirs, destinations)
         handle = Handle(self._call("makeXferReq", self._api.NIXL_WRITE, *sides))
         self._handles.add(handle)

@@ -11,11 +11,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from transports.data import Completion, Endpoint, Outcome
-from transports.descriptors import TO_ATTACH, name_of, shortage
+from transports.descriptors import TO_ATTACH, shortage
 from transports.log import logger
-from transports.nixl.agent import Agent, Disconnected, Handle, NixlError, RemoteAgent
+from transports.nixl.agent import Agent, Disconnected, Handle, NixlError
 from transports.nixl.job import WriteJob
-from transports.sockets import Progress
 
 FENCE_GRACE_S = 1.0
 
@@ -46,8 +45,7 @@ class _Flight:
 @dataclass(slots=True, eq=False)
 class _RemoteWindow:
     endpoint: Endpoint
-    remote: RemoteAgent
-    progress: Progress = field(default_factory=Progress)
+    name: bytes
     flights: list[_Flight] = field(default_factory=list)  # Oldest first.
     active_at: float = 0.0
     eager_until: float = 0.0
@@ -117,7 +115,7 @@ class Sender:
         target.leaving = False
         due_at = target.poll_at if target.flights else math.inf
         try:
-            handle = self._agent.prepare(target.remote, job.target, job.sources, job.destinations)
+            handle = self._agent.prepare(target.name, job.target, job.sources, job.destinations)
         except Exception as error:
             target.failed = True
             self._report(Completion(job.id, Outcome.REFUSED, str(error)))
@@ -133,8 +131,6 @@ class Sender:
     def poll(self, now: float) -> None:
         for target in [target for target in self._busy if target.poll_at <= now]:
             self._poll_flights(target)
-            if target.flights:
-                self._report_moving(target)
             self._schedule(target)
 
     def detach(self, endpoint: Endpoint) -> None:
@@ -199,12 +195,6 @@ class Sender:
                     flight.troubled = True
                     self._report(Completion(flight.write_id, Outcome.UNKNOWN, str(error)))
 
-    def _report_moving(self, target: _RemoteWindow) -> None:
-        connections = target.remote.connections.items()
-        if target.progress.is_moving(fd for fd, name in connections if name_of(fd) == name):
-            for flight in target.flights:
-                self._report(Completion(flight.write_id, Outcome.MOVING))
-
     def _schedule(self, target: _RemoteWindow) -> None:
         """Set the target's next poll, or let go of it if that is due."""
         if target.flights:
@@ -215,10 +205,10 @@ class Sender:
         self._busy.discard(target)
         # A retired agent may hold handles that point into the target's metadata.
         if (target.leaving or target.failed) and not self._retired:
-            del self._targets[target.remote.name]
+            del self._targets[target.name]
             self._detaches += 1
             try:
-                self._agent.detach(target.remote)
+                self._agent.detach(target.name)
             except NixlError as error:
                 logger.debug("replacing a NIXL agent that could not detach: %s", error)
                 self.retire()

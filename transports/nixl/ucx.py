@@ -33,7 +33,6 @@ class AgentDescriptors:
 
     def __init__(self) -> None:
         self._async_epoll: int | None = None
-        self._epolls: list[int] = []
         self._listeners: dict[int, str] = {}
         self.has_rdma = False  # UCX keeps open only the devices that it will use.
 
@@ -41,10 +40,6 @@ class AgentDescriptors:
     def is_deaf(self) -> bool:
         """UCX closes a listener for good if it cannot accept, as when descriptors have run out."""
         return bool(self._lost_listeners())
-
-    def connections(self) -> dict[int, str]:
-        watched = (member for epoll in self._epolls for member in watched_by(epoll).items())
-        return {fd: name for fd, name in watched if name.startswith("socket:")}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -62,9 +57,7 @@ class AgentDescriptors:
         for epoll in (fd for fd, name in after.items() if name == EPOLL):
             watched = watched_by(epoll)
             is_shared = epoll not in new or any(n.startswith("pipe:") for n in watched.values())
-            if not is_shared:
-                self._epolls.append(epoll)
-            elif watched.items() & new.items():
+            if is_shared and watched.items() & new.items():
                 self._async_epoll = epoll
                 self._listeners = {
                     fd: name for fd, name in watched.items() & new.items() if "socket" in name

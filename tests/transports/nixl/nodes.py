@@ -13,7 +13,7 @@ import numpy as np
 
 from kvpeer.child import Child
 from tests.support.waiting import wait_until
-from transports import Outcome, Write
+from transports import Write
 from transports.nixl import NixlTransport
 from transports.nixl.agent import Agent, NixlError
 from transports.nixl.options import AgentOptions
@@ -76,12 +76,8 @@ class Node:
             self._completions.setdefault(completion.write_id, []).append(completion)
         return self._completions.get(write_id, [])
 
-    def story(self, write_id):
-        return [completion.outcome for completion in self.completions(write_id)]
-
     def outcomes(self, write_id):
-        """Its story without MOVING, which any write may get on a busy machine."""
-        return [outcome for outcome in self.story(write_id) if outcome is not Outcome.MOVING]
+        return [completion.outcome for completion in self.completions(write_id)]
 
     def ending(self, write_id):
         wait_until(lambda: any(outcome.is_ending for outcome in self.outcomes(write_id)))

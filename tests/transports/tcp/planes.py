@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+from collections import defaultdict, namedtuple
 from dataclasses import replace
 
 from tests.support.waiting import wait_until
@@ -14,6 +15,7 @@ from transports.plane import DataPlane
 from transports.slots import objection_to_destinations
 
 ADDRESS = "127.0.0.1:1"  # Only its host is used.
+Place = namedtuple("Place", "address reach endpoint")
 
 
 def open_plane(pool, block_len, allow_cma=False, **options):
@@ -22,14 +24,17 @@ def open_plane(pool, block_len, allow_cma=False, **options):
 
 
 class Side:
-    def __init__(self, secrets=(), allow=(), block_len=4096, slots=8, fill=0, **options):
+    def __init__(
+        self, secrets=(), allow=(), block_len=4096, slots=8, fill=0, ip="127.0.0.1", **options
+    ):
         self.memory = mmap.mmap(-1, slots * block_len)
         self.memory[:] = bytes([fill]) * len(self.memory)
         self.admission = Admission(allow, secrets)
-        self.plane = open_plane(memoryview(self.memory), block_len, **options)
+        self.plane = open_plane(memoryview(self.memory), block_len, listen=f"{ip}:0", **options)
         self.endpoint = self.plane.start(lambda: None)
-        self.reach = self.plane.listen(ADDRESS, self.admission)
-        self._ids, self._endings = itertools.count(1), {}
+        self.reach = self.plane.listen(f"{ip}:1", self.admission)
+        self.place = Place(f"{ip}:1", self.reach, self.endpoint)
+        self._ids, self._news = itertools.count(1), defaultdict(list)
 
     def expect(self, ticket, slots):
         self.plane.expect(Expect(ticket, slots, self.endpoint.block_len))
@@ -39,17 +44,20 @@ class Side:
         return [at // size for at in range(0, len(self.memory), size) if self.memory[at]]
 
     def submit(self, to, ticket, count=1, start=0, **target):
-        slots, ticket = range(count), Ticket(ADDRESS, to.reach, ticket, start)
+        to = getattr(to, "place", to)
+        slots, ticket = range(count), Ticket(to.address, to.reach, ticket, start)
         write = Write(next(self._ids), replace(to.endpoint, **target), slots, slots, ticket)
         self.plane.submit(write)
         return write.id
 
-    def ending(self, id):
-        def ended():
-            self._endings |= {c.write_id: c for c in self.plane.poll() if c.outcome.is_ending}
-            return self._endings.get(id)
+    def story(self, id):
+        for completion in self.plane.poll():
+            self._news[completion.write_id].append(completion)
+        return [completion.outcome for completion in self._news[id]]
 
-        return wait_until(ended)
+    def ending(self, id):
+        wait_until(lambda: any(outcome.is_ending for outcome in self.story(id)))
+        return self._news[id][-1]
 
     def write(self, *arguments, **options):
         return self.ending(self.submit(*arguments, **options))

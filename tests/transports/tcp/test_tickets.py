@@ -1,13 +1,17 @@
 """A block lands only where its receiver expects it, and only from a party that it admits."""
 
+import os
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+from tests.support.caches import load, put
 from tests.support.waiting import wait_until
 from tests.transports.tcp.planes import Ticketing, open_plane
-from transports import Outcome, conformance
+from transports import Outcome, conformance, descriptors, sockets
+from transports.data import Reach
 from transports.tcp import receiver, sender
 from transports.tcp.connection import HEADER, PLAIN, digest
 
@@ -134,3 +138,38 @@ def test_streams_are_bounded_and_close_when_their_target_leaves(side):
     assert 1 <= len(connections) <= sender.MAX_STREAMS
     server.plane.detach(client.endpoint)
     wait_until(lambda: not connections)
+
+
+def test_a_write_stops_moving_when_its_target_stops_reading(side, monkeypatch):
+    readings, read = [], sockets._tcp_info
+    monkeypatch.setattr(
+        sockets, "_tcp_info", lambda *of: readings.append(read(*of)) or readings[-1]
+    )
+    server = side(block_len=8 << 20)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        deaf = server.place._replace(reach=Reach(listener.getsockname()[1], no_rdma="none"))
+        write = server.submit(deaf, "a", count=8)
+        with listener.accept()[0] as connection:
+            connection.sendall(PLAIN)
+
+            def is_full():
+                server.story(write)
+                return len(readings) > 16 and len(set(readings[-16:])) == 1
+
+            wait_until(is_full)
+            said, until = len(server.story(write)), len(readings) + 4
+            wait_until(lambda: is_full() and len(readings) > until)
+            assert len(server.story(write)) == said
+            server.plane.fence_writes([write])
+            assert server.ending(write).outcome is Outcome.BROKEN
+
+
+def test_a_first_contact_does_not_look_at_every_descriptor(node, monkeypatch):
+    put(server := node(1), [b"key"])
+    client, calls, fcntl = node(1), [], descriptors._libc.fcntl
+    monkeypatch.setattr(
+        descriptors._libc, "fcntl", lambda fd, *_: calls.append(fd) or fcntl(fd, *_)
+    )
+    with Path(os.devnull).open() as file:
+        assert load(client, [b"key"], server.address).fetched == 1
+        assert calls and file.fileno() not in calls
