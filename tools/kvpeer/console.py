@@ -1,13 +1,15 @@
 """What every subcommand shows: results on stdout, the rest on stderr, and an exit status."""
 
+import json
 import operator
 import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import NoReturn
 
 from transports.log import printable
 
@@ -63,6 +65,19 @@ def starting_node() -> Iterator[None]:
         raise BadInput(cause(error)) from None
     except (OSError, MemoryError, RuntimeError) as error:
         raise Failure(cause(error)) from None
+
+
+def finish(
+    report: Mapping[str, object], status: Status, summary: str, did_some: bool, as_json: bool
+) -> NoReturn:
+    """End a command whose report has a `reason` and a `detail`."""
+    if as_json:
+        print(json.dumps(report), flush=True)
+    elif status != Status.FAILED:
+        say(summary)
+    if status == Status.FAILED:
+        raise Failure(f"{report['reason']}: {report['detail']}" + f"; {summary}" * did_some)
+    sys.exit(status)
 
 
 def say(line: object) -> None:

@@ -4,11 +4,13 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import typer
 
+from kvpeer.choice import Choice
 from kvpeer.console import BadInput
 from kvpeer.files.config import read_config
 from p2p.core.settings import Settings, split_commas
@@ -32,10 +34,6 @@ Salt = Annotated[
     str,
     typer.Option(metavar="TEXT", help="A tenant's salt: the cache_salt of its requests."),
 ]
-KeyFile = Annotated[
-    Path | None,
-    typer.Option("--keys", metavar="FILE", help="A snapshot, or text with one hex key a line."),
-]
 Namespace = Annotated[
     str | None,
     typer.Option(
@@ -51,18 +49,37 @@ ModelName = Annotated[
         help="Only this model, by its name or its id in `status`. Its name reads --prompt-file.",
     ),
 ]
-PromptFile = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE", help="With --model, a prompt in place of --keys: text, or a request's JSON."
-    ),
-]
 Timeout = Annotated[
     float | None,
     typer.Option(
         metavar="SECONDS", callback=_check_timeout, help="A limit on all the waiting for peers."
     ),
 ]
+
+
+@dataclass(frozen=True)
+class KeyFlags:
+    """Those that name some blocks."""
+
+    keys: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A snapshot, or text with one hex key a line."),
+    ] = None
+    model: ModelName = None
+    prompt_file: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="With --model, a prompt in place of --keys: text, or a request's JSON.",
+        ),
+    ] = None
+    salt: Salt = ""
+    namespace: Namespace = None
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.model, self.namespace, reads_prompt=self.prompt_file is not None)
+
 
 # Each setting's placeholder and help. A setting that is missing here still gets its flag.
 _HELP = {
@@ -108,7 +125,12 @@ _OF_A_LASTING_NODE = ("evacuate_timeout_s", "disk", "disk_capacity", "max_age_s"
 
 
 def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Callable[..., None]:
-    """Give `command` a flag for each setting. It receives them as `settings: GivenSettings`."""
+    """Give `command` a flag for each setting. It receives them as `settings: GivenSettings`.
+
+    A keyword parameter whose type is a dataclass likewise stands for the flags among its fields.
+    """
+    declared = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in declared if is_dataclass(p.annotation)}
     names = [name for name in _DEFAULTS if is_lasting or name not in _OF_A_LASTING_NODE]
 
     @functools.wraps(command)
@@ -116,10 +138,13 @@ def with_settings(command: Callable[..., None], is_lasting: bool = False) -> Cal
         del arguments["config"]
         flags = {name: arguments.pop(name) for name in names}
         arguments = {name: _from_home(value) for name, value in arguments.items()}
+        for name, group in groups.items():
+            arguments[name] = group(**{p.name: arguments.pop(p.name) for p in _flags_of(group)})
         command(**arguments, settings=_parse_settings(flags))
 
     # Typer reads the flags from the signature.
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+    each = (_flags_of(p.annotation) if p.name in groups else [p] for p in declared)
+    own = [p for flags in each for p in flags if p.name != "settings"]
     shown = names if is_lasting else _OF_EVERY_COMMAND
     parameters = [*own, _config(is_lasting), *(_parameter(n, n in shown) for n in names)]
     vars(run)["__signature__"] = inspect.Signature(parameters)
@@ -140,6 +165,11 @@ def size_of(flag: str, text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise BadInput(f"{flag}: {error}") from None
+
+
+def _flags_of(group: Any) -> list[inspect.Parameter]:
+    fields = inspect.signature(group).parameters.values()
+    return [p.replace(kind=p.KEYWORD_ONLY) for p in fields if get_origin(p.annotation) is Annotated]
 
 
 def _config(is_for_serve: bool) -> inspect.Parameter:

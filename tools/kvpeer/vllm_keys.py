@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import cbor2
 import typer
@@ -26,49 +26,47 @@ HASHES: dict[str, Callable[[object], bytes]] = {
     "xxhash_cbor": lambda value: xxh3_128_digest(_cbor(value)),
 }
 
-BlockSize = Annotated[
-    int | None,
-    typer.Option(
-        metavar="TOKENS",
-        min=1,
-        help="For a stock vLLM server, its --block-size. A wrong value in any --vllm flag reads "
-        "as a miss.",
-    ),
-]
-ChunkSize = Annotated[
-    int | None,
-    typer.Option(
-        metavar="TOKENS",
-        min=1,
-        help="For a stock server, the block_size in its kv_connector_extra_config, if it has one.",
-    ),
-]
-Lookahead = Annotated[
-    int | None,
-    typer.Option(
-        metavar="TOKENS",
-        min=0,
-        help="For a stock server with a draft model such as EAGLE or MTP, its "
-        "num_hash_lookahead_tokens, which is usually 1.",
-    ),
-]
-Hash = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="For a stock server, its --prefix-caching-hash-algo.  [default: sha256]",
-    ),
-]
+
+def _tokens_flag(name: str, help: str, least: int = 1) -> Any:
+    return typer.Option(name, metavar="TOKENS", min=least, help=help)
 
 
 @dataclass(frozen=True)
 class VllmFlags:
     """What the user says about a server, since no handshake does."""
 
-    block_size: int | None = None
-    chunk_size: int | None = None
-    hash: str | None = None
-    lookahead: int | None = None
+    block_size: Annotated[
+        int | None,
+        _tokens_flag(
+            "--vllm-block-size",
+            "For a stock vLLM server, its --block-size. A wrong value in any --vllm flag reads "
+            "as a miss.",
+        ),
+    ] = None
+    chunk_size: Annotated[
+        int | None,
+        _tokens_flag(
+            "--vllm-chunk-size",
+            "For a stock server, the block_size in its kv_connector_extra_config, if it has one.",
+        ),
+    ] = None
+    hash: Annotated[
+        str | None,
+        typer.Option(
+            "--vllm-hash",
+            metavar="NAME",
+            help="For a stock server, its --prefix-caching-hash-algo.  [default: sha256]",
+        ),
+    ] = None
+    lookahead: Annotated[
+        int | None,
+        _tokens_flag(
+            "--vllm-lookahead",
+            "For a stock server with a draft model such as EAGLE or MTP, its "
+            "num_hash_lookahead_tokens, which is usually 1.",
+            least=0,
+        ),
+    ] = None
     with_root: bool = False  # Add the key from which all of the prompt's blocks descend.
 
     def __post_init__(self) -> None:

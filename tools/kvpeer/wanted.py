@@ -7,7 +7,7 @@ from kvpeer.choice import Choice
 from kvpeer.console import BadInput, Failure
 from kvpeer.files.keyfile import read_keys
 from kvpeer.files.promptfile import read_prompt
-from kvpeer.flags import GivenSettings
+from kvpeer.flags import GivenSettings, KeyFlags
 from kvpeer.models import tokenize
 from kvpeer.peers import open_node
 from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
@@ -27,22 +27,16 @@ class Prompt:
 Wanted = list[bytes] | Prompt
 
 
-def read_wanted(
-    key_file: Path | None,
-    model_name: str | None,
-    prompt_file: Path | None,
-    salt: str,
-    vllm: VllmFlags,
-) -> Wanted:
+def read_wanted(flags: KeyFlags, vllm: VllmFlags) -> Wanted:
     """Check everything that can be checked without a peer."""
-    if key_file and vllm:
+    if flags.keys and vllm:
         raise BadInput("the --vllm flags derive keys from a prompt, so they do not go with --keys")
-    if key_file and not (prompt_file or salt):
-        return read_keys(key_file)
-    if key_file or not (model_name and prompt_file):
+    if flags.keys and not (flags.prompt_file or flags.salt):
+        return read_keys(flags.keys)
+    if flags.keys or not (flags.model and flags.prompt_file):
         raise BadInput("give either --keys, or --model with --prompt-file (and perhaps --salt)")
-    request = read_prompt(prompt_file, salt)
-    return Prompt(prompt_file, tokenize(model_name, request), request.cache_salt, vllm)
+    request = read_prompt(flags.prompt_file, flags.salt)
+    return Prompt(flags.prompt_file, tokenize(flags.model, request), request.cache_salt, vllm)
 
 
 def choose_model(

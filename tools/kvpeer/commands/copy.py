@@ -1,6 +1,5 @@
 """`kvpeer copy`: dump, restore, warm or empty a node."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvpeer.console import BadInput, Failure, Status, say
+from kvpeer.console import BadInput, Status, finish
 from kvpeer.flags import GivenSettings, Json, ModelName, Namespace, Timeout, size_of, with_settings
 from p2p.core.reasons import Reason
 from p2p.core.sizes import format_size
@@ -57,15 +56,10 @@ def copy(
     summary += f" ({format_size(report.bytes)}) in {report.seconds:.2f} s"
     summary += f", into {report.out}" if report.out else ""
     summary += f"; {report.skipped} were there already" if report.skipped else ""
-    is_partial = report.reason in (Reason.MISS, Reason.NO_SPACE)
-    has_failed = not is_partial and report.reason is not Reason.COMPLETE
-    if as_json:
-        print(json.dumps(vars(report)), flush=True)
-    elif not has_failed:
-        say(f"{summary}; {report.detail}" if is_partial else summary)
-    if has_failed:
-        raise Failure(f"{report.reason}: {report.detail}" + f"; {summary}" * bool(report.copied))
-    raise typer.Exit(Status.PARTIAL if is_partial else Status.OK)
+    status = Status.OK if report.reason is Reason.COMPLETE else Status.FAILED
+    if report.reason in (Reason.MISS, Reason.NO_SPACE):
+        status, summary = Status.PARTIAL, f"{summary}; {report.detail}"
+    finish(vars(report), status, summary, bool(report.copied), as_json)
 
 
 def _side(text: str) -> Path | str:

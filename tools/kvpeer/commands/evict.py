@@ -1,25 +1,15 @@
 """`kvpeer evict`: drop blocks from a node or a fleet, and from their disks."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 import typer
 
 from kvpeer.console import BadInput
-from kvpeer.flags import (
-    Fleet,
-    GivenSettings,
-    Json,
-    KeyFile,
-    ModelName,
-    Namespace,
-    PromptFile,
-    Salt,
-    Timeout,
-    with_settings,
-)
-from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
+from kvpeer.flags import Fleet, GivenSettings, Json, KeyFlags, Timeout, with_settings
+from kvpeer.vllm_keys import VllmFlags
 
 _AGE_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw])")
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -33,18 +23,11 @@ def evict(
         str | None,
         typer.Option(metavar="AGE", help="Evict what has not been used for 90s, 2h or 7d."),
     ] = None,
-    keys: KeyFile = None,
-    model: ModelName = None,
-    prompt_file: PromptFile = None,
-    salt: Salt = "",
-    namespace: Namespace = None,
+    *,
+    named: KeyFlags,
     timeout: Timeout = None,
     as_json: Json = False,
-    vllm_block_size: BlockSize = None,
-    vllm_chunk_size: ChunkSize = None,
-    vllm_hash: Hash = None,
-    vllm_lookahead: Lookahead = None,
-    *,
+    vllm: VllmFlags,
     settings: GivenSettings,
 ) -> None:
     """Evict everything, what is old, a tenant, or a prompt or keys with all that extends them.
@@ -54,23 +37,20 @@ def evict(
 
     Exits with 0 if every node did so, 1 if any did not, and 2 for bad input.
     """
-    from kvpeer.choice import Choice
     from kvpeer.moving.keeping import FleetRequest
     from kvpeer.wanted import read_wanted
     from p2p.core.messages import Evict
     from p2p.core.tenants import tenant_for
 
-    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead, with_root=True)
-    names_blocks = bool(keys or prompt_file or vllm)
-    if everything + (older_than is not None) + bool(names_blocks or salt) != 1:
+    names_blocks = bool(named.keys or named.prompt_file or vllm)
+    if everything + (older_than is not None) + bool(names_blocks or named.salt) != 1:
         raise BadInput(
             "give one of --all, --older-than, --salt, --keys, or --model with --prompt-file"
         )
     age_s = None if older_than is None else _seconds(older_than)
-    what = Evict("", unused_for_s=age_s, everything=everything, tenant=tenant_for(salt))
-    wanted = read_wanted(keys, model, prompt_file, salt, vllm) if names_blocks else []
-    choice = Choice(model, namespace, reads_prompt=prompt_file is not None)
-    request = FleetRequest(fleet, choice, wanted, settings, timeout)
+    what = Evict("", unused_for_s=age_s, everything=everything, tenant=tenant_for(named.salt))
+    wanted = read_wanted(named, replace(vllm, with_root=True)) if names_blocks else []
+    request = FleetRequest(fleet, named.choice, wanted, settings, timeout)
     request.run("evicted", partial(request.evict, what), as_json)
 
 

@@ -1,24 +1,14 @@
 """`kvpeer fetch`: copy the leading run of some keys from peers into a snapshot."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvpeer.console import BadInput, Failure, Status, say
-from kvpeer.flags import (
-    GivenSettings,
-    Json,
-    KeyFile,
-    ModelName,
-    Namespace,
-    PromptFile,
-    Salt,
-    Timeout,
-    with_settings,
-)
-from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
+from kvpeer.console import BadInput, finish
+from kvpeer.flags import GivenSettings, Json, KeyFlags, Timeout, with_settings
+from kvpeer.vllm_keys import VllmFlags
 from p2p.core.sizes import format_size
 
 
@@ -29,18 +19,11 @@ def fetch(
         str | None,
         typer.Argument(metavar="PEER", help="HOST:PORT,... or dns://NAME:PORT or redis://..."),
     ] = None,
-    keys: KeyFile = None,
-    model: ModelName = None,
-    prompt_file: PromptFile = None,
-    salt: Salt = "",
-    namespace: Namespace = None,
+    *,
+    named: KeyFlags,
     timeout: Timeout = None,
     as_json: Json = False,
-    vllm_block_size: BlockSize = None,
-    vllm_chunk_size: ChunkSize = None,
-    vllm_hash: Hash = None,
-    vllm_lookahead: Lookahead = None,
-    *,
+    vllm: VllmFlags,
     settings: GivenSettings,
 ) -> None:
     """Fetch blocks from peers into a snapshot.
@@ -48,7 +31,6 @@ def fetch(
     Exits with 0 for every block, 3 for a partial hit or a miss, 1 for a failure, and 2 for bad
     input.
     """
-    from kvpeer.choice import Choice
     from kvpeer.download import check_output, download
     from kvpeer.files.snapshot import Snapshot, is_snapshot
     from kvpeer.members import needs_discovery
@@ -60,24 +42,15 @@ def fetch(
             raise BadInput("name the fleet once: as PEER, or with --peers")
         settings, fleet = {**settings, "peers": fleet.strip()}, None
     peers = [] if fleet is None and "peers" in settings else parse_peers(fleet or "")
-    check_output(out, inputs=[keys, prompt_file])
-    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
-    wanted = read_wanted(keys, model, prompt_file, salt, vllm)
-    if namespace is None and not peers and keys and is_snapshot(keys):
-        namespace = Snapshot(keys).layouts[0].namespace
-    choice = Choice(model, namespace, reads_prompt=keys is None)
-    report = download(peers, wanted, out, settings, timeout, choice)
+    check_output(out, inputs=[named.keys, named.prompt_file])
+    wanted = read_wanted(named, vllm)
+    if named.namespace is None and not peers and named.keys and is_snapshot(named.keys):
+        named = replace(named, namespace=Snapshot(named.keys).layouts[0].namespace)
+    report = download(peers, wanted, out, settings, timeout, named.choice)
 
     summary = f"fetched {report.fetched} of {report.requested} blocks"
     if report.out:
         summary += f" ({format_size(report.bytes)}) in {report.seconds:.2f} s, into {report.out}"
     else:
         summary += ", so nothing was saved"
-    status = status_of(report.reason)
-    if as_json:
-        print(json.dumps(vars(report)), flush=True)
-    elif status != Status.FAILED:
-        say(summary)
-    if status == Status.FAILED:
-        raise Failure(f"{report.reason}: {report.detail}" + (f"; {summary}" if report.out else ""))
-    raise typer.Exit(status)
+    finish(vars(report), status_of(report.reason), summary, bool(report.out), as_json)

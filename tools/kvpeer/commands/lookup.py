@@ -1,22 +1,12 @@
 """`kvpeer lookup`: ask a peer which keys it holds. Nothing is moved, and nothing stays pinned."""
 
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvpeer.console import BadInput, Failure, Status, say
-from kvpeer.flags import (
-    GivenSettings,
-    Json,
-    KeyFile,
-    ModelName,
-    PromptFile,
-    Salt,
-    Timeout,
-    with_settings,
-)
-from kvpeer.vllm_keys import BlockSize, ChunkSize, Hash, Lookahead, VllmFlags
+from kvpeer.console import BadInput, finish
+from kvpeer.flags import GivenSettings, Json, KeyFlags, Timeout, with_settings
+from kvpeer.vllm_keys import VllmFlags
 from p2p.core.reasons import Reason
 
 if TYPE_CHECKING:
@@ -29,24 +19,17 @@ PIECE_KEYS = 16_384
 @with_settings
 def lookup(
     peer: Annotated[str, typer.Argument(metavar="PEER", help="The peer, as HOST:PORT.")],
-    keys: KeyFile = None,
-    model: ModelName = None,
-    prompt_file: PromptFile = None,
-    salt: Salt = "",
+    *,
+    named: KeyFlags,
     timeout: Timeout = None,
     as_json: Json = False,
-    vllm_block_size: BlockSize = None,
-    vllm_chunk_size: ChunkSize = None,
-    vllm_hash: Hash = None,
-    vllm_lookahead: Lookahead = None,
-    *,
+    vllm: VllmFlags,
     settings: GivenSettings,
 ) -> None:
     """Say which blocks a peer holds.
 
     Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
     """
-    from kvpeer.choice import Choice
     from kvpeer.members import is_one_node
     from kvpeer.peers import Deadline, meet, open_tier, parse_peers, status_of
     from kvpeer.wanted import choose_model, read_wanted
@@ -55,8 +38,7 @@ def lookup(
     if not is_one_node(peer) or "peers" in settings:
         raise BadInput("lookup asks one peer; name it as HOST:PORT")
     peers = parse_peers(peer)
-    vllm = VllmFlags(vllm_block_size, vllm_chunk_size, vllm_hash, vllm_lookahead)
-    wanted = read_wanted(keys, model, prompt_file, salt, vllm)
+    wanted = read_wanted(named, vllm)
 
     asked = wanted if isinstance(wanted, list) else []
     hits: list[bool] = []
@@ -64,8 +46,7 @@ def lookup(
     deadline = Deadline(timeout)
     try:
         info, [address] = meet(peers, settings, deadline)
-        choice = Choice(model, reads_prompt=keys is None)
-        layout, asked = choose_model(info, address, choice, wanted, settings)
+        layout, asked = choose_model(info, address, named.choice, wanted, settings)
         namespace = layout.namespace
         with open_tier(info, layout, address, 1, settings) as tier:
             hits = _ask(tier, address, asked, deadline)
@@ -73,16 +54,11 @@ def lookup(
     except PeerError as error:
         reason, detail = error.reason, str(error)
 
-    status, held, leading = status_of(reason), sum(hits), [*hits, False].index(False)
-    if as_json:
-        counts = {"requested": len(asked), "held": held, "leading": leading}
-        ending = {"reason": reason, "detail": detail}
-        print(json.dumps({**counts, **ending, "namespace": namespace, "hits": hits}), flush=True)
-    elif status != Status.FAILED:
-        say(f"{peers[0]} holds {held} of {len(asked)} blocks, with a leading run of {leading}")
-    if status == Status.FAILED:
-        raise Failure(f"{reason}: {detail}")
-    raise typer.Exit(status)
+    held, leading = sum(hits), [*hits, False].index(False)
+    report = {"requested": len(asked), "held": held, "leading": leading, "reason": reason}
+    summary = f"{peers[0]} holds {held} of {len(asked)} blocks, with a leading run of {leading}"
+    rest = {"detail": detail, "namespace": namespace, "hits": hits}
+    finish({**report, **rest}, status_of(reason), summary, False, as_json)
 
 
 def _ask(tier: "Tier", address: str, keys: list[bytes], deadline: "Deadline") -> list[bool]:

@@ -5,32 +5,17 @@ from typing import Annotated
 import typer
 
 from kvpeer.console import BadInput
-from kvpeer.flags import (
-    Fleet,
-    GivenSettings,
-    Json,
-    KeyFile,
-    ModelName,
-    Namespace,
-    PromptFile,
-    Salt,
-    Timeout,
-    with_settings,
-)
+from kvpeer.flags import Fleet, GivenSettings, Json, KeyFlags, Timeout, with_settings
 from kvpeer.vllm_keys import VllmFlags
 
 
 @with_settings
 def pin(
     fleet: Fleet,
-    keys: KeyFile = None,
-    model: ModelName = None,
-    prompt_file: PromptFile = None,
-    salt: Salt = "",
-    namespace: Namespace = None,
+    *,
+    named: KeyFlags,
     timeout: Timeout = None,
     as_json: Json = False,
-    *,
     settings: GivenSettings,
 ) -> None:
     """Keep a prompt's blocks, or these keys', on every member that has them.
@@ -39,13 +24,11 @@ def pin(
 
     Exits with 0 if each block is pinned on some member, 1 if not, and 2 for bad input.
     """
-    from kvpeer.choice import Choice
     from kvpeer.moving.keeping import FleetRequest
     from kvpeer.wanted import read_wanted
 
-    wanted = read_wanted(keys, model, prompt_file, salt, VllmFlags())
-    choice = Choice(model, namespace, reads_prompt=prompt_file is not None)
-    request = FleetRequest(fleet, choice, wanted, settings, timeout)
+    wanted = read_wanted(named, VllmFlags())
+    request = FleetRequest(fleet, named.choice, wanted, settings, timeout)
     request.run("pinned", request.pin, as_json)
 
 
@@ -53,14 +36,10 @@ def pin(
 def unpin(
     fleet: Fleet,
     everything: Annotated[bool, typer.Option("--all", help="Release every pin.")] = False,
-    keys: KeyFile = None,
-    model: ModelName = None,
-    prompt_file: PromptFile = None,
-    salt: Salt = "",
-    namespace: Namespace = None,
+    *,
+    named: KeyFlags,
     timeout: Timeout = None,
     as_json: Json = False,
-    *,
     settings: GivenSettings,
 ) -> None:
     """Let a pinned prefix be evicted again, but for the part that a longer pin shares.
@@ -69,13 +48,11 @@ def unpin(
 
     Exits with 0 if every node did so, 1 if any did not, and 2 for bad input.
     """
-    from kvpeer.choice import Choice
     from kvpeer.moving.keeping import FleetRequest
     from kvpeer.wanted import read_wanted
 
-    if everything == bool(keys or prompt_file or salt):
+    if everything == bool(named.keys or named.prompt_file or named.salt):
         raise BadInput("give one of --all, --keys, or --model with --prompt-file")
-    wanted = [] if everything else read_wanted(keys, model, prompt_file, salt, VllmFlags())
-    choice = Choice(model, namespace, reads_prompt=prompt_file is not None)
-    request = FleetRequest(fleet, choice, wanted, settings, timeout)
+    wanted = [] if everything else read_wanted(named, VllmFlags())
+    request = FleetRequest(fleet, named.choice, wanted, settings, timeout)
     request.run("unpinned", request.unpin, as_json)

@@ -1,10 +1,9 @@
 """Evicting, pinning and unpinning blocks on every member of a fleet."""
 
-import json
 from collections.abc import Callable
 
 from kvpeer.choice import Choice
-from kvpeer.console import BadInput, Failure, say
+from kvpeer.console import BadInput, Status, finish
 from kvpeer.flags import GivenSettings
 from kvpeer.moving.nodes import meet_all, summary
 from kvpeer.peers import Deadline, open_node
@@ -46,13 +45,8 @@ class FleetRequest:
         )
         said = f"{verb} {total} blocks {'from' if verb == 'evicted' else 'on'} {count} node"
         said += "s" * (count != 1)
-        if as_json:
-            report = {verb: total, "nodes": self._counts, "reason": reason, "detail": detail}
-            print(json.dumps(report), flush=True)
-        elif not errors:
-            say(said)
-        if errors:
-            raise Failure(f"{reason}: {detail}" + f"; {said}" * bool(count))
+        report = {verb: total, "nodes": self._counts, "reason": reason, "detail": detail}
+        finish(report, Status.FAILED if errors else Status.OK, said, bool(count), as_json)
 
     def evict(self, request: Evict, mover: Mover) -> None:
         """A prompt's tail may be on another member, so each hears of what the others evicted."""
