@@ -50,8 +50,8 @@ class Node:
 
         poll(passes_both_probes)
 
-    def has_an_engine(self):
-        return "kvpeer_attached_engines 1" in get(f"http://{self.metrics}/metrics")
+    def has_both_engines(self):
+        return "kvpeer_attached_engines 2" in get(f"http://{self.metrics}/metrics")
 
     def restart(self):
         self.process.terminate()

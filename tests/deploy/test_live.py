@@ -60,7 +60,7 @@ def test_every_query_answers_rollouts_are_quiet_and_a_frozen_or_killed_node_is_n
 
     for node in fleet.nodes:
         node.restart()
-        poll(node.has_an_engine)
+        poll(node.has_both_engines)
     poll(lambda: {(r["health"], r["state"]) for r in prometheus.rules()} == {("ok", "inactive")})
     seen = prometheus.query("count by (alertstate) (count_over_time(ALERTS[1h]))")
     assert [series["alertstate"] for series in seen] == ["pending"]

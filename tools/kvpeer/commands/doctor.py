@@ -61,6 +61,8 @@ def doctor(
         raise BadInput("doctor checks at most two peers")
     with starting_node():
         checks = [PeerCheck(name, settings) for name in names]
+        if settings.get("listen", "").startswith(":"):  # Only a peer decides the host.
+            settings = {**settings, "listen": "127.0.0.1" + settings["listen"]}
         failures = _report("This machine", check_machine(Settings.parse(settings)))
     for name, check in zip(names, checks, strict=True):
         failures += _report(name, check.run())
