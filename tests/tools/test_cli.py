@@ -71,7 +71,6 @@ def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages():
         ("fetch PEER --keys good --out out --stall-timeout-s soon", "'stall_timeout_s'"),
         ("fetch PEER --model builtin --out out", "--model with --prompt-file"),
         ("fetch PEER,nowhere --keys good --out out", "the port is missing"),
-        ("fetch redis://PEER --keys text --out out", "give --namespace"),
         ("lookup PEER --keys .", "Is a directory"),
         ("serve --load good --capacity 4KiB", "need 8 KiB (8192 bytes), but --capacity is 4 KiB"),
         ("serve --load bad", "bad: not a complete safetensors file"),
@@ -87,7 +86,6 @@ def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages():
 def test_bad_input_gets_one_line_before_any_peer_is_dialled(tmp_path, line, message):
     make_snapshot(tmp_path / "good")
     (tmp_path / "bad").write_text("00\n\x1b[31m\n")
-    (tmp_path / "text").write_text("00\n")
     with socket.create_server(("127.0.0.1", 0)) as peer:
         address = f"127.0.0.1:{peer.getsockname()[1]}"
         done = kvpeer(*line.replace("PEER", address).split(), cwd=tmp_path)

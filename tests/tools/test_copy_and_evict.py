@@ -56,7 +56,8 @@ def test_a_list_that_its_node_has_dropped_is_read_again(node, monkeypatch):
     )
     first = next(pages)
     old.client.node._admin._listings.clear()
-    assert [entry.key for page in [first, *pages] for entry in page.entries] == [*B, *A]
+    listed = [entry.key for page in [first, *pages] for entry in page.entries]
+    assert listed == own.model.space.inward([*B, *A])
 
 
 def test_a_snapshot_that_is_replaced_while_it_is_read_keeps_its_own_blocks(tmp_path):

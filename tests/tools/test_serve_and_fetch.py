@@ -1,18 +1,17 @@
-import io
 import json
 import os
 import pty
 import signal
 import socket
 import subprocess
-from contextlib import redirect_stderr, suppress
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from kvpeer import download
-from kvpeer.commands.serve import _describe
+from kvpeer.choice import Choice
 from kvpeer.files.snapshot import Snapshot
 from kvpeer.peers import open_tier
 from p2p import PeerInfo
@@ -73,7 +72,7 @@ def test_a_partial_hit_saves_the_leading_run_and_the_layout(holder, tmp_path):
     done, report = fetch(holder.address, keys, tmp_path / "out")
     assert (done.returncode, report["fetched"], report["reason"]) == (3, 3, "miss")
     snapshot = Snapshot(tmp_path / "out")
-    assert (snapshot.keys, snapshot.layout) == (keys[:3], MODEL.layout)
+    assert (snapshot.keys, snapshot.layouts) == (keys[:3], [MODEL.layout])
     assert np.array_equal(list(snapshot.blocks()), BLOCKS[[0, 1, 0]])
 
 
@@ -120,7 +119,7 @@ def test_a_peer_that_dies_midway_leaves_its_prefix_beside_an_existing_file(tmp_p
 
         monkeypatch.setattr(download.SnapshotWriter, "append", close_and_append)
         monkeypatch.setattr(download, "PIECE_BYTES", 3 * 1024)
-        report = download.download([dying.address], KEYS, out, {})
+        report = download.download([dying.address], KEYS, out, {}, None, Choice())
     assert (report.fetched, report.out) == (3, f"{out}.partial")
     assert report.reason not in (Reason.COMPLETE, Reason.MISS)
     assert np.array_equal(load_file(report.out)["blocks"], BLOCKS[:3])
@@ -166,14 +165,11 @@ def test_a_directory_finds_the_peer_under_the_namespace_that_lookup_prints(tmp_p
         assert kvpeer("fetch", redis.url, *again).returncode == 0
 
 
-def test_a_node_with_no_model_prints_the_flag_that_finds_it(tmp_path):
+def test_a_directory_finds_a_node_whose_blocks_name_no_model(tmp_path):
     with RedisServer(tmp_path) as redis, Tier(Layout(1024), "1MiB", peers=redis.url) as tier:
-        with redirect_stderr(io.StringIO()) as log:
-            _describe(tier, 0)
-        advice, _, flag = log.getvalue().splitlines()[-1].rpartition(" ")
-        assert advice == "to find blocks of 1 KiB with no model in a directory, give"
         wait_until(redis.client.dbsize)
-        assert kvpeer("status", redis.url, flag).returncode == 0
+        done = kvpeer("status", redis.url)
+        assert (done.returncode, tier.address in done.stdout) == (0, True)
 
 
 def test_the_tier_of_a_fetch_is_never_listed_as_a_holder(tmp_path):
@@ -203,7 +199,7 @@ def test_a_prompt_for_another_model_is_refused(tmp_path):
         prompt = ("--model", "builtin", "--prompt-file", tmp_path / "prompt")
         done = kvpeer("lookup", tier.address, *prompt)
     assert done.returncode == 1
-    assert r"serves '[red]other\x1b[0m', not 'builtin'" in done.stderr
+    assert r"serves '[red]other\x1b[0m' (" in done.stderr and "not 'builtin'" in done.stderr
 
 
 @pytest.mark.long
