@@ -9,7 +9,7 @@ import pytest
 
 from kvpeer.doctor.findings import Verdict
 from kvpeer.doctor.machine import check_machine
-from kvpeer.exporter import MAX_CLIENTS, Exporter
+from kvpeer.serving.exporter import MAX_CLIENTS, Exporter
 from p2p import Settings
 from tests.support.caches import put
 from tests.support.http import get

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from kvpeer import fleet_view, status_view
 from kvpeer.cli import app
 from kvpeer.commands import status as command
+from kvpeer.views import fleet_view, node_view
 from p2p import Layout, PeerInfo, Settings
 from p2p.core.status import DiskStatus
 from p2p.interface import NO_MODEL
@@ -163,7 +163,7 @@ def test_a_failed_disk_and_an_evacuation_are_shown(capsys):
         own = replace(tier.status(), disk=DiskStatus(100, 40, 2, "it is full"), evacuating=True)
     info = PeerInfo("a:1", MODEL.layout, False, own)
 
-    status_view.show(info)
+    node_view.show(info)
     fleet_view.show({"a:1": info})
 
     assert set(lines(capsys.readouterr().out)) > {

@@ -10,8 +10,8 @@ from http.client import HTTPConnection
 import pytest
 
 from kvpeer.contents import block_for
-from kvpeer.exporter import Exporter
-from kvpeer.holders import MAX_BODY_BYTES, Holders
+from kvpeer.serving.exporter import Exporter
+from kvpeer.serving.holders import MAX_BODY_BYTES, Holders
 from tests.support.command import serving
 from tests.support.waiting import wait_until
 from tests.tiering.test_models import host, keep, path

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvpeer.exporter import MAX_CLIENTS
+from kvpeer.serving.exporter import MAX_CLIENTS
 from p2p import Reason, Status
 from p2p.core import admin, layout, messages
 from p2p.core.server import offers

@@ -3,8 +3,8 @@ from urllib.error import HTTPError
 import pytest
 from msgspec.structs import replace
 
-from kvpeer.exporter import Exporter
-from kvpeer.peers import Deadline, meet
+from kvpeer.client.peers import Deadline, meet
+from kvpeer.serving.exporter import Exporter
 from p2p import PeerError
 from tests.support.http import get
 from tiering import Layout, Tier

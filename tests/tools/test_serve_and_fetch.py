@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from kvpeer import download
-from kvpeer.choice import Choice
+from kvpeer.client import download
+from kvpeer.client.choice import Choice
+from kvpeer.client.peers import open_tier
 from kvpeer.files.snapshot import Snapshot
-from kvpeer.peers import open_tier
 from p2p import PeerInfo
 from tests.support.command import KVPEER, kvpeer, make_snapshot, serving, write_keys
 from tests.support.patience import PATIENT_FLAGS

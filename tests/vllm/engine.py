@@ -25,8 +25,8 @@ from vllm.v1.kv_offload.tiering import spec as tiering_spec
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kvpeer.client.vllm_keys import vllm_keys
 from kvpeer.lab.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_pool
-from kvpeer.vllm_keys import vllm_keys
 from p2p import Layout
 from p2p.interface import masked
 from tests.vllm.ledger import Ledger

@@ -13,9 +13,9 @@ from urllib.request import Request
 import numpy as np
 import pytest
 
-from kvpeer.holders import token_for
 from kvpeer.lab.bench.servers import attached_to, http
 from kvpeer.ports import free_port
+from kvpeer.serving.holders import token_for
 from p2p import inquire
 from tests.support.command import run, serving
 from tests.support.manual import RECIPES, blocks_in, flags_in

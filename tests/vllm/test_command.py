@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from kvpeer.client.vllm_keys import VllmFlags, vllm_keys
 from kvpeer.console import BadInput, Failure
 from kvpeer.lab.vllm_host import STOCK
-from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from p2p import Layout, inquire
 from tests.support.command import kvpeer, serving, write_keys
 from tests.vllm.nodes import HASTY, assert_idle

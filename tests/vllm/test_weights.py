@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from kvpeer.client.vllm_keys import VllmFlags, vllm_keys
 from kvpeer.lab.vllm_host import STOCK, free_port
-from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from p2p import inquire
 from tests.support.command import run, serving, write_keys
 from tests.support.waiting import wait_until

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
 from kvpeer.console import BadInput
 from kvpeer.files.config import read_config
 from p2p.core.settings import Settings, split_commas

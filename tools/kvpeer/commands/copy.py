@@ -36,8 +36,8 @@ def copy(
     Exits with 0 if TO has every block, 3 if some did not fit or were evicted meanwhile, 1 for a
     failure, and 2 for bad input.
     """
-    from kvpeer.choice import Choice
-    from kvpeer.download import check_output
+    from kvpeer.client.choice import Choice
+    from kvpeer.client.download import check_output
     from kvpeer.moving.copying import Copy
 
     origin, goal = _side(source), _side(target)

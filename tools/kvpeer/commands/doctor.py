@@ -51,10 +51,10 @@ def doctor(
 
     Exits with 0 if all works, warnings or not, 1 if a check fails, and 2 for bad input.
     """
+    from kvpeer.client.peers import parse_peers
     from kvpeer.doctor.layouts import compare_layouts
     from kvpeer.doctor.machine import check_machine
     from kvpeer.doctor.peer import PeerCheck
-    from kvpeer.peers import parse_peers
 
     names = [name for text in addresses or [] for name in parse_peers(text)]
     if len(names) > 2:

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from kvpeer.client.vllm_keys import VllmFlags
 from kvpeer.console import BadInput
 from kvpeer.flags import Fleet, GivenSettings, Json, KeyFlags, Timeout, with_settings
-from kvpeer.vllm_keys import VllmFlags
 
 _AGE_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw])")
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -37,8 +37,8 @@ def evict(
 
     Exits with 0 if every node did so, 1 if any did not, and 2 for bad input.
     """
+    from kvpeer.client.wanted import read_wanted
     from kvpeer.moving.keeping import FleetRequest
-    from kvpeer.wanted import read_wanted
     from p2p.core.messages import Evict
     from p2p.core.tenants import tenant_for
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from kvpeer.client.vllm_keys import VllmFlags
 from kvpeer.console import BadInput, finish
 from kvpeer.flags import GivenSettings, Json, KeyFlags, Timeout, with_settings
-from kvpeer.vllm_keys import VllmFlags
 from p2p.core.sizes import format_size
 
 
@@ -31,11 +31,11 @@ def fetch(
     Exits with 0 for every block, 3 for a partial hit or a miss, 1 for a failure, and 2 for bad
     input.
     """
-    from kvpeer.download import check_output, download
+    from kvpeer.client.download import check_output, download
+    from kvpeer.client.members import needs_discovery
+    from kvpeer.client.peers import parse_peers, status_of
+    from kvpeer.client.wanted import read_wanted
     from kvpeer.files.snapshot import Snapshot, is_snapshot
-    from kvpeer.members import needs_discovery
-    from kvpeer.peers import parse_peers, status_of
-    from kvpeer.wanted import read_wanted
 
     if fleet and needs_discovery(fleet):
         if "peers" in settings:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvpeer.client.vllm_keys import VllmFlags
 from kvpeer.console import BadInput, finish
 from kvpeer.flags import GivenSettings, Json, KeyFlags, Timeout, with_settings
-from kvpeer.vllm_keys import VllmFlags
 from p2p.core.reasons import Reason
 
 if TYPE_CHECKING:
-    from kvpeer.peers import Deadline
+    from kvpeer.client.peers import Deadline
     from tiering import Tier
 
 PIECE_KEYS = 16_384
@@ -30,9 +30,9 @@ def lookup(
 
     Exits with 0 for every block, 3 for some or none, 1 for a failure, and 2 for bad input.
     """
-    from kvpeer.members import is_one_node
-    from kvpeer.peers import Deadline, meet, open_tier, parse_peers, status_of
-    from kvpeer.wanted import choose_model, read_wanted
+    from kvpeer.client.members import is_one_node
+    from kvpeer.client.peers import Deadline, meet, open_tier, parse_peers, status_of
+    from kvpeer.client.wanted import choose_model, read_wanted
     from p2p import PeerError
 
     if not is_one_node(peer) or "peers" in settings:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from kvpeer.client.vllm_keys import VllmFlags
 from kvpeer.console import BadInput
 from kvpeer.flags import Fleet, GivenSettings, Json, KeyFlags, Timeout, with_settings
-from kvpeer.vllm_keys import VllmFlags
 
 
 @with_settings
@@ -24,8 +24,8 @@ def pin(
 
     Exits with 0 if each block is pinned on some member, 1 if not, and 2 for bad input.
     """
+    from kvpeer.client.wanted import read_wanted
     from kvpeer.moving.keeping import FleetRequest
-    from kvpeer.wanted import read_wanted
 
     wanted = read_wanted(named, VllmFlags())
     request = FleetRequest(fleet, named.choice, wanted, settings, timeout)
@@ -48,8 +48,8 @@ def unpin(
 
     Exits with 0 if every node did so, 1 if any did not, and 2 for bad input.
     """
+    from kvpeer.client.wanted import read_wanted
     from kvpeer.moving.keeping import FleetRequest
-    from kvpeer.wanted import read_wanted
 
     if everything == bool(named.keys or named.prompt_file or named.salt):
         raise BadInput("give one of --all, --keys, or --model with --prompt-file")

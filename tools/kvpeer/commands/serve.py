@@ -16,7 +16,7 @@ import typer
 
 from kvpeer.console import BadInput, progress_bar, say, starting_node
 from kvpeer.flags import GivenSettings, Salt, size_of, with_settings
-from kvpeer.logs import LogFormat, LogLevel, log_to_stderr
+from kvpeer.serving.logs import LogFormat, LogLevel, log_to_stderr
 from p2p.core.sizes import format_size
 from transports.log import logger
 from transports.pages import total_bytes
@@ -101,8 +101,8 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        from kvpeer.exporter import Exporter
-        from kvpeer.holders import Holders
+        from kvpeer.serving.exporter import Exporter
+        from kvpeer.serving.holders import Holders
 
         log_to_stderr(log_format, log_level)
         exporter = None if metrics is None else Exporter(metrics)

@@ -10,7 +10,7 @@ from typing import Annotated, TypeGuard
 
 import typer
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
 from kvpeer.console import BadInput, Failure, Status, say
 from kvpeer.flags import GivenSettings, Json, ModelName, Namespace, Timeout, with_settings
 from p2p import PeerError, PeerInfo
@@ -46,7 +46,7 @@ def status(
 
     Exits with 0 if all answer, 3 if only some do, 1 if none does, and 2 for bad input.
     """
-    from kvpeer.members import is_one_node
+    from kvpeer.client.members import is_one_node
 
     if "peers" in settings:
         raise BadInput("name the fleet as PEER, not with --peers")
@@ -77,7 +77,7 @@ def status(
 
 
 def _read_node(peer: str, settings: GivenSettings, timeout_s: float | None) -> Iterator[Reading]:
-    from kvpeer.peers import Deadline, meet, parse_peers
+    from kvpeer.client.peers import Deadline, meet, parse_peers
 
     peers = parse_peers(peer)
     while True:
@@ -89,8 +89,8 @@ def _read_node(peer: str, settings: GivenSettings, timeout_s: float | None) -> I
 
 def _read_fleet(fleet: str, settings: GivenSettings, timeout_s: float | None) -> Iterator[Reading]:
     """The fleet is listed again for each reading, since members come and go."""
-    from kvpeer.members import list_members
-    from kvpeer.peers import Deadline, ask_all
+    from kvpeer.client.members import list_members
+    from kvpeer.client.peers import Deadline, ask_all
 
     stock: dict[str, PeerInfo] = {}
     while True:
@@ -130,13 +130,13 @@ def _watch(readings: Iterator[Reading], as_json: bool) -> None:
 
 
 def _show(reading: Reading, as_json: bool) -> None:
-    from kvpeer import fleet_view, status_view
+    from kvpeer.views import fleet_view, node_view
 
     if isinstance(reading, PeerInfo | PeerError):
         if as_json:
-            say(json.dumps(status_view.as_object(reading)))
+            say(json.dumps(node_view.as_object(reading)))
         else:
-            status_view.show(reading)
+            node_view.show(reading)
     elif as_json:
         say(json.dumps(fleet_view.as_object(reading)))
     else:

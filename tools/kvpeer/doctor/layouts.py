@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from kvpeer.client.vllm_keys import is_vllm
 from kvpeer.doctor.findings import Finding, failed, ok, warning
-from kvpeer.status_view import brief
-from kvpeer.vllm_keys import is_vllm
+from kvpeer.views.node_view import brief
 from p2p import Layout
 from p2p.core.layout import STOCK_LABEL, TABLE_SUFFIX
 from p2p.interface import NO_MODEL

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Iterator
 
+from kvpeer.client.peers import GIVE_PORT, Deadline, meet, open_tier
 from kvpeer.console import Failure, cause
 from kvpeer.doctor.findings import Finding, Verdict, failed, ok, warning
 from kvpeer.flags import GivenSettings
-from kvpeer.peers import GIVE_PORT, Deadline, meet, open_tier
 from p2p import Layout, PeerError, PeerInfo, Reason, Settings
 from p2p.core.messages import PING_KEY
 from p2p.core.sizes import format_size

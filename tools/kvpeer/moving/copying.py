@@ -10,13 +10,13 @@ from itertools import chain, groupby, islice, repeat, takewhile
 from pathlib import Path
 from typing import TypeVar
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
+from kvpeer.client.download import free_name
+from kvpeer.client.peers import Deadline, open_node
 from kvpeer.console import BadInput, Failure, cause, progress_bar
-from kvpeer.download import free_name
 from kvpeer.files.snapshot import Snapshot, SnapshotWriter
 from kvpeer.flags import GivenSettings
 from kvpeer.moving.nodes import Nodes, meet_all, summary
-from kvpeer.peers import Deadline, open_node
 from p2p import PeerError, PeerInfo, Reason, Settings
 from p2p.core.messages import Entry, Evict, Fill
 from p2p.core.reasons import Cause

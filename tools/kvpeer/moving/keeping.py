@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
+from kvpeer.client.peers import Deadline, open_node
+from kvpeer.client.wanted import Wanted, keys_for
 from kvpeer.console import BadInput, Status, finish
 from kvpeer.flags import GivenSettings
 from kvpeer.moving.nodes import meet_all, summary
-from kvpeer.peers import Deadline, open_node
-from kvpeer.wanted import Wanted, keys_for
 from p2p import PeerError, Reason
 from p2p.core.messages import MAX_ENTRIES, AdminReply, Evict, Pin
 from p2p.core.reasons import Cause

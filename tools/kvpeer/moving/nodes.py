@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvpeer.client.members import list_members
+from kvpeer.client.peers import Deadline, ask_all
 from kvpeer.flags import GivenSettings
-from kvpeer.members import list_members
-from kvpeer.peers import Deadline, ask_all
 from p2p import PeerError, PeerInfo, Reason
 
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
+from kvpeer.client.peers import Deadline, meet, open_tier, parse_peers
 from kvpeer.console import Failure
 from kvpeer.lab.bench.results import Options, Row, describe, take_turns, timings
-from kvpeer.peers import Deadline, meet, open_tier, parse_peers
 from p2p import PeerError
 from p2p.core.messages import PING_KEY
 from tiering import Reason, Tier

@@ -10,10 +10,10 @@ from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from kvpeer.client.vllm_keys import VllmFlags, vllm_keys
 from kvpeer.console import Failure
 from kvpeer.lab.bench.results import Options, Row, take_turns, timings
 from kvpeer.ports import free_port
-from kvpeer.vllm_keys import VllmFlags, vllm_keys
 from tiering import Layout, attach
 
 TOKENS = list(range(30_000, 30_000 + 4096))

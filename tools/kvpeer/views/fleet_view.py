@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import msgspec
 
-from kvpeer import status_view
 from kvpeer.console import say, say_beside, show_table
-from kvpeer.status_view import share
+from kvpeer.views import node_view
+from kvpeer.views.node_view import share
 from p2p import Layout, PeerError, PeerInfo, Reason, Status
 from p2p.core.status import Gain
 
@@ -37,7 +37,7 @@ def as_object(answers: Answers) -> dict[str, object]:
     odd = _odd_ones(answers)
     members = [
         {"member": name, "state": _state(answer, name in odd), "differences": odd.get(name, {})}
-        | status_view.as_object(answer)
+        | node_view.as_object(answer)
         for name, answer in answers.items()
     ]
     counts = {"members": len(answers), "up": len(_up(answers))}
@@ -53,7 +53,7 @@ def show(answers: Answers) -> None:
     ]
     total = ("total", f"{len(_up(answers))}/{len(answers)} up", *_cells(_statuses(answers)))
     show_table(_HEADINGS, [*rows, total])
-    status_view.show_models(model for status in _statuses(answers) for model in status.models)
+    node_view.show_models(model for status in _statuses(answers) for model in status.models)
     if notes := list(_notes(answers, odd)):
         say("")
     for label, text in notes:
@@ -166,6 +166,6 @@ def _cells(statuses: list[Status]) -> list[str]:
         share(totals.disk_stored, totals.disk_slots),
         share(sum(found.values()), asked),
         share(found.get("peer", 0), asked),
-        status_view.duration(totals.gain.seconds_saved) if totals.gain.seconds_saved else "-",
+        node_view.duration(totals.gain.seconds_saved) if totals.gain.seconds_saved else "-",
         str(totals.failed_loads),
     ]

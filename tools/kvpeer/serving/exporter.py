@@ -13,7 +13,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
 from kvpeer.console import BadInput, Failure, cause, plain
-from kvpeer.holders import MAX_BODY_BYTES, Holders, Question
+from kvpeer.serving.holders import MAX_BODY_BYTES, Holders, Question
 from p2p import Status
 from tiering.metrics import Collector
 from transports.address import Address, parse_ip

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import msgspec
 
-from kvpeer.choice import Choice
-from kvpeer.vllm_keys import VllmFlags
-from kvpeer.wanted import prompt_keys
+from kvpeer.client.choice import Choice
+from kvpeer.client.vllm_keys import VllmFlags
+from kvpeer.client.wanted import prompt_keys
 from tiering.node.lookup import find_holders
 from tiering.node.node import Node
 from tiering.node.peering import RESET_TIMEOUT_S

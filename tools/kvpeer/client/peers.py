@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
+from kvpeer.client.members import UnlistedDiscovery, list_members
 from kvpeer.console import BadInput, Status, cause, starting_node
 from kvpeer.flags import GivenSettings
-from kvpeer.members import UnlistedDiscovery, list_members
 from p2p import PeerError, PeerInfo, Settings, inquire
 from p2p.core.settings import split_commas
 from p2p.parts import admission_for, open_link

@@ -8,12 +8,12 @@ from itertools import count, takewhile
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
+from kvpeer.client.peers import Deadline, meet, open_tier
+from kvpeer.client.wanted import Wanted, choose_model
 from kvpeer.console import BadInput, Failure, cause, progress_bar
 from kvpeer.files.snapshot import SnapshotWriter
 from kvpeer.flags import GivenSettings
-from kvpeer.peers import Deadline, meet, open_tier
-from kvpeer.wanted import Wanted, choose_model
 from p2p import PeerError, Settings
 from tiering import Load, Reason, Tier
 

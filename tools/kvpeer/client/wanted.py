@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvpeer.choice import Choice
+from kvpeer.client.choice import Choice
+from kvpeer.client.peers import open_node
+from kvpeer.client.vllm_keys import VllmFlags, is_vllm, vllm_keys
 from kvpeer.console import BadInput, Failure
 from kvpeer.files.keyfile import read_keys
 from kvpeer.files.promptfile import read_prompt
 from kvpeer.flags import GivenSettings, KeyFlags
 from kvpeer.models import tokenize
-from kvpeer.peers import open_node
-from kvpeer.vllm_keys import VllmFlags, is_vllm, vllm_keys
 from p2p import Layout, PeerInfo
 from tiering import Model, Tier
 from tiering.node.local import LocalClient

@@ -1,0 +1,1 @@
+"""How a command finds nodes, names their models and blocks, and asks for them."""

@@ -1,0 +1,1 @@
+"""What `kvpeer serve` adds to a node: its log, and its HTTP routes."""

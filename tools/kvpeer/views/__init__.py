@@ -1,0 +1,1 @@
+"""What `kvpeer status` shows of a node, and of a fleet."""
