@@ -205,8 +205,10 @@ def test_an_adapter_is_known_by_its_contents(pair, tmp_path):
 
 @pytest.mark.parametrize("by", ["prompt", "salt"])
 def test_evict_covers_every_adapter_and_window_on_every_member(pair, tmp_path, by):
-    def stored():
-        return sum(inquire(address).status.pool.stored or 0 for address in fleet)
+    def evicted(*flags):
+        status, report = run("evict", ",".join(fleet), *flags)
+        assert status == 0, report
+        return report["evicted"]
 
     a, b = pair({**LORA, "window": 32}, {**LORA, "window": 32})
     fleet, tokens = {a.address(), b.address()}, prompt(8)
@@ -219,9 +221,11 @@ def test_evict_covers_every_adapter_and_window_on_every_member(pair, tmp_path, b
     flags = (
         ["--keys", write_keys(tmp_path / "keys", keys)] if by == "prompt" else ["--salt", "goes"]
     )
-    assert run("evict", ",".join(fleet), *flags)[0] == 0
-    wait_until(lambda: stored() == 2 * 4)  # The other prompt's, in each group.
+    assert evicted(*flags) >= 2 * 8
     assert b.run(other, salt="stays") == loadable(other)
+    assert_idle(a, b)
+    assert evicted("--salt", "stays") >= 4
+    assert evicted("--all") == 0
 
 
 @pytest.mark.parametrize("is_handoff", [False, True])

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -71,7 +72,8 @@ class Attachment:
         unmap: Callable[[], None],
     ) -> None:
         """Raises `ValueError` for a wrong setting. Otherwise it attaches as soon as it can."""
-        self._path, self.hello, self._map, self._unmap = os.fspath(path), hello, map, unmap
+        self._path = str(Path(path).expanduser())
+        self.hello, self._map, self._unmap = hello, map, unmap
         self.process = forks.OwningProcess()
         self.connection: NodeConnection | None = None  # The latest, which may be in trouble.
         self.mismatch: Cause | None = None  # While a node runs that it cannot speak to.

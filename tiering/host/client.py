@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -47,7 +46,7 @@ class SocketClient(Client[Handle]):
         self.layout, self._view = layout, View(layout.block_bytes)
         self.memory, self.settings, self.address = self._view.memory, Settings(), NOWHERE
         hello = m.Attach(m.VERSION, layout, group, wants_evictions=wants_evictions)
-        self.attachment = Attachment(Path(path).expanduser(), hello, self._map, self._view.unmap)
+        self.attachment = Attachment(path, hello, self._map, self._view.unmap)
         self.process = self.attachment.process
 
     def _map(self, fd: int, welcome: m.Welcome) -> None:
