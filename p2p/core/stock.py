@@ -16,6 +16,7 @@ It offers no extensions, and the roles make up for that with the rules here.
 """
 
 from p2p.core.effects import Context
+from p2p.core.health import Trouble
 from p2p.core.messages import FetchBlocks
 from p2p.core.reasons import Cause, Reason
 from p2p.core.recent import Recent
@@ -42,6 +43,21 @@ def distrust(session: Session) -> Cause | None:
         return None
     why = "is a stock peer, which cannot state its weights: set stock_peers=true to share with it"
     return Cause(Reason.INCOMPATIBLE, f"{session.address} {why}")
+
+
+def patience_s(session: Session) -> float:
+    """How long this peer may be silent."""
+    return PATIENCE_S if _may_be_stock(session) else session.context.settings.stall_timeout_s
+
+
+def note_silence(session: Session) -> None:
+    """Only a peer that would have said that it is busy is taken for frozen."""
+    if not _may_be_stock(session):
+        session.context.health.mark(session.address, Trouble.SILENT)
+
+
+def _may_be_stock(session: Session) -> bool:
+    return session.is_stock or session.state is SessionState.RESTING
 
 
 def is_paired(session: Session) -> bool:
@@ -81,3 +97,7 @@ class SpentOffers:
         is_fresh = not self.has(session.address, offer)
         self._spent.put((session.address, plain_id(offer)), None)
         return is_fresh
+
+    def release(self, session: Session, offer: str) -> None:
+        if self.spend(session, offer):  # Otherwise its round's end releases it.
+            close_id(session, offer)

@@ -13,7 +13,6 @@ from functools import partial
 from p2p.core import stock
 from p2p.core.clock import Timer
 from p2p.core.effects import Context
-from p2p.core.health import Trouble
 from p2p.core.messages import MAX_KEYS_PER_PEER, MAX_ROUNDS_PER_PEER, Working
 from p2p.core.reasons import Cause, Reason
 from p2p.core.session.session import Session
@@ -109,15 +108,12 @@ class Liveness:
             return
         line.heard_at[id] = self._clock.now
 
-    def _patience_s(self, session: Session) -> float:
-        return stock.PATIENCE_S if session.is_stock else self._context.settings.stall_timeout_s
-
     def _check_by(self, session: Session, line: _Line, at: float) -> None:
-        next_at = self._clock.now + self._patience_s(session) / CHECKS_PER_STALL
+        next_at = self._clock.now + stock.patience_s(session) / CHECKS_PER_STALL
         line.timer.set(min(at, next_at), partial(self._check, session, line))
 
     def _check(self, session: Session, line: _Line) -> None:
-        now, patience_s = self._clock.now, self._patience_s(session)
+        now, patience_s = self._clock.now, stock.patience_s(session)
         first_sent_at = next(iter(line.unread.values()), math.inf)
         oldest_at = min([max(first_sent_at, line.reading_at), *line.heard_at.values()])
         is_mute = session.heard_at < now - patience_s / 2
@@ -127,8 +123,8 @@ class Liveness:
         self._check_by(session, line, math.inf)
         if self._context.is_behind and not is_mute:
             return  # The word that we are missing may be in our own inbox.
-        if is_mute and not session.is_stock:
-            self._context.health.mark(session.address, Trouble.SILENT)
+        if is_mute:
+            stock.note_silence(session)
         since = {id: max(at, line.reading_at) for id, at in line.unread.items()} | line.heard_at
         stalled = [id for id, at in since.items() if now >= at + patience_s]
         self._lose(session, line, stalled, Cause(Reason.STALLED, f"{session.address} went silent"))

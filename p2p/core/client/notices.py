@@ -40,10 +40,10 @@ class Notices:
         """Tell the producer that this reader is finished. It ends no round that is running."""
 
         def send(session: Session) -> None:
-            if not session.is_stock:
+            if session.is_stock:
+                self._spent.release(session, claim.offer)
+            else:
                 session.send(Release(claim.offer, claim.reader, claim.readers))
-            elif self._spent.spend(session, claim.offer):  # Otherwise its round's end releases it.
-                stock.close_id(session, claim.offer)
 
         if timer := self._renewals.pop(claim, None):
             timer.cancel()

@@ -8,7 +8,6 @@ from functools import partial
 from p2p.core import stock
 from p2p.core.clock import Timer
 from p2p.core.effects import Context
-from p2p.core.health import Trouble
 from p2p.core.keyspace import KeySpace
 from p2p.core.messages import Lookup
 from p2p.core.reasons import Cause, Reason
@@ -135,16 +134,11 @@ class Waitlist:
             cause = Cause(Reason.PEER_DOWN, f"{peer} has been silent since it stalled")
         else:
             cause = Cause(Reason.STALLED, f"{peer} did not answer the handshake")
-            if not session.is_stock and session.state is not SessionState.RESTING:
-                health.mark(session.address, Trouble.SILENT)
+            stock.note_silence(session)
         return partial(waiter.refuse, cause)
 
     def _patience_s(self, session: Session, waiter: Waiter) -> float:
         settings = self._context.settings
         if self._context.health.is_silent(session.address):
             return settings.stall_timeout_s * (1 if waiter.is_patient else SILENT_PEER_SHARE)
-        if waiter.is_patient:
-            return settings.peer_timeout_s
-        if session.is_stock or session.state is SessionState.RESTING:
-            return stock.PATIENCE_S
-        return settings.stall_timeout_s
+        return settings.peer_timeout_s if waiter.is_patient else stock.patience_s(session)

@@ -390,8 +390,8 @@ class Sessions:
             case SessionState.RESTING:
                 self._review_resting(session)
             case SessionState.HANDSHAKE if now >= give_up_at:
-                if not session.is_stock and self._context.health.get(session.address):
-                    self._context.health.mark(session.address, Trouble.SILENT)
+                if self._context.health.get(session.address):
+                    stock.note_silence(session)
                 self._fail(session, Cause(Reason.STALLED, f"{session.address} did not shake hands"))
             case SessionState.HANDSHAKE if now >= session.greet_at:
                 self._greet(session)
