@@ -62,6 +62,7 @@ def test_another_engine_is_a_miss_by_name_and_an_equal_one_hits(engine, field, w
 
     assert pulled(server, other) == 0
     assert other.status().loads == {"miss": 1}
+    assert pulled(other, server) == 0  # Only the side that asks hears how they differ.
     for node, peer in [(other, server), (server, other)]:
         detail = wait_until(lambda node=node, peer=peer: refusal(node, peer))
         assert all(word in detail for word in [f"{field} is", *words]), detail
@@ -124,7 +125,7 @@ def test_status_and_doctor_name_the_entry_and_warn_about_a_stock_peer(engine):
 
     def status_shows_it():  # A refusal is forgotten after a while.
         assert pulled(server, other) == 0
-        return "config.rope_parameters is" in kvpeer("status", server.address(), *patient).stdout
+        return "config.rope_parameters is" in kvpeer("status", other.address(), *patient).stdout
 
     wait_until(status_shows_it)
     assert json.loads(inquire(server.address()).layout.fields["config.*"])["hidden_size"] == 128
