@@ -1,7 +1,7 @@
 """The wire: vLLM's P2P messages, and the extensions that two kvpeer nodes add to them.
 
 A message is one msgpack map. Fields with a default are extensions, left out when unused.
-docs/wire.md is the reference.
+p2p/README.md is the reference.
 """
 
 from typing import Annotated

@@ -8,7 +8,9 @@ from tests.tiering.test_library_docs import DOCS, examples
 PAGE = (DOCS / "reliability.md").read_text()
 
 
-@pytest.mark.parametrize("example", examples("testing.md"), ids=["faults", "conformance"])
+@pytest.mark.parametrize(
+    "example", examples("../transports/README.md"), ids=["faults", "conformance"]
+)
 @pytest.mark.slow
 def test_the_examples_pass_their_own_assertions(example):
     assert "assert " in example

@@ -17,4 +17,4 @@ PANELS = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
 
 def program(name):
     found = shutil.which(name) or shutil.which(name, path=ROOT / ".venv-kubernetes" / "bin")
-    return found or pytest.skip(f"{name} is missing: see Development in the README")
+    return found or pytest.skip(f"{name} is missing: see tests/README.md")

@@ -1,4 +1,4 @@
-"""A request costs the same in a fleet of any size. `pytest -s` prints docs/fleet.md's figures."""
+"""A request costs the same in a fleet of any size. `pytest -s` prints the directory's figures."""
 
 import random
 from functools import partial

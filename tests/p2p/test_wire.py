@@ -27,7 +27,9 @@ def test_every_kind_of_message_is_documented():
     tags = {kind.__struct_config__.tag for kind in structs if issubclass(kind, messages.Message)}
     sent = {tag for tag in tags if tag.islower()}  # The rest are base classes.
     assert "fetch" in sent
-    assert sent <= set(re.findall(r"^\| `(\w+)`", (DOCS / "wire.md").read_text(), re.MULTILINE))
+    assert sent <= set(
+        re.findall(r"^\| `(\w+)`", (DOCS.parent / "p2p/README.md").read_text(), re.MULTILINE)
+    )
 
 
 @pytest.mark.parametrize(

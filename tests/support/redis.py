@@ -23,7 +23,7 @@ class RedisServer:
         self._redis = pytest.importorskip("redis")
         path = shutil.which(program, path=f"{os.environ['PATH']}{os.pathsep}{_VALKEY_FOLDER}")
         if path is None:
-            pytest.skip(f"{program} is not installed: see Development in the README")
+            pytest.skip(f"{program} is not installed: see tests/README.md")
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = self._redis.Redis("127.0.0.1", self.port, password=password, retry=None)

@@ -25,5 +25,5 @@ def test_the_examples_pass_their_own_assertions(example):
 
 def test_the_example_snapshot_is_readable(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(examples("wire.md")[0], {})
+    exec(examples("command.md")[0], {})
     assert len(Snapshot(tmp_path / "blocks.safetensors").keys) == 64

@@ -1,4 +1,4 @@
-"""The tables in docs/operations.md and docs/security.md say what the code does."""
+"""The tables in docs/operations.md and p2p/README.md say what the code does."""
 
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def test_every_state_of_a_peer_and_every_field_of_a_status_is_listed():
 
 
 def test_the_stated_limits_are_those_enforced():
-    rows = table("Limit", (DOCS / "security.md").read_text())
+    rows = table("Limit", (DOCS.parent / "p2p/README.md").read_text())
     stated = {name: value for name, value, _ in rows if value[0].isdigit()}
 
     fields = f"{layout.MAX_FIELDS}, of {layout.MAX_FIELD_CHARS:,} characters"

@@ -13,7 +13,13 @@ import pytest
 from tests.support.manual import ROOT, blocks_in
 from tests.support.ports import reserved_ports
 
-PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *ROOT.glob("docs/*.md")]
+LIBRARY = ("transports", "p2p", "tiering")
+MANUAL = [ROOT / "README.md", ROOT / "deploy/README.md", *ROOT.glob("docs/*.md")]
+NOTES = [
+    ROOT / "tests/README.md",
+    *(page for name in LIBRARY for page in (ROOT / name).rglob("*.md")),
+]
+PAGES = [*MANUAL, *NOTES, ROOT / "CHANGELOG.md"]
 
 
 def words(text):

@@ -1,4 +1,4 @@
-"""What an engine and its host's node say to each other. docs/wire.md is the reference.
+"""What an engine and its host's node say to each other. tiering/README.md is the reference.
 
 Blocks never cross the socket. The engine maps the node's pool, and is given slot numbers. It names
 each lease, load and offer with a *handle* of its own choice, so it can release one even if it

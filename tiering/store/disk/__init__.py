@@ -1,1 +1,1 @@
-"""A disk under the pool. docs/wire.md describes its files."""
+"""A disk under the pool. ../README.md describes its files."""
