@@ -13,6 +13,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Self, TypeVar
 
@@ -93,18 +94,18 @@ class Connection:
             each.settimeout(None)
 
     def send(self, buffers: list[memoryview]) -> None:
-        """It uses up the list."""
-        while buffers:
-            if self._tls:
-                self._tls.sendall(buffers.pop(0))
-            else:
-                _advance(buffers, self.raw.sendmsg(buffers[:MAX_BUFFERS], (), socket.MSG_NOSIGNAL))
+        if self._tls:
+            for buffer in buffers:
+                self._tls.sendall(buffer)
+        else:
+            _each(buffers, lambda some: self.raw.sendmsg(some, (), socket.MSG_NOSIGNAL))
 
     def send_write(self, header: bytes, buffers: list[memoryview]) -> None:
         """The kernel may go on reading the buffers until the other side has their bytes."""
         if not self._tls and sum(map(len, buffers)) >= PIECE_BYTES and (pipe := self._open_pipe()):
             self.send([memoryview(header)])
-            done = self.in_pieces(buffers, lambda at, piece: self._splice(pipe, piece))
+            splice = partial(pipe.pass_on, socket=self.raw.fileno())
+            done = self.in_pieces(buffers, lambda at, piece: _each(piece, splice))
             self.send(buffers[done:])
         else:
             self.send([memoryview(header), *buffers])
@@ -121,21 +122,19 @@ class Connection:
         while done < len(buffers) and time.monotonic() > self._slow_until:
             size = len(buffers[0])
             piece = buffers[done : done + min(max(1, PIECE_BYTES // size), MAX_BUFFERS)]
-            count = len(piece)
             move(done, piece)
-            done, due_at = done + count, due_at + count * size / _SLOW_BYTES_PER_S
+            done, due_at = done + len(piece), due_at + len(piece) * size / _SLOW_BYTES_PER_S
             if (now := time.monotonic()) > due_at:
                 self._slow_until = now + _SLOW_FOR_S
         return done
 
     def fill(self, buffers: list[memoryview]) -> None:
-        """It uses up the list."""
-        while buffers:
-            if self._tls:
-                size = self._tls.recv_into(buffers[0])
-            else:
-                size = self.raw.recvmsg_into(buffers[:MAX_BUFFERS], 0, socket.MSG_WAITALL)[0]
-            _advance(buffers, _some(size))
+        if self._tls:
+            for buffer in buffers:
+                while buffer:
+                    buffer = buffer[_some(self._tls.recv_into(buffer)) :]
+        else:
+            _each(buffers, lambda some: self.raw.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
 
     def read(self, size: int) -> bytearray:
         self.fill([memoryview(data := bytearray(size))])
@@ -161,10 +160,6 @@ class Connection:
             self._pipe = self._pipe or Pipe(PIECE_BYTES)
         return self._pipe
 
-    def _splice(self, pipe: Pipe, buffers: list[memoryview]) -> None:
-        while buffers:
-            _advance(buffers, pipe.pass_on(buffers, self.raw.fileno()))
-
 
 def blocks(pool: memoryview, slots: Sequence[int], block_len: int) -> list[memoryview]:
     return [pool[slot * block_len : (slot + 1) * block_len] for slot in slots]
@@ -176,10 +171,12 @@ def _some(received: T) -> T:
     return received
 
 
-def _advance(buffers: list[memoryview], size: int) -> None:
-    """Take the first `size` bytes off the list."""
-    starts = list(accumulate(map(len, buffers[:MAX_BUFFERS]), initial=0))
-    whole = bisect_right(starts, size) - 1
-    del buffers[:whole]
-    if size > starts[whole]:
-        buffers[0] = buffers[0][size - starts[whole] :]
+def _each(buffers: list[memoryview], move: Callable[[list[memoryview]], int]) -> None:
+    """Call `move`, which returns a count of bytes, until it has moved them all."""
+    for at in range(0, len(buffers), MAX_BUFFERS):
+        rest = buffers[at : at + MAX_BUFFERS]
+        while rest:
+            size, starts = _some(move(rest)), list(accumulate(map(len, rest), initial=0))
+            whole = bisect_right(starts, size) - 1
+            if rest := rest[whole:]:
+                rest[0] = rest[0][size - starts[whole] :]

@@ -146,9 +146,8 @@ class TcpReceiver:
 
     def _fill(self, connection: Connection, expect: Expect, start: int, end: int) -> None:
         def take(at: int, piece: list[memoryview]) -> None:
-            count = len(piece)
             connection.fill(piece)
-            expect.landed(start + at, count)
+            expect.landed(start + at, len(piece))
 
         buffers = blocks(self._pool, expect.slots[start:end], expect.block_len)
         connection.fill(buffers[connection.in_pieces(buffers, take) :])

@@ -43,7 +43,7 @@ class NixlSpy:
             half = len(buffers) // 2
             send_write(self_, header, buffers[:half])
             self.freeze_on(Mishap.FREEZE_AFTER_POST)
-            send_write(self_, b"", buffers[half:])
+            self_.send(buffers[half:])
 
         Connection.send_write = send_or_freeze  # type: ignore[method-assign,assignment]
 
