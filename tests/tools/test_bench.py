@@ -86,6 +86,13 @@ def test_a_section_reports_its_contestants(section, contestants):
 
 
 @pytest.mark.long
+def test_both_shaped_links_are_measured(namespaces):
+    done = kvpeer("bench", "--only", "links", *QUICK, "--json")
+    assert done.returncode == 0, done.stderr
+    assert [line["unit"] for line in json.loads(done.stdout)["headlines"]] == ["% full"] * 2
+
+
+@pytest.mark.long
 def test_a_link_is_measured_without_the_peers_keys(tmp_path):
     make_snapshot(tmp_path / "kv.safetensors")
     with serving("--listen", "127.0.0.1:0", "--load", tmp_path / "kv.safetensors") as server:
@@ -107,6 +114,7 @@ def test_a_link_is_measured_without_the_peers_keys(tmp_path):
         (("--shape", "8x1000"), "whole pages"),
         (("--shape", "1024x2MiB"), "more than --largest"),
         (("--against", "nowhere"), "not a source tree"),
+        (("--only", "rivals"), "needs mooncake or lmcache"),
         (("--serve-args", "--enforce-eager"), "--only chat"),
     ],
 )
