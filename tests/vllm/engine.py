@@ -135,6 +135,7 @@ class Engine(Ledger):
         config.num_hash_lookahead_tokens = lookahead  # As an EAGLE or MTP draft model sets it.
         config.cache_config.num_gpu_blocks = device_blocks
         config.cache_config.kv_cache_layout = kv_cache_layout
+        config.cache_config.prefix_caching_hash_algo = hashing
         self._runner = runner = Runner(weights, is_readable)
         self._core = core = _Core(config, runner, self._step)  # The tier finds it here.
         self.open_log(log_level)
