@@ -410,7 +410,8 @@ class Index:
             if others := _without(self._orphans.pop(parent), key):
                 self._orphans[parent] = others
             return None
-        children[above] = others = _without(children[above], key)
+        others = children[above]
+        children[above] = others = None if others is key else _without(others, key)
         return above if self._is_idle[above] and not others else None
 
 
