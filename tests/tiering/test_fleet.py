@@ -123,7 +123,7 @@ def test_a_hint_is_tried_first_and_the_fleet_makes_up_the_rest(start):
 def test_a_silent_member_does_not_hold_up_what_others_can_serve(start, frozen):
     holder = start()
     put(holder, prompt("chat"))
-    tier = start(peers=[frozen, holder.address], **PATIENT)
+    tier = start(peers=[frozen, holder.address], **PATIENT, evacuate_timeout_s=0)
     assert load(tier, prompt("chat")).reason is Reason.COMPLETE
     assert peer_states(tier)[frozen] != "silent"  # The load ended before the stall timeout did.
 

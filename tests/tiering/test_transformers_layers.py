@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
+from tests.support.command import run
 from tests.support.patience import PATIENT
 from tests.support.waiting import wait_until
 from tests.tiering.test_transformers import build, compute, one_thread, open_cache  # noqa: F401
@@ -280,3 +281,15 @@ def test_restore_async_leaves_the_loop_free_and_can_be_cancelled(family):
         assert_same(generate(model, IDS, hit.past_key_values), generate(model, IDS))
         wait_until(lambda: cache.tier.status().loads.get(Reason.CANCELLED))
         wait_until(lambda: cache.tier.status().pool.pinned == 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_a_tenants_blocks_and_states_are_evicted_by_its_salt(family):
+    with open_cache(model_of(family)) as cache:
+        cache.save(IDS, cache.prefill(IDS), salt="stays")
+        before = cache.tier.status().pool.stored
+        cache.generate(IDS, salt="goes", max_new_tokens=2)
+        assert cache.restore(IDS, salt="goes").tokens > 0
+        assert run("evict", cache.tier.address, "--salt", "goes")[0] == 0
+        assert cache.tier.status().pool.stored == before
+        assert cache.restore(IDS, salt="stays").tokens > 0

@@ -59,6 +59,7 @@ class Engine(Watched):
     def open(self, layout: Layout, slots: int, settings: dict[str, object]) -> str:
         """Returns the tier's address."""
         self._rig = rig = Rig()
+        settings = {"evacuate_timeout_s": 0} | settings  # It may be closed beside frozen peers.
         self._tier = Tier(layout, (slots + 1) * layout.block_bytes, parts=rig.parts, **settings)
         rig.transport.add_spare_slots(self._tier.reserve([b"spare"]).slots)
         self._slots = slots
