@@ -109,3 +109,12 @@ def test_the_third_format_of_snapshot_restores_with_its_pins_and_tenants(node):
     assert pins(tier) == [(b"two", 2)]
     assert all(0 < entry.computed_at <= entry.used_at for entry in tier.client.node.ranked())
     assert run("evict", tier.address, "--salt", "acme")[1]["evicted"] == 3
+
+
+def test_a_tenants_blocks_that_an_offer_stored_are_evicted_by_its_salt(node):
+    model = Model("m", block_bytes=BLOCK_BYTES, block_tokens=16)
+    tier, keys = node(8, model.layout), model.keys(range(64), "acme")
+    with tier.offer() as offer:
+        assert offer.add(keys, [bytes(BLOCK_BYTES)] * 4) == 4
+    kvpeer("evict", tier.address, "--salt", "acme")
+    assert tier.match(keys) == 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from p2p.interface import MAX_ID_CHARS, MAX_READERS, Claim, KeySpace
+from tiering.keys import tenant_of
 from tiering.node.blocks import Buffer, Reservation, checked_keys
 from transports.address import Address
 
@@ -59,10 +60,10 @@ class Offer(ABC):
         self._client.process.require_current()
         if not self.is_open:
             raise ValueError("this offer has been sealed or aborted")
-        keys = checked_keys(keys)
+        tenant, keys = tenant_of(keys), checked_keys(keys)
         if blocks is None:
             return self._pin(keys)
-        with Reservation(self._client, keys, start) as reservation:
+        with Reservation(self._client, keys, start, tenant) as reservation:
             reservation.fill(blocks, start)
             reservation.commit()
             return self._pin(keys)
