@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -100,7 +101,20 @@ def test_an_engine_recomputes_beside_a_node_of_another_release_until_that_fits(
         tier = engine()
         result = tier.load(KEYS).result()
         assert (result.reason, put(tier, KEYS)) == (Reason.INCOMPATIBLE, 0)
-        assert "may run another release" in result.detail and result.detail in caplog.text
+        assert "is stopping, is full or runs another release" in result.detail
+        assert result.detail in caplog.text
+    wait_until(lambda: put(tier, KEYS) == 4)
+
+
+def test_an_engine_attaches_later_to_a_node_that_could_not_welcome_it(
+    stack, path, engine, monkeypatch
+):
+    stack.enter_context(host(path, SLOTS * 64))
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.socketpair", Mock(side_effect=OSError("Too many open files")))
+        tier = engine()
+        detail = tier.load(KEYS).result().detail
+        assert "Too many open files" in detail and "release" not in detail
     wait_until(lambda: put(tier, KEYS) == 4)
 
 

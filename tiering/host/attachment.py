@@ -114,10 +114,10 @@ class Attachment:
             problem, pause_s = "", RETRY_S
             try:
                 self._connect()
-            except (_NotUnderstood, msgspec.DecodeError) as error:
-                why = f"the node at {self._path} may run another release: {printable(str(error))}"
+            except (_TurnedAway, msgspec.DecodeError) as error:
+                why = f"the node at {self._path} did not take this engine: {printable(str(error))}"
                 self.mismatch = Cause(Reason.INCOMPATIBLE, why)
-                news, pause_s = f"{why}; prompts are recomputed until it fits", REFUSED_RETRY_S
+                news, pause_s = f"{why}; prompts are recomputed until it does", REFUSED_RETRY_S
             except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError, EOFError):
                 self.mismatch = None
                 news = f"no node answers at {self._path}, so prompts are recomputed until one does"
@@ -158,9 +158,7 @@ class Attachment:
             calls.socket.settimeout(None)
             greeting = m.read_greeting(packet[1:])
             if isinstance(greeting, m.Refusal):
-                raise (ValueError if greeting.is_wrong_setting else _NotUnderstood)(
-                    greeting.problem
-                )
+                raise (ValueError if greeting.is_wrong_setting else _TurnedAway)(greeting.problem)
             if len(fds) != 2:
                 raise OSError("this process is out of file descriptors")
             self._map(fds[0], greeting)
@@ -180,7 +178,9 @@ class Attachment:
             with suppress(TimeoutError):
                 packet, fds, _, _ = socket.recv_fds(connection, PACKET_BYTES, 2)
                 if not packet:
-                    raise _NotUnderstood("it hung up")
+                    raise _TurnedAway(
+                        "it hung up, so it is stopping, is full or runs another release"
+                    )
                 for fd in fds:
                     os.set_inheritable(fd, False)
                 return packet, fds
@@ -199,5 +199,5 @@ class Attachment:
         self._closing.wait(RETRY_S)
 
 
-class _NotUnderstood(Exception):
+class _TurnedAway(Exception):
     pass

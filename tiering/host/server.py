@@ -183,7 +183,7 @@ class HostServer:
 
     def _attend(self, attachment: _Attachment, calls: Channel) -> None:
         engine, is_worker = attachment.engine, attachment.hello.is_worker
-        client = engine.client
+        client, is_welcomed = engine.client, False
         try:
             client.await_peering()
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -195,6 +195,7 @@ class HostServer:
                 )
                 fds = [self.node.fd, theirs.fileno()]
                 socket.send_fds(calls.socket, packets(m.encode(welcome)), fds)
+                is_welcomed = True
             while attachment.events.qsize() < MAX_EVENTS:
                 request = m.read_request(calls.receive())
                 if isinstance(request, m.Mapped):
@@ -208,7 +209,10 @@ class HostServer:
         except Exception as error:
             if not self._is_closed:
                 logger.warning("stopped serving an engine: %s", printable(str(error)))
-            attachment.events.put(m.Refusal(str(error)[:400]))
+            attachment.events.put(refusal := m.Refusal(str(error)[:400]))
+            if not is_welcomed:  # It has no socket for events, and would wait for ever.
+                with suppress(OSError):
+                    calls.send(m.encode(refusal))
         with self._lock:
             attachment.is_served = False
             for writer in attachment.writers:  # Each hangs up once its copies have ended.
