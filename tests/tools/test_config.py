@@ -36,6 +36,7 @@ def test_one_file_serves_the_node_and_the_commands_and_flags_win(tmp_path, encod
         ('"socket-mode" = "660"', "did you mean 'socket_mode'"),
         ("socket_mode = 660", "'socket_mode': expected text in quotes"),
         ("capacity = 64GiB", "line 1"),
+        ('secret_file = "~nobody-at-all/x"', "no home folder"),
         ("max_peers = 0", "bad setting 'max_peers'"),
         ('[commands]\ncapacity = "1GiB"', "unknown setting 'capacity'"),
     ],

@@ -39,4 +39,7 @@ def _beside(config: Path, value: object) -> object:
     """A relative path starts at the file's folder, wherever the command is run."""
     if isinstance(value, list):
         return [_beside(config, each) for each in value]
-    return str(config.parent / Path(str(value)).expanduser())
+    try:
+        return str(config.parent / Path(str(value)).expanduser())
+    except RuntimeError:
+        raise BadInput(f"{config}: there is no home folder for {value!r}") from None
