@@ -13,6 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvpeer.child import Child
+from p2p import Settings
 from p2p.interface import KEPT, Evict, tenant_for
 from tests.support.caches import BLOCK_BYTES, LAYOUT, intact, listed, load, put
 from tests.support.handoff import prompt
@@ -20,6 +21,8 @@ from tests.support.waiting import wait_until
 from tiering import Layout, Reason, Tier
 from tiering.metrics import METRICS
 from tiering.node import models
+from tiering.node.node import Node
+from tiering.store import ranking
 from tiering.store.disk import disk, files
 from tiering.store.disk.files import RECORD_BYTES
 from tiering.store.disk.folder import HEADERS
@@ -426,3 +429,33 @@ def test_engines_hear_of_no_eviction_while_the_disk_has_the_block(node, folder):
     tier.client.node.models.on_evicted = heard.append
     store(tier, A, B)
     assert (tier.match(A), heard) == (0, [])
+
+
+def test_a_node_that_is_stopped_before_it_has_started_leaves_its_disk_alone(node, folder):
+    first = node(8, **on(folder))
+    store(first, A)
+    first.close()
+    before = contents(folder)
+    with Node(8 * BLOCK_BYTES, Settings.parse(on(folder))) as stopped:
+        stopped.models.hold(Layout(BLOCK_BYTES, "another"), is_engine=False)
+    assert contents(folder) == before
+    assert load(node(8, **on(folder)), A).from_disk == len(A)
+
+
+def test_an_evict_does_not_succeed_on_a_disk_that_it_could_not_look_at(node, folder, monkeypatch):
+    first = node(8, **on(folder))
+    store(first, A)
+    first.close()
+    monkeypatch.setattr(files.BlockFiles, "open", Mock(side_effect=OSError("not yet")))
+    tier = node(8, **on(folder))
+    owner, chosen_by = tier.client.node, ranking.chosen_by
+
+    def choose_and_recover(*arguments):
+        chosen = chosen_by(*arguments)
+        monkeypatch.undo()
+        return chosen
+
+    monkeypatch.setattr("tiering.node.node.chosen_by", choose_and_recover)
+    assert owner.evict(Evict("", everything=True)).reason == Reason.TRANSFER_FAILED
+    reply = owner.evict(Evict("", everything=True))
+    assert (reply.total, reply.detail) == (len(A), "")

@@ -207,7 +207,8 @@ class Node:
         return reply
 
     def evict(self, request: Evict) -> AdminReply:
-        self.flush(FLUSH_S, is_durable=False, stores=False)  # So the disk knows of every use.
+        # So that the disk has been read, and knows of every use.
+        has_seen_all = self.flush(FLUSH_S, is_durable=False, stores=False)
         if request.everything or request.unused_for_s is not None:
             chosen = chosen_by(request, self._entries(with_disk=True))
         else:
@@ -218,7 +219,7 @@ class Node:
             if models := set(request.models):
                 chosen = [key for key in chosen if model_of(key) in models]
         self._forget(set(request.keys).difference(chosen))  # They may be on their way here.
-        return self._once_written(evict_some(request, chosen, self._forget))
+        return self._once_written(evict_some(request, chosen, self._forget), has_seen_all)
 
     def pin(self, request: Pin) -> AdminReply:
         keys, changed = request.keys, []
@@ -296,8 +297,8 @@ class Node:
                 self.peering.ask(partial(model.turn_away, keys[turn]), RESET_TIMEOUT_S)
             model.storage.forget(keys)  # Some may have arrived meanwhile.
 
-    def _once_written(self, reply: AdminReply) -> AdminReply:
-        if not self.flush(FLUSH_S, stores=False):
+    def _once_written(self, reply: AdminReply, was_sound: bool = True) -> AdminReply:
+        if not (self.flush(FLUSH_S, stores=False) and was_sound):
             reply.reason = Reason.TRANSFER_FAILED
             reply.detail = "its disk is failing, so a restart may undo this"
         return reply

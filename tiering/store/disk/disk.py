@@ -33,12 +33,13 @@ class Disk:
         self.found = self.models = self._folder.found  # The node replaces `models` whole.
         self.by_size: dict[int, DiskBlocks] = {}  # This is replaced whole too.
         self.writer, self.worth = Workers("disk-writer"), Worth(capacity)
-        self.is_full, self.times_lost = False, 0
+        self.is_full, self.times_lost, self._is_open = False, 0, False
         self._room, self._full_until = capacity, -math.inf  # The first holds until the second.
         self._trouble, self._rest_until, self._writing_since = "", -math.inf, math.inf
 
     def open(self) -> None:
         """Read what it holds, once each size that it was `found` to have has been added."""
+        self._is_open = True
         self.attempt(lambda: None)
 
     def add(self, pool: Pool) -> DiskBlocks:
@@ -122,7 +123,8 @@ class Disk:
 
     def close(self, is_being_read: bool) -> None:
         """Files that are still in use stay open, and so locked."""
-        self.flush(timeout_s=0)
+        if self._is_open:  # Until then `models` may lack some, whose blocks a write would lose.
+            self.flush(timeout_s=0)
         if not self.writer.close(CLOSE_S):
             self.fail(f"{self.status(0).unwritten} blocks were not written in {CLOSE_S:g} s")
         elif not is_being_read:
