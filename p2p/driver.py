@@ -67,6 +67,7 @@ class Driver(ABC):
         self.link, self.transport = link, transport
         self._pool = pool.cast("B")
         self._calls: deque[Action] = deque()
+        self.has_started = False
         self._arrivals: deque[Action] = deque()
         self._raised: dict[int, Timer] = {}  # Writes whose submission raised, until they end.
         self._step_at = math.inf
@@ -96,7 +97,7 @@ class Driver(ABC):
         return False
 
     def start(self, host: Host) -> None:
-        self.core.host = host
+        self.core.host, self.has_started = host, True
 
     def call(self, *actions: Action) -> None:
         """Run `actions` soon, in order. This is the only way in from another thread."""

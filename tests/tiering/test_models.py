@@ -14,6 +14,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from kvpeer.contents import block_for
+from p2p import Settings
 from p2p.interface import STOCK_LABEL
 from tests.support.caches import BLOCK_BYTES, LAYOUT, host
 from tests.support.handoff import prompt
@@ -21,6 +22,7 @@ from tests.support.ports import reserved_ports
 from tests.support.waiting import wait_until
 from tiering import Layout, Reason, Remote, Tier, attach
 from tiering.metrics import MAX_LABELLED_MODELS, Collector
+from tiering.node.node import Node
 
 X, Y = (replace(LAYOUT, fields={**LAYOUT.fields, "lora": name}) for name in "xy")
 WIDE = Layout(3 * BLOCK_BYTES + 8, "another model", fields={"model": "wide"})
@@ -293,3 +295,10 @@ def test_a_thousand_models_come_and_go_and_leave_nothing_behind(keep, path, tmp_
         assert traced_bytes() - bytes_before < 200_000  # 200 for each model.
     finally:
         tracemalloc.stop()
+
+
+def test_a_node_that_never_started_closes_without_waiting_for_its_driver(monkeypatch):
+    unstarted = Node(1 << 20, Settings())
+    monkeypatch.setattr(unstarted.peering, "reset", lambda: pytest.fail("it would wait in vain"))
+    unstarted.close()
+    assert unstarted.peering.is_closed

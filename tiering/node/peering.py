@@ -112,7 +112,8 @@ class Peering:
             self.is_closed = True
         try:
             with suppress(TimeoutError):
-                self.reset().wait(RESET_TIMEOUT_S)
+                if self.driver.has_started:  # Otherwise nobody would do it.
+                    self.reset().wait(RESET_TIMEOUT_S)
         finally:
             self.discovery.close()
             self.driver.close()
