@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+from transports.background import in_background
 from transports.data import Completion, Endpoint, Outcome
 from transports.log import logger
 from transports.nixl.agent import Agent
@@ -110,6 +111,7 @@ class Writer(threading.Thread):
         self._open_agent = open_agent
         self._report = report
         self.senders: tuple[Sender, ...] = ()  # All but the last are retired.
+        # It opens on another thread, since on RDMA it registers the whole pool.
         self._next_agent: Future[Agent] | None = None
 
     def open_sender(self) -> None:
@@ -126,7 +128,7 @@ class Writer(threading.Thread):
                 logger.exception("a NIXL writer failed, and starts again with a new agent")
                 self._close(self.senders, f"the writer failed: {error!r}")
             if self._next_agent is None and all(sender.is_worn for sender in self.senders):
-                self._next_agent = _in_background(self._open_agent)
+                self._next_agent = in_background(self._open_agent)
         self.close()
 
     def close(self) -> None:
@@ -159,7 +161,7 @@ class Writer(threading.Thread):
         is_ready = opening is not None and opening.done() and not opening.exception()
         if is_ready or not (self.senders and self.senders[-1].accepts(job)):
             if opening is None or (opening.done() and not is_ready):
-                self._next_agent = _in_background(self._open_agent)
+                self._next_agent = in_background(self._open_agent)
             if not (is_ready or job.may_wait):
                 self._report(Completion(job.id, Outcome.REFUSED, "an agent is being replaced"))
                 return
@@ -174,17 +176,3 @@ class Writer(threading.Thread):
         for sender in senders:
             sender.close(reason)
         self.senders = tuple(sender for sender in self.senders if sender not in senders)
-
-
-def _in_background(open_agent: Callable[[], Agent]) -> Future[Agent]:
-    """On RDMA an agent registers the whole pool, which no other write should wait for."""
-    opening: Future[Agent] = Future()
-
-    def run() -> None:
-        try:
-            opening.set_result(open_agent())
-        except Exception as error:
-            opening.set_exception(error)
-
-    threading.Thread(target=run, name="kvpeer-register", daemon=True).start()
-    return opening

@@ -2,12 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, as_completed
+from collections.abc import Iterator, Sequence
+from concurrent.futures import as_completed
 from contextlib import suppress
 from functools import partial
-from threading import Thread
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -21,10 +19,9 @@ from p2p.parts import admission_for, open_link
 from tiering import Layout, Parts, Reason, Tier
 from tiering.node.node import Node
 from transports.address import Address
+from transports.background import in_background
 from transports.zmq import local_address_towards
 from transports.zmq.knock import Forbidden, Greeting, knock
-
-T = TypeVar("T")
 
 GIVE_PORT = "give the port of its `listen` setting, not an HTTP or metrics port"
 
@@ -73,7 +70,7 @@ def meet(
     asked, errors, met = list(peers), [], []
     try:
         if not peers:
-            members = _in_background(partial(list_members, settings["peers"], alive_only=True))
+            members = in_background(partial(list_members, settings["peers"], alive_only=True))
             asked = members.result(deadline.left_s())
         for peer, answer in ask_each(asked, settings, deadline):
             if isinstance(answer, PeerError):
@@ -112,9 +109,7 @@ def ask_each(
     step = _MAX_INQUIRIES if settings.get("listen", ":0").endswith(":0") else 1
     for start in range(0, len(peers), step):
         group = peers[start : start + step]
-        asked = {
-            _in_background(partial(_inquire, peer, settings, deadline)): peer for peer in group
-        }
+        asked = {in_background(partial(_inquire, peer, settings, deadline)): peer for peer in group}
         for answer in as_completed(asked, deadline.left_s()):
             try:
                 yield asked[answer], answer.result()
@@ -167,17 +162,3 @@ def _refuse_other_services(peer: str, settings: Settings) -> None:
             raise PeerError(
                 Reason.UNREACHABLE, f"what listens at {peer} is not a KV peer; {GIVE_PORT}"
             )
-
-
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, so that a silent peer or resolver delays neither others nor the exit."""
-    answer: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(work())
-        except Exception as error:
-            answer.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return answer
