@@ -118,6 +118,15 @@ def test_an_engine_attaches_later_to_a_node_that_could_not_welcome_it(
     wait_until(lambda: put(tier, KEYS) == 4)
 
 
+def test_a_node_that_ran_out_of_threads_takes_engines_again(stack, path, engine, monkeypatch):
+    stack.enter_context(host(path, SLOTS * 64))
+    with monkeypatch.context() as patch:
+        patch.setattr("tiering.host.server._spawn", Mock(side_effect=RuntimeError("no thread")))
+        tier = engine()
+        assert put(tier, KEYS) == 0
+    wait_until(lambda: put(tier, KEYS) == 4)
+
+
 def test_an_engine_starts_though_an_older_node_refuses_its_version(stack, path, engine):
     listener = stack.enter_context(new_socket())
     listener.bind(str(path))

@@ -50,6 +50,17 @@ def test_a_pin_survives_pressure_a_restart_an_evacuation_and_a_dump(
     assert pins(node(32, **disk)) == []
 
 
+def test_status_lists_the_pins_that_replaced_as_many_others(node, tmp_path):
+    tier, source = node(48), node(48)
+    for holder, keys in [(tier, A), (source, B)]:
+        put(holder, keys)
+        run("pin", holder.address, "--keys", write_keys(tmp_path / "keys", keys))
+    assert pins(tier) == [(A[-1], 8)]
+    tier.clear()
+    run("copy", source.address, tier.address)
+    assert pins(tier) == [(B[-1], 8)]
+
+
 def test_pins_share_their_heads_and_keep_within_their_share(node, tmp_path):
     def ask(verb, keys):
         return run(verb, tier.address, "--keys", write_keys(tmp_path / "keys", keys))

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import msgspec
 from vllm import SamplingParams
@@ -29,6 +30,7 @@ from kvpeer.client.vllm_keys import vllm_keys
 from kvpeer.lab.vllm_host import free_port, set_nixl_wrapper_sleeping, unlink_pool
 from p2p import Layout
 from p2p.interface import masked
+from tests.support.waiting import wait_until
 from tests.vllm.ledger import Ledger
 from tests.vllm.model import FULL, RECURRENT, Runner, Worker, cache_layout
 from tests.vllm.prompts import BLOCK_TOKENS
@@ -190,6 +192,11 @@ class Engine(Ledger):
     def run(self, tokens, params=None, **options):
         """The number of prompt tokens that did not have to be computed."""
         return self.finish(self.submit(tokens, params, **options))[0]
+
+    def run_with_no_room_for_chores(self, tokens):
+        with patch("tiering.vllm.pool.MAX_CHORES", 0):
+            self.run(tokens)
+            wait_until(lambda: not self.tier()._contexts)
 
     def submit(self, tokens, params=None, max_tokens=1, salt=None, hints=None, adapter=None):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})

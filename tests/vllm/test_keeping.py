@@ -52,6 +52,12 @@ def test_a_copy_takes_the_latest_prompts_first_and_is_no_use_of_them(engine, bes
     assert_idle(source)
 
 
+def test_evict_finds_a_prompt_that_finished_while_the_tier_was_behind(engine):
+    (busy := engine()).run_with_no_room_for_chores(prompt(8))
+    assert_idle(busy)
+    assert "evicted 8 blocks" in kvpeer("evict", busy.address(), "--all").stdout
+
+
 def test_evict_takes_a_prompt_with_all_that_extends_it_and_its_slots_are_used_again(
     engine, tmp_path
 ):

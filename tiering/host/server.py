@@ -114,7 +114,11 @@ class HostServer:
                     connection.close()
                     continue
                 self._connections.add(connection)
-            _spawn("engine", self._serve, connection)
+            try:
+                _spawn("engine", self._serve, connection)
+            except RuntimeError as error:  # The engine tries again.
+                self._log.warn(time.monotonic(), "cannot serve an engine", str(error))
+                self._hang_up(connection)
 
     def _serve(self, connection: socket.socket) -> None:
         calls = Channel(connection)
@@ -130,6 +134,9 @@ class HostServer:
                     calls.send(m.encode(m.Refusal(str(error), isinstance(error, _Unfit))))
         else:
             self._attend(attachment, calls)
+        self._hang_up(connection)
+
+    def _hang_up(self, connection: socket.socket) -> None:
         with self._lock:
             self._connections.remove(connection)
         connection.close()

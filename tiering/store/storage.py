@@ -125,11 +125,13 @@ class Storage:
         self.pool.forget(keys)  # First, or the writer could put them back.
         if self.disk:
             self.disk.forget(keys)
+        self._pins = [], []
 
     def clear(self) -> None:
         self.pool.clear()
         if self.disk:
             self.disk.clear()
+        self._pins = [], []
 
     def recheck(self, keys: Sequence[bytes]) -> None:
         """Drop those that no longer match the sums that they were stored with."""

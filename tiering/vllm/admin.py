@@ -106,7 +106,7 @@ class EngineBlocks:
     def _list(self, timeout_s: float) -> tuple[list[Entry], list[ChunkStatus]]:
         for context in list(self._running.values()):  # The others were noted as they finished.
             lineage = self._lineages.get(context.req_id, Lineage())
-            self._pool.note(context, lineage, is_needed=True)
+            self._pool.note(context, lineage)
         entries: list[Entry] = []
         stores: list[ChunkStatus] = []
         self._finish(self._pool.list_into(entries, stores), timeout_s)

@@ -22,7 +22,7 @@ from p2p.core.server.offers import Offers
 from p2p.core.server.supply import LOOKAHEAD_KEYS, Supply
 from p2p.core.session.session import Session
 from transports import Completion, Endpoint, Outcome, Write
-from transports.data import Ticket
+from transports.data import BLANK, Ticket
 
 
 class ServerState(Enum):
@@ -152,7 +152,8 @@ class ServerRound:
         sources = list(map(self._supply.slots.__getitem__, keys))
         queue_bytes = ahead_bytes + count * order.target.block_len
         slice = Slice(self, write_id, start, count, context.now, context.awake.now, queue_bytes)
-        slice.origins = self.session.space.owner.origins(sources)
+        if BLANK not in sources:
+            slice.origins = self.session.space.owner.origins(sources)
         self.slices.append(slice)
         if not order.is_background:
             context.foreground_at = context.now

@@ -51,8 +51,9 @@ class FleetRequest:
     def evict(self, request: Evict, mover: Mover) -> None:
         """A prompt's tail may be on another member, so each hears of what the others evicted."""
         request.models, named = self._models, [key for keys in self._keys for key in keys]
-        is_spread = len(self._members) > 1 and bool(named or request.tenant)
-        for _ in range(1 + is_spread):  # One may have loaded from another before that had evicted.
+        is_fleet = len(self._members) > 1
+        is_spread = is_fleet and bool(named or request.tenant)
+        for _ in range(1 + is_fleet):  # One may have loaded from another before that had evicted.
             known = set(named)
             requests = [Evict("", keys) for keys in _cut(named)] if self._wanted else [request]
             while requests:

@@ -48,12 +48,15 @@ def _describe(subject: object) -> str:
     return str(subject)
 
 
+_UNSHOWN = ("stamp", "round_seq", "checksums", "origins")  # The last has the real time.
+
+
 def _fields(message: Message) -> Iterator[str]:
     for field in msgspec.structs.fields(message):
         value = getattr(message, field.name)
         if field.name == "kv_request_id":
             yield value
-        elif field.name not in ("stamp", "round_seq", "checksums") and value != field.default:
+        elif field.name not in _UNSHOWN and value != field.default:
             yield f"{field.name}={_describe(value)}"
     if message.stamp:
         yield "({:x}>{:x} #{})".format(*message.stamp)
