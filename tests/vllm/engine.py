@@ -196,7 +196,7 @@ class Engine(Ledger):
     def run_with_no_room_for_chores(self, tokens):
         with patch("tiering.vllm.pool.MAX_CHORES", 0):
             self.run(tokens)
-            wait_until(lambda: not self.tier()._contexts)
+            wait_until(lambda: not self.tier._contexts)
 
     def submit(self, tokens, params=None, max_tokens=1, salt=None, hints=None, adapter=None):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
