@@ -75,7 +75,7 @@ class WantedBlocks:
 
     def stop_expecting(self, transfer: Transfer) -> None:
         positions = self.waits.pop(transfer).positions
-        lacking = self.pin(positions)
+        lacking = self.pin(positions) if positions else []
         self._count(transfer, len(positions) - len(lacking))
         for at in lacking:
             self.unasked[at] = True
