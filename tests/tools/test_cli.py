@@ -95,4 +95,4 @@ def test_bad_input_gets_one_line_before_any_peer_is_dialled(tmp_path, line, mess
     assert (done.returncode, done.stdout) == (2, "")
     [only_line] = done.stderr.splitlines()
     assert message in only_line
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "good", "text"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "good"]

@@ -34,6 +34,8 @@ COMMANDS = [
     (f"copy PEER,{NOBODY} out", 1),
     ("evict PEER --keys unknown", 0),
     (f"evict PEER,{NOBODY} --keys unknown", 1),
+    ("pin PEER --keys unknown", 1),
+    ("unpin PEER --all", 0),
     ("status PEER", 0),
     (f"status {NOBODY}", 1),
     ("doctor PEER", 0),
