@@ -317,7 +317,7 @@ def test_messages_do_not_grow_with_the_prompt(node, attached):
         ({"peers": ["127.0.0.1:1"]}, "'peers' belongs to the node"),
         ({"cpu_bytes_to_use": 1}, "--capacity"),
         ({"revison": "a"}, "revision"),
-        ({"flags": {"prefix_caching_hash_algo": "xxhash"}}, "set PYTHONHASHSEED"),
+        ({"hashing": "xxhash"}, "set PYTHONHASHSEED"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start_up(node, attached, options, complaint):

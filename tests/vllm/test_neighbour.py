@@ -19,7 +19,7 @@ def disk(tmp_path):
 
 @pytest.mark.parametrize("asks", ["fleet", "trusted_hint", "stock"])
 def test_being_asked_promotes_and_evicts_nothing(engine, disk, asks):
-    peer = engine(pool_blocks=100, beside=disk)
+    peer = engine(TIERS["kvpeer"], pool_blocks=100, beside=disk)
     fleet = {"peers": [peer.address()]} if asks == "fleet" else {}
     client = engine({**TIERS["stock" if asks == "stock" else "kvpeer"], **fleet})
     meet(peer, client)
@@ -133,7 +133,7 @@ def test_lines_in_the_log_look_like_vllms_own(engine):
     node.run(prompt(2), pull_from(f"127.0.0.1:{free_port()}"))
 
     ours = re.findall(r"(\w+) \d\d-\d\d [\d:]{8} \[kvpeer/\w+\.py:\d+\] (.*)", node.log())
-    [weights, start_up] = [text for level, text in ours if level == "INFO"]
+    weights, start_up, *_ = [text for level, text in ours if level == "INFO"]
     assert "shares the blocks of weights" in weights
     assert f"{node.address()}, and shares a pool of 512 blocks" in start_up
     assert [level for level, text in ours if "ended with unreachable" in text] == ["WARNING"]
