@@ -20,8 +20,7 @@ from transports.interfaces import is_here
 from transports.sockets import Progress
 from transports.tcp.connection import HEADER, Connection, Terms, blocks, digest
 
-MAX_STREAMS = 4  # To one target.
-MAX_ENCRYPTED_STREAMS = 2  # Each takes the GIL for every record, so more only wait for it.
+MAX_STREAMS = 4  # To one target. Each awaits its write's answer, so two leave a long link idle.
 MAX_EXTRA_STREAMS = 16  # In all, beyond each target's first.
 IDLE_S = 10.0
 CLOSED = "the transport is closed"
@@ -123,8 +122,7 @@ class TcpSender:
     def _needs_stream(self, target: _Target) -> bool:
         if len(target.queue) <= sum(stream.write is None for stream in target.streams):
             return False
-        most = MAX_ENCRYPTED_STREAMS if self._terms.tls and self._terms.encrypt else MAX_STREAMS
-        if not 0 < len(target.streams) < most:
+        if not 0 < len(target.streams) < MAX_STREAMS:
             return not target.streams
         extras = sum(len(each.streams[1:]) for each in self._targets.values())
         return extras < MAX_EXTRA_STREAMS and not shortage(2 * KEPT_FREE)
