@@ -149,12 +149,12 @@ class Site(ExitStack):
         self._network = self.enter_context(Network())
         return self
 
-    def machines(self, count, kind=Machine):
+    def machines(self, count, kind=Machine, wire=None):
         """Each has its `ip`."""
         start = partial(Child, kind, environment={"RESOLV_MULTI": "on"})
         machines = [self.enter_context(start()) for _ in range(count)]
         for machine in machines:
-            machine.ip = self._network.plug(machine)
+            machine.ip = self._network.plug(machine, wire)
         return machines
 
     def neighbour(self, machine, user=None, kind=Neighbour):

@@ -78,6 +78,7 @@ class Connection:
     def shake_hands(self, terms: Terms, is_dialler: bool) -> None:
         """Prove the secret, if there is one, and stay encrypted if either side wants that."""
         self.raw.settimeout(terms.timeout_s)
+        self.raw.send(b"")  # It waits for a dial to end, which `ssl` does not.
         if terms.tls:
             self._tls = terms.tls[is_dialler].wrap_socket(self.raw.dup(), not is_dialler)
         ours = ENCRYPTED if self._tls and terms.encrypt else PLAIN
