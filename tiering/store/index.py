@@ -90,10 +90,11 @@ class Index:
 
     def describe(self, slots: Sequence[int], entries: Iterable[Entry]) -> None:
         """These taken slots are for blocks that have a past."""
-        now = self._tick()
+        now, last_used, computed_at = self._tick(), self._last_used, self.computed_at
         for slot, entry in zip(slots, entries, strict=False):
-            self._last_used[slot], self._uses[slot] = min(entry.used_at, now), entry.uses
-            self.computed_at[slot], self.tenants[slot] = min(entry.computed_at, now), entry.tenant
+            last_used[slot] = entry.used_at if entry.used_at < now else now
+            computed_at[slot] = entry.computed_at if entry.computed_at < now else now
+            self._uses[slot], self.tenants[slot] = entry.uses, entry.tenant
 
     def set_origins(
         self, slots: Iterable[int], times: Iterable[int], tenants: Iterable[int]
